@@ -1,0 +1,70 @@
+"""Every error that fxkiln raises on purpose."""
+
+from dataclasses import dataclass
+
+
+class Error(Exception):
+    """Base of all fxkiln errors. `exit_status` is what the command line exits with."""
+
+    exit_status = 2
+
+
+class ReadError(Error):
+    """A source cannot be turned into a graph. `line` counts from 1 in the original file."""
+
+    def __init__(self, message: str, *, source: str | None = None, line: int | None = None) -> None:
+        place = ":".join(str(part) for part in (source, line) if part is not None)
+        super().__init__(f"{place}: {message}" if place else message)
+        self.reason = message
+        self.source = source
+        self.line = line
+
+
+class CaptureError(Error):
+    """PyTorch could not trace a live model."""
+
+
+@dataclass(frozen=True)
+class UnsupportedOp:
+    name: str
+    location: str
+    reason: str = ""
+
+
+class UnsupportedOpError(Error):
+    """The graph uses operations that have no lowering. `ops` lists every one."""
+
+    exit_status = 3
+
+    def __init__(self, ops: list[UnsupportedOp]) -> None:
+        lines = [
+            f"cannot lower {op.name}{f': {op.reason}' if op.reason else ''}\n  at {op.location}"
+            for op in ops
+        ]
+        advice = "  try: compute it outside the graph and pass the result as an input"
+        super().__init__("\n".join([*lines, advice]))
+        self.ops = ops
+
+
+class CompileError(Error):
+    """A pass or IREE failed or crashed."""
+
+    exit_status = 3
+
+
+class UsageError(Error):
+    """An option, such as a target name, is not valid."""
+
+
+class LoadError(Error):
+    """A module or its weights are missing, damaged or do not belong together."""
+
+
+class DeviceError(Error):
+    """The device is absent, cannot run the module, or failed while running it."""
+
+    exit_status = 3
+
+
+class CallError(Error):
+    """The arguments of a call do not fit the module. The module and its state are unchanged."""

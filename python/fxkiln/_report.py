@@ -1,0 +1,44 @@
+"""What a compilation did. Plain data, so that it crosses the worker's process boundary."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A fusion or other rewrite that was made or, with a `reason`, declined."""
+
+    pass_name: str
+    function: str
+    rule: str
+    location: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class SourceOp:
+    op: str
+    node: str
+    location: str
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """One kernel launch. Dynamic sizes are counted at their example values."""
+
+    function: str
+    kernel: str
+    kind: str
+    ops: tuple[SourceOp, ...]
+    flops: int
+    bytes_moved: int
+    at_load: bool = False
+
+
+@dataclass
+class Report:
+    target: str = ""
+    fused: list[Rewrite] = field(default_factory=list)
+    declined: list[Rewrite] = field(default_factory=list)
+    dispatches: list[Dispatch] = field(default_factory=list)
+    workspace_bytes: int = 0
+    notes: list[str] = field(default_factory=list)

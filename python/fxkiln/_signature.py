@@ -1,0 +1,88 @@
+"""What a graph takes, holds and returns. Stored in every module; imports neither torch nor IREE."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# A size is a number, or a Python expression over symbols and integers that uses only
+# + - * // % ** min() max(). Constraints may also use comparisons, `and`, `or` and `not`.
+# Real-valued scalars may also use /, float literals, float(), floor(), ceil(), trunc(), round(), sqrt().
+Size = int | str
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: str  # bool u8 u16 u32 u64 i8 i16 i32 i64 f16 bf16 f32 f64
+    shape: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Symbol:
+    name: str
+    minimum: int = 1
+    maximum: int | None = None
+    example: int | None = None
+
+
+@dataclass(frozen=True)
+class Input:
+    """One leaf of the arguments.
+
+    A `tensor` has a `type`. An `int` has a Size as its `value`. A `constant` was fixed when the
+    graph was traced: calls must pass `value`, and the compiled function does not take it.
+    """
+
+    name: str
+    kind: Literal["tensor", "int", "constant"]
+    type: TensorType | None = None
+    value: Any = None
+    mutated: bool = False
+    used: bool = True
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor that lives in the module. A `mutated` one is state, kept between calls."""
+
+    name: str
+    type: TensorType
+    mutated: bool = False
+    aliases: tuple[str, ...] = ()  # The other names of a tied weight.
+
+
+@dataclass(frozen=True)
+class Output:
+    """One leaf of the results.
+
+    A `tensor` has a `type`; if it is a mutated input itself, `alias` is that input's position.
+    A `scalar` is the expression `value` over the symbols. A `constant` is `value` itself.
+    """
+
+    kind: Literal["tensor", "scalar", "constant"]
+    type: TensorType | None = None
+    value: Any = None
+    alias: int | None = None
+
+
+@dataclass(frozen=True)
+class Tree:
+    """How leaves nest. Leaves are numbered left to right.
+
+    An `object` is a dataclass, named tuple or mapping class called `name` ("module:qualname").
+    """
+
+    kind: Literal["leaf", "tuple", "list", "dict", "object"] = "leaf"
+    children: tuple["Tree", ...] = ()
+    keys: tuple[str | int, ...] = ()
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    # A dict with one entry per parameter, in the source's order; each is passed by position or name.
+    input_tree: Tree
+    output_tree: Tree
+    weights: tuple[Weight, ...] = ()
+    symbols: tuple[Symbol, ...] = ()
+    constraints: tuple[str, ...] = field(default=())
