@@ -41,12 +41,17 @@ class Input:
 
 @dataclass(frozen=True)
 class Weight:
-    """A tensor that lives in the module. A `mutated` one is state, kept between calls."""
+    """A tensor that lives in the module. A `mutated` one is state, kept between calls.
+
+    A `checkpoint` weight is one that a state dict holds. A `constant` is not: a traced constant or a
+    non-persistent buffer. A `seed` is integer state that the runtime fills with random bits at each load.
+    """
 
     name: str
     type: TensorType
     mutated: bool = False
     aliases: tuple[str, ...] = ()  # The other names of a tied weight.
+    role: Literal["checkpoint", "constant", "seed"] = "checkpoint"
 
 
 @dataclass(frozen=True)
