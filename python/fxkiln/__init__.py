@@ -1,0 +1,71 @@
+"""Compile PyTorch graphs, live or dumped as text, into IREE modules, and run them without PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._errors import (
+    CallError,
+    CaptureError,
+    CompileError,
+    DeviceError,
+    Error,
+    LoadError,
+    ReadError,
+    UnsupportedOpError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from ._api import capture, compile, read
+    from ._graph import Graph
+    from ._runtime.module import Module, load
+    from ._runtime.tensors import DeviceTensor
+    from ._stages import Compiled, Lowered
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CallError",
+    "CaptureError",
+    "CompileError",
+    "Compiled",
+    "DeviceError",
+    "DeviceTensor",
+    "Error",
+    "Graph",
+    "LoadError",
+    "Lowered",
+    "Module",
+    "ReadError",
+    "UnsupportedOpError",
+    "UsageError",
+    "capture",
+    "compile",
+    "load",
+    "read",
+]
+
+# Imported on first use, so that running a module needs neither torch nor a compiler.
+_HOMES = {
+    "Compiled": "_stages",
+    "DeviceTensor": "_runtime.tensors",
+    "Graph": "_graph",
+    "Lowered": "_stages",
+    "Module": "_runtime.module",
+    "capture": "_api",
+    "compile": "_api",
+    "load": "_runtime.module",
+    "read": "_api",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fxkiln' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

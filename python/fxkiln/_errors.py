@@ -1,12 +1,21 @@
 """Every error that fxkiln raises on purpose."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 class Error(Exception):
     """Base of all fxkiln errors. `exit_status` is what the command line exits with."""
 
     exit_status = 2
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls the constructor with the finished message, which subclasses do not take.
+        return _restore, (type(self), self.args), self.__dict__
+
+
+def _restore(kind: type[Error], args: tuple[Any, ...]) -> Error:
+    return kind.__new__(kind, *args)
 
 
 class ReadError(Error):
@@ -38,8 +47,7 @@ class UnsupportedOpError(Error):
 
     def __init__(self, ops: list[UnsupportedOp]) -> None:
         lines = [
-            f"cannot lower {op.name}{f': {op.reason}' if op.reason else ''}\n  at {op.location}"
-            for op in ops
+            f"cannot lower {op.name}{f': {op.reason}' if op.reason else ''}\n  at {op.location}" for op in ops
         ]
         advice = "  try: compute it outside the graph and pass the result as an input"
         super().__init__("\n".join([*lines, advice]))
@@ -47,9 +55,11 @@ class UnsupportedOpError(Error):
 
 
 class CompileError(Error):
-    """A pass or IREE failed or crashed."""
+    """A pass or IREE failed or crashed. `command` repeats the failure from the files in `reproducer`."""
 
     exit_status = 3
+    reproducer: str | None = None
+    command: str | None = None
 
 
 class UsageError(Error):

@@ -1,0 +1,135 @@
+"""The process in which the passes and IREE run. It never imports torch or the user's script.
+
+Requests and replies are pickles on standard input and output. The worker ends when its input closes.
+"""
+
+import contextlib
+import io
+import os
+import pickle
+import queue
+import resource
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .._errors import Error
+from .._report import Report
+
+if TYPE_CHECKING:
+    from iree.compiler.ir import Module
+
+    from ..pipelines import Options, Target
+
+Tell = Callable[[str], None]
+
+_children: list[subprocess.Popen[bytes]] = []
+
+
+def _parse(data: bytes) -> "Module":
+    from iree.compiler import ir
+
+    return ir.Module.parse(data)
+
+
+def _fresh_context(job: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        from iree.compiler import ir
+
+        with ir.Context(), ir.Location.unknown():
+            return job(*arguments)
+
+    return run
+
+
+@_fresh_context
+def lower(tell: Tell, data: bytes, target: "Target", options: "Options") -> tuple[bytes, Report, list[str]]:
+    """The lowered module, the report, and the weights that the module only reads while it loads."""
+    from ..passes.driver import run_pass
+    from ..pipelines import pipeline
+
+    tell("parse")
+    module = _parse(data)
+    report = Report(target=target.name)
+    for step in pipeline(target, options):
+        tell(step.name)
+        run_pass(step, module, report)
+    attributes: Any = module.operation.attributes
+    streamed = attributes["fxkiln.streamed"] if "fxkiln.streamed" in attributes else ()  # noqa: SIM401
+    lowered = io.BytesIO()
+    module.operation.write_bytecode(lowered)
+    return lowered.getvalue(), report, [name.value for name in streamed]
+
+
+@_fresh_context
+def text(tell: Tell, data: bytes, locations: bool) -> str:
+    return str(_parse(data).operation.get_asm(enable_debug_info=locations))
+
+
+def iree_compile(tell: Tell, data: bytes, flags: list[str]) -> tuple[int, bytes, str]:
+    """The exit status, output and diagnostics of iree-compile."""
+    from .tools import iree_compile_path
+
+    pipe = subprocess.PIPE
+    with subprocess.Popen([iree_compile_path(), "-", *flags], stdin=pipe, stdout=pipe, stderr=pipe) as child:
+        _children.append(child)
+        output, diagnostics = child.communicate(data)
+        _children.remove(child)
+    return child.returncode, output, diagnostics.decode(errors="replace")
+
+
+def _receive(requests: "queue.Queue[Any]") -> None:
+    """Runs beside the work, so that the parent's death ends the work at once."""
+    try:
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                requests.put(pickle.load(sys.stdin.buffer))
+    except Exception:
+        traceback.print_exc()
+    finally:
+        for child in list(_children):
+            child.kill()
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child.pid, 0)
+        os._exit(0)
+
+
+def _peak_bytes(who: int) -> int:
+    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _resident_peak() -> int:
+    """`ru_maxrss` of this process would include the parent's size at the time it started this one."""
+    with contextlib.suppress(OSError), open("/proc/self/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+    return _peak_bytes(resource.RUSAGE_SELF)
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+
+    def send(*message: Any) -> None:
+        replies.write(pickle.dumps(message))
+        replies.flush()
+
+    requests: queue.Queue[Any] = queue.Queue()
+    threading.Thread(target=_receive, args=(requests,), daemon=True).start()
+    while True:
+        job, directory, arguments = requests.get()
+        try:
+            with contextlib.suppress(OSError):
+                os.chdir(directory)
+            reply = "done", globals()[job](lambda step: send("step", step, 0), *arguments)
+        except Error as error:
+            reply = "refused", error
+        except Exception:
+            reply = "failed", traceback.format_exc()
+        send(*reply, max(_resident_peak(), _peak_bytes(resource.RUSAGE_CHILDREN)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Loads and calls compiled modules. Imports neither torch nor a compiler."""

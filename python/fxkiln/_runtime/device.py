@@ -1,0 +1,167 @@
+"""An open device, and moving bytes to and from it."""
+
+import ctypes
+import os
+import threading
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from iree.runtime._binding import create_hal_driver, disable_leak_checker
+
+from .._errors import DeviceError
+from . import discovery
+from .discovery import DeviceInfo
+
+_Memory, _Usage, _Element = rt.MemoryType, rt.BufferUsage, rt.HalElementType
+
+ELEMENT_TYPES: dict[str, Any] = {
+    "bool": _Element.BOOL_8,
+    **{f"{sign}{bits}": getattr(_Element, f"INT_{bits}") for sign in "iu" for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": getattr(_Element, f"FLOAT_{bits}") for bits in (16, 32, 64)},
+    "bf16": _Element.BFLOAT_16,
+}
+
+# What IREE's bindings raise for a failed status.
+IREE_ERRORS = (RuntimeError, ValueError, IndexError)
+
+_BYTE = np.dtype(np.uint8)
+_HOST_MEMORY = _Memory.DEVICE_LOCAL | _Memory.HOST_VISIBLE
+_HOST_USAGE = _Usage.DEFAULT | _Usage.MAPPING
+_STAGING_MEMORY = _Memory.HOST_LOCAL | _Memory.DEVICE_VISIBLE
+_STAGING_USAGE = _Usage.TRANSFER | _Usage.MAPPING
+_WORKER_STACK_BYTES = 8 << 20
+_WORKER_SCRATCH_BYTES = 2 << 20
+
+disable_leak_checker()
+
+
+def keep_forever(value: object) -> None:
+    """Exempts `value` from destruction, even at interpreter exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def mapped(buffer: Any, count: int, dtype: np.dtype[Any] = _BYTE) -> np.ndarray:
+    """A writable flat array over a host-visible buffer, which it keeps alive."""
+    if count == 0:
+        return np.empty(0, dtype)
+    # Only a flat array is safe to take views of: for other ranks IREE ties the buffer's life to a view.
+    array: np.ndarray = buffer.map().asarray((count,), dtype)
+    return array
+
+
+class Device:
+    def __init__(self, info: DeviceInfo, threads: int) -> None:
+        self.info = info
+        self.threads = threads
+        self.is_host = info.kind == "cpu"
+        self.process = os.getpid()
+        try:
+            self.hal = self._open()
+        except IREE_ERRORS as error:
+            raise DeviceError(f"cannot open {info.name}: {discovery.iree_message(error)}") from error
+        self._allocator = self.hal.allocator
+        self._nothing = self._allocate(4)
+        # Results point into the device's memory pools without holding a reference to it.
+        keep_forever(self)
+
+    def _open(self) -> Any:
+        if not self.is_host:
+            return discovery.gpu_driver(self.info.kind).create_device(self.info.handle)
+        if self.threads == 1:
+            return create_hal_driver("local-sync").create_default_device()
+        # IREE's own choice ignores the process's affinity and quota, and keeps to one NUMA node.
+        # Workers do not spin between calls: with one on every core, that starves the caller.
+        rt.flags.parse_flags(
+            f"--task_topology_group_count={self.threads}",
+            f"--task_worker_stack_size={_WORKER_STACK_BYTES}",
+            f"--task_worker_local_memory={_WORKER_SCRATCH_BYTES}",
+        )
+        try:
+            return create_hal_driver("local-task").create_default_device()
+        finally:
+            rt.flags.parse_flags("--task_topology_group_count=0")
+
+    def _allocate(self, length: int, memory: Any = _Memory.DEVICE_LOCAL, usage: Any = _Usage.DEFAULT) -> Any:
+        # GPU kernels may address memory in whole words.
+        return self._allocator.allocate_buffer(memory, usage, max(length + -length % 4, 4))
+
+    def _copy(self, source: Any, target: Any) -> None:
+        done = self.hal.create_semaphore(0)
+        self.hal.queue_copy(source, target, [], [(done, 1)])
+        done.wait(1)
+
+    def placeholder(self, shape: tuple[int, ...], dtype: str) -> Any:
+        """A view of the right type for a tensor that is never read."""
+        return rt.HalBufferView(self._nothing, shape, ELEMENT_TYPES[dtype])
+
+    def borrow(self, address: int, length: int, shape: tuple[int, ...], dtype: str) -> Any:
+        """A view of host memory that the caller keeps alive while the view is in use."""
+        if length == 0:
+            return self.placeholder(shape, dtype)
+        # One array type for every length: ctypes never frees the types that it makes.
+        memory = memoryview(_AddressSpace.from_address(address))[:length]
+        buffer = self._allocator.import_host_allocation(memory, _HOST_MEMORY, _HOST_USAGE)
+        return rt.HalBufferView(buffer, shape, ELEMENT_TYPES[dtype])
+
+    def upload(self, data: np.ndarray, shape: tuple[int, ...], dtype: str) -> Any:
+        """A new view that holds a copy of the bytes in `data`."""
+        if self.is_host:
+            buffer = self._allocate(data.size, _HOST_MEMORY, _HOST_USAGE)
+        else:
+            buffer = self._allocate(data.size)
+        self.write(buffer, data)
+        return rt.HalBufferView(buffer, shape, ELEMENT_TYPES[dtype])
+
+    def write(self, buffer: Any, data: np.ndarray) -> None:
+        if self.is_host:
+            mapped(buffer, data.size)[:] = data
+        elif data.size:
+            staging = self._allocator.allocate_buffer(_STAGING_MEMORY, _STAGING_USAGE, data.size)
+            mapped(staging, data.size)[:] = data
+            self._copy(staging, buffer)
+
+    def read(self, view: Any, count: int, dtype: np.dtype[Any]) -> np.ndarray:
+        """The elements of `view`, flat: its own memory on the CPU, and a copy from any other device."""
+        if self.is_host or count == 0:
+            return mapped(view, count, dtype)
+        # IREE's direct transfer imports the destination, which Vulkan refuses unless it is page-aligned.
+        source = view.get_buffer()
+        staging = self._allocate(source.byte_length(), _STAGING_MEMORY, _STAGING_USAGE)
+        self._copy(source, staging)
+        return mapped(staging, count, dtype).copy()
+
+
+_AddressSpace = ctypes.c_uint8 * (1 << 47)
+
+_open_devices: dict[tuple[str, int], Device] = {}
+_opening = threading.Lock()
+_gpus_lost_to_fork: set[str] = set()
+
+
+def open_device(info: DeviceInfo, threads: int) -> Device:
+    """Modules share one device, and so one thread pool, for each name and thread count."""
+    key = (info.name, threads if info.kind == "cpu" else 0)
+    with _opening:
+        if key not in _open_devices:
+            _open_devices[key] = Device(info, key[1])
+        return _open_devices[key]
+
+
+def check_not_forked(kind: str) -> None:
+    if kind in _gpus_lost_to_fork:
+        raise DeviceError(
+            f"{kind} was in use before this process was forked, and its driver does not survive that\n"
+            "  try: start processes with the spawn method, or load the module after the fork"
+        )
+
+
+def _forget_devices() -> None:
+    """A forked child has none of the devices' threads."""
+    global _opening
+    _gpus_lost_to_fork.update(device.info.kind for device in _open_devices.values() if not device.is_host)
+    _open_devices.clear()
+    _opening = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_devices)

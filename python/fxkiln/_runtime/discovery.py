@@ -1,0 +1,149 @@
+"""Finds the devices of this machine, and says whether one can run a module."""
+
+import ctypes
+import functools
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+from iree.runtime._binding import create_hal_driver
+
+from .._errors import DeviceError, UsageError
+from . import host
+from .program import Requirements
+
+KINDS = ("cpu", "cuda", "vulkan")
+
+_ADVICE = {
+    "cuda": "install NVIDIA's driver, or compile with --target cpu",
+    "vulkan": "install a Vulkan 1.3 loader and driver (Mesa's lavapipe needs no GPU), "
+    "or compile with --target cpu",
+}
+_VULKAN_PROFILES = {"0x10de": "nvidia", "0x1002": "amd", "0x13b5": "mobile", "0x5143": "mobile"}
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    kind: str
+    index: int
+    description: str
+    # The target that fits this device best.
+    target: str
+    handle: int = field(default=0, repr=False)
+    # What the driver reports, such as "subgroupSize": "32" or "shaderFloat16": "yes".
+    facts: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.index}"
+
+
+def iree_message(error: Exception) -> str:
+    """IREE's status text without its source position and stack."""
+    text = re.sub(r"\S+\.(c|h|cc):\d+: ", "", str(error))
+    return re.split(r"; while (?:invoking|calling)|\n", text)[0].strip()
+
+
+def _use_private_vulkan() -> None:
+    """Falls back on a loader and driver installed in the Python environment's `vulkan` directory."""
+    prefix = Path(sys.prefix, "vulkan")
+    drivers = sorted(prefix.glob("share/vulkan/icd.d/*.json"))
+    if drivers and not {"VK_DRIVER_FILES", "VK_ICD_FILENAMES"} & os.environ.keys():
+        os.environ.setdefault("VK_ADD_DRIVER_FILES", os.pathsep.join(map(str, drivers)))
+    try:
+        ctypes.CDLL("libvulkan.so.1")
+    except OSError:
+        if (prefix / "lib").is_dir():
+            rt.flags.parse_flags(f"--vulkan_libvulkan_search_path={prefix / 'lib'}")
+
+
+@functools.cache
+def gpu_driver(kind: str) -> Any:
+    if kind == "vulkan":
+        _use_private_vulkan()
+    return create_hal_driver(kind)
+
+
+def devices(kind: str) -> list[DeviceInfo]:
+    """The devices of one kind, best first. Raises DeviceError, with what to do, if there are none."""
+    if kind == "cpu":
+        return [DeviceInfo("cpu", 0, host.cpu_name(), "cpu")]
+    try:
+        driver = gpu_driver(kind)
+        found = [
+            describe(kind, index, entry, driver.dump_device_info(entry["device_id"]))
+            for index, entry in enumerate(driver.query_available_devices())
+        ]
+    except (RuntimeError, ValueError) as error:
+        reason = iree_message(error).removeprefix("Error creating driver: ")
+        raise DeviceError(f"no {kind} driver: {reason}\n  try: {_ADVICE[kind]}") from error
+    if not found:
+        raise DeviceError(f"the {kind} driver finds no device\n  try: {_ADVICE[kind]}")
+    return sorted(found, key=_preference)
+
+
+def _preference(device: DeviceInfo) -> tuple[Any, ...]:
+    kind = device.facts.get("type", "")
+    # Among software devices the newest goes first, because old lavapipe cuts long loops short.
+    version = (
+        [-int(part) for part in re.findall(r"\d+", device.facts.get("api", ""))] if kind == "cpu" else []
+    )
+    return kind == "cpu", "discrete" not in kind, version, device.index
+
+
+def describe(kind: str, index: int, entry: dict[str, Any], report: str) -> DeviceInfo:
+    facts = dict(re.findall(r"^(?:- )?([\w-]+): (.*)$", report, re.MULTILINE))
+    facts.update(re.findall(r"\b([a-z]+[A-Z]\w*)=(\w+)", report))
+    if subgroup := re.match(r"size=(\d+)", facts.get("subgroup", "")):
+        facts["subgroupSize"] = subgroup[1]
+    if kind == "cuda":
+        arch = "sm_" + facts.get("gpu-compute-capability", "").replace(".", "")
+    elif facts.get("driver") == "llvmpipe":
+        arch = "llvmpipe"
+    else:
+        arch = _VULKAN_PROFILES.get(facts.get("vendor_id", ""), "")
+    target = f"{kind}:{arch}" if arch.removeprefix("sm_") else kind
+    return DeviceInfo(kind, index, entry["name"], target, entry["device_id"], facts)
+
+
+def choose(name: str | None, needs: Requirements) -> DeviceInfo:
+    """The device called `name` ("cpu", "cuda", "vulkan:1"), or the best one, if it can run the module."""
+    spelling = re.fullmatch(rf"({'|'.join(KINDS)})(?::(?://)?(\d+))?", str(name or needs.kind))
+    if not spelling:
+        raise UsageError(f"unknown device {name!r}; use cpu, cuda, vulkan, or a name from `fxkiln devices`")
+    kind, index = spelling.groups()
+    if kind != needs.kind:
+        raise DeviceError(
+            f"the module is for {needs.target}, not {kind}\n  try: compile with --target {kind}"
+        )
+    present = devices(kind)
+    candidates = [device for device in present if index is None or device.index == int(index)]
+    if not candidates:
+        raise DeviceError(f"there is no {name}; the devices are {', '.join(d.name for d in present)}")
+    for device in candidates:
+        if not shortfall(device, needs):
+            return device
+    device = candidates[0]
+    raise DeviceError(
+        f"the module is for {needs.target}, and {device.name} ({device.description}) lacks "
+        f"{', '.join(shortfall(device, needs))}\n  try: compile on this machine with --target {device.target}"
+    )
+
+
+def shortfall(device: DeviceInfo, needs: Requirements) -> list[str]:
+    if device.kind == "cpu":
+        return host.missing_features(needs.features)
+    if device.kind == "cuda":
+        have, need = (re.search(r"sm_(\d+)", name) for name in (device.target, needs.target))
+        too_old = have and need and int(have[1]) < int(need[1])
+        return [f"compute capability {int(need[1]) / 10}"] if need and too_old else []
+    wanted = [feature.partition("=") for feature in needs.features]
+    return [
+        f"{name}{equals}{value}"
+        for name, equals, value in wanted
+        if name in device.facts and device.facts[name] != (value or "yes")
+    ]

@@ -1,0 +1,186 @@
+"""A loaded module, and `load`."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._errors import CallError, DeviceError, LoadError, UsageError
+from .._files import PathLike
+from .._report import Report
+from .._signature import Signature
+from . import discovery, dtypes, host
+from . import weights as weight_files
+from .archive import Stored
+from .device import IREE_ERRORS, Device, check_not_forked, open_device
+from .function import Function
+from .program import Manifest, Program
+from .session import Session
+from .tensors import DeviceTensor, as_array, as_bytes
+from .weights import Weights, WeightSet
+
+_MAX_THREADS = 256
+# Below about this many bytes of traffic, waking other threads takes longer than the work.
+_ONE_THREAD_BYTES = 1 << 18
+_FLOPS_PER_BYTE = 4
+
+
+class Module:
+    """A compiled graph on a device. Call it as the source is called; threads may share it."""
+
+    def __init__(self, session: Session, *, prefer_torch: bool = False) -> None:
+        self._session = session
+        self._functions = {
+            name: Function(session, name, prefer_torch=prefer_torch)
+            for name in session.program.manifest.entry_points
+        }
+        self._default = self._functions.get("main" if len(self._functions) > 1 else self.entry_points[0])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._default or self["main"])(*args, **kwargs)
+
+    def __getitem__(self, entry_point: str) -> Function:
+        if entry_point not in self._functions:
+            raise CallError(
+                f"the module has no entry point {entry_point!r}; "
+                f"call module[name](...) with one of {', '.join(self._functions)}"
+            )
+        return self._functions[entry_point]
+
+    @property
+    def entry_points(self) -> tuple[str, ...]:
+        return tuple(self._functions)
+
+    @property
+    def signature(self) -> Signature:
+        return (self._default or self["main"]).signature
+
+    @property
+    def report(self) -> Report:
+        return self._session.program.manifest.report
+
+    @property
+    def device(self) -> str:
+        return self._session.device.info.name
+
+    def to_device(self, tensor: Any) -> DeviceTensor:
+        """A copy of `tensor` that stays on this module's device."""
+        try:
+            array = as_array(tensor)
+        except TypeError as error:
+            raise CallError(str(error)) from error
+        dtype = dtypes.name_of(array.dtype)
+        if dtype not in dtypes.NUMPY:
+            raise CallError(f"a module cannot take a tensor of {dtype}")
+        with self._session.lock:
+            self._session.prepare()
+            device = self._session.device
+            try:
+                return DeviceTensor(
+                    device, device.upload(as_bytes(array), array.shape, dtype), array.shape, dtype
+                )
+            except IREE_ERRORS as error:
+                raise DeviceError(f"cannot copy to {self.device}: {discovery.iree_message(error)}") from error
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """Copies of the weights that calls update."""
+        with self._session.lock:
+            self._session.prepare()
+            return self._session.read_state()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Overwrites the named parts of the state: all of them or, after an error, none."""
+        types = self._session.state_types
+        if unknown := [name for name in state if name not in types]:
+            known = dtypes.spell_names(types) or "none"
+            raise LoadError(f"{dtypes.spell_names(unknown)} is not part of the module's state ({known})")
+        arrays = {
+            name: _array(weight_files.checked(value, name, types[name])) for name, value in state.items()
+        }
+        with self._session.lock:
+            self._session.prepare()
+            self._session.write_state(arrays)
+
+    def reset_state(self) -> None:
+        """Returns the state to its values at load. Random operations go on with their sequence."""
+        declared = self._session.program.manifest.weights
+        names = [name for name in self._session.state_types if declared[name].role != "seed"]
+        weight_files.require(self._session.missing)
+        self.set_state({name: self._session.weights[name] for name in names})
+
+    def save(self, path: PathLike) -> None:
+        """Writes the module, and beside it the weights with the state as it is now."""
+        session = self._session
+        with session.lock:
+            weights = WeightSet(session.program.manifest.weights)
+            if not session.missing:
+                session.prepare()
+                weights = weights.filled_from(_LiveState(session))
+            weight_files.save(Path(path), session.program, weights.filled_from(session.weights))
+
+    def __reduce__(self) -> Any:
+        raise UsageError("a module cannot be pickled or copied: save it, and load it where it is needed")
+
+    def __repr__(self) -> str:
+        return f"<fxkiln.Module {', '.join(self._functions)} on {self.device}>"
+
+
+class _LiveState(Mapping[str, np.ndarray]):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._session.read_one(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._session.state_types)
+
+    def __len__(self) -> int:
+        return len(self._session.state_types)
+
+
+def _array(value: Stored | np.ndarray) -> np.ndarray:
+    return np.frombuffer(b"".join(value.chunks()), np.uint8) if isinstance(value, Stored) else value
+
+
+def _is_tiny(manifest: Manifest) -> bool:
+    if any(signature.symbols for signature in manifest.entry_points.values()):
+        return False
+    dispatches = manifest.report.dispatches
+    work = sum(d.bytes_moved + d.flops // _FLOPS_PER_BYTE for d in dispatches if not d.at_load)
+    return bool(dispatches) and work < _ONE_THREAD_BYTES
+
+
+def device_for(manifest: Manifest, device: str | None, threads: int | None) -> Device:
+    if threads is None:
+        threads = 1 if _is_tiny(manifest) else min(host.core_count(), _MAX_THREADS)
+    if not isinstance(threads, int) or not 1 <= threads <= _MAX_THREADS:
+        raise UsageError(f"threads must be a number from 1 to {_MAX_THREADS}, got {threads!r}")
+    check_not_forked(manifest.requirements.kind)
+    return open_device(discovery.choose(device, manifest.requirements), threads)
+
+
+def load(
+    path: PathLike,
+    *,
+    device: str | None = None,
+    weights: Weights | None = None,
+    threads: int | None = None,
+    seed: int | None = None,
+) -> Module:
+    """Loads a saved module.
+
+    `device` is "cpu", "cuda", "vulkan" or a name such as "cuda:1"; by default, the best that fits.
+    `weights`, a mapping or a .safetensors path, gives those that were not saved, or another checkpoint.
+    `threads` is the number of CPU threads; by default, one for each core that the process may use.
+    `seed` starts random operations; by default, it comes from torch if that is imported, or else the system.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"expected the path of a .vmfb file, got {type(path).__name__}")
+    program = Program.read(Path(path))
+    opened = device_for(program.manifest, device, threads)
+    chosen = weight_files.for_saved(Path(path), program, weights)
+    weight_files.require(chosen.missing)
+    return Module(Session(program, opened, chosen.on_file(), seed))

@@ -1,0 +1,228 @@
+"""Checks one tensor argument and gets it to the device, without a copy where that is possible."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._errors import CallError
+from .._signature import Input, TensorType
+from . import dtypes
+from .device import Device
+from .tensors import DLPACK_DEVICE_TYPES, DeviceTensor, as_array, as_bytes, dense, is_torch
+
+# The kinds of result, in order of precedence.
+NUMPY, TORCH, TORCH_CUDA, DEVICE = range(4)
+
+
+@dataclass(slots=True)
+class Staging:
+    """What one call must hold on to, and do afterwards, for arguments that left the fast path."""
+
+    kind: int = -1
+    alive: list[Any] = field(default_factory=list)
+    write_backs: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Operand:
+    """One tensor parameter of an entry point. Remembers the last argument, which often comes again."""
+
+    def __init__(self, spec: Input) -> None:
+        assert spec.type is not None
+        self.name = spec.name
+        self.type = spec.type
+        self.mutated = spec.mutated
+        self.used = spec.used or spec.mutated
+        self.numpy_dtype = dtypes.NUMPY[spec.type.dtype]
+        self.torch_dtype: Any = None
+        self.shape: tuple[int, ...] | None = None
+        # Where the argument lies: `strided` if it was copied, and otherwise from `address` to `end`.
+        self.address = 0
+        self.end = 0
+        self.strided: np.ndarray | None = None
+        self.ref: Any = None
+
+    def forget(self) -> None:
+        self.shape, self.address, self.end, self.strided, self.ref = None, 0, 0, None, None
+
+    def bind_torch(self, tensor: Any, device: Device) -> Any:
+        """The reference for a tensor that the CPU can use in place, or None."""
+        try:
+            if tensor.dtype is self.torch_dtype and tensor.is_cpu and tensor.is_contiguous():
+                address = 0 if tensor.is_neg() else tensor.data_ptr()
+                if address and not address % self.numpy_dtype.itemsize:
+                    return self._borrow(address, tensor.shape, device)
+        except RuntimeError:
+            pass  # Sparse, nested or without storage: `bind` says which.
+        return None
+
+    def bind_numpy(self, array: np.ndarray, device: Device) -> Any:
+        flags = array.flags
+        in_place = flags.c_contiguous and flags.aligned and (flags.writeable or not self.mutated)
+        if in_place and array.dtype == self.numpy_dtype:
+            return self._borrow(array.ctypes.data, array.shape, device)
+        return None
+
+    def _borrow(self, address: int, shape: tuple[int, ...], device: Device) -> Any:
+        # A view holds an address and a shape and owns nothing, so it fits whatever lies there now.
+        if address != self.address or shape != self.shape or self.ref is None:
+            shape = tuple(shape)
+            self._check(self.type.dtype, shape)
+            self.forget()
+            length = math.prod(shape) * self.numpy_dtype.itemsize if self.used else 0
+            ref = device.borrow(address, length, shape, self.type.dtype).ref
+            self.shape, self.address, self.end, self.ref = shape, address, address + length, ref
+        return self.ref
+
+    def bind(self, value: Any, device: Device, staging: Staging) -> Any:
+        """The reference for any argument at all. Raises CallError if it does not fit."""
+        self.forget()
+        if isinstance(value, DeviceTensor):
+            staging.kind = DEVICE
+            if not device.is_host and value._device is device:
+                self._check(value._dtype, value.shape)
+                # Device tensors never share memory with each other, so identity stands for an address.
+                self.shape, self.address, self.end = value.shape, -id(value), 1 - id(value)
+                return value._view
+        elif is_torch(value):
+            staging.kind = max(staging.kind, TORCH)
+            self.torch_dtype = getattr(sys.modules["torch"], dtypes.LONG_NAMES[self.type.dtype])
+            if value.is_cuda and device.info.kind == "cuda":
+                return self._bind_cuda_torch(value, device, staging)
+            if not value.is_cpu:
+                raise CallError(
+                    f"{self.name}: the tensor is on {value.device} and the module on {device.info.name}"
+                )
+        elif not isinstance(value, int | float):
+            staging.kind = max(staging.kind, NUMPY)
+            if _is_on_cuda(value):
+                raise CallError(
+                    f"{self.name}: pass this CUDA {type(value).__name__} as torch.from_dlpack(...), "
+                    "so that the call can wait for the stream that writes it"
+                )
+        return self._bind_host(value, device, staging)
+
+    def _bind_host(self, value: Any, device: Device, staging: Staging) -> Any:
+        array = self._array(value)
+        self._check(dtypes.name_of(array.dtype), array.shape)
+        if not self.used:
+            self.shape = array.shape
+            return device.placeholder(array.shape, self.type.dtype)
+        if self.mutated:
+            self._check_writable(value, array)
+        copy = dense(array)
+        staging.alive.append(copy)
+        if device.is_host and copy is array:
+            return self._borrow(array.ctypes.data, array.shape, device)
+
+        if device.is_host:
+            view = device.borrow(copy.ctypes.data, copy.nbytes, copy.shape, self.type.dtype)
+        else:
+            view = device.upload(as_bytes(copy), copy.shape, self.type.dtype)
+        self.shape, self.strided = array.shape, array
+        self.address, self.end = np.lib.array_utils.byte_bounds(array) if array.size else (0, 0)
+        if self.mutated:
+            staging.write_backs.append(
+                lambda: np.copyto(array, device.read(view, array.size, self.numpy_dtype).reshape(array.shape))
+            )
+        return view
+
+    def _array(self, value: Any) -> np.ndarray:
+        if isinstance(value, int | float) and not self.type.shape and not self.mutated:
+            is_float = self.type.dtype in dtypes.FLOATS
+            if is_float or (
+                isinstance(value, int) and isinstance(value, bool) == (self.type.dtype == "bool")
+            ):
+                try:
+                    return np.array(value, self.numpy_dtype)
+                except OverflowError:
+                    raise CallError(f"{self.name}: {value} does not fit in {self.type.dtype}") from None
+        try:
+            return as_array(value)
+        except TypeError as error:
+            raise CallError(f"{self.name} is {dtypes.spell(self.type)}: {error}") from error
+
+    def _check(self, dtype: str, shape: Sequence[int]) -> None:
+        expected = self.type.shape
+        if (
+            dtype != self.type.dtype
+            or len(shape) != len(expected)
+            or any(size != want for size, want in zip(shape, expected, strict=True) if isinstance(want, int))
+        ):
+            got = dtypes.spell(TensorType(dtype, tuple(shape)))
+            raise CallError(f"{self.name}: expected {dtypes.spell(self.type)}, got {got}")
+
+    def _check_writable(self, value: Any, array: np.ndarray) -> None:
+        elsewhere = isinstance(value, DeviceTensor) and not value._device.is_host
+        a_copy = elsewhere or isinstance(value, np.generic) or (is_torch(value) and value.is_neg())
+        if a_copy or not array.flags.writeable:
+            raise CallError(
+                f"{self.name} is updated in place, and this {type(value).__name__} cannot be written"
+            )
+        self._check_distinct_elements(array.shape, array.strides, array.itemsize)
+
+    def _check_distinct_elements(self, shape: Sequence[int], strides: Sequence[int], extent: int) -> None:
+        if 0 in shape:
+            return
+        for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, shape, strict=True)):
+            if size > 1 and stride < extent:
+                raise CallError(f"{self.name} is updated in place, but several of its elements share memory")
+            extent += stride * (size - 1)
+
+    def _bind_cuda_torch(self, tensor: Any, device: Device, staging: Staging) -> Any:
+        torch = sys.modules["torch"]
+        if tensor.device.index != device.info.index:
+            raise CallError(
+                f"{self.name}: the tensor is on {tensor.device} and the module on {device.info.name}"
+            )
+        self._check(dtypes.name_of(tensor.dtype), tensor.shape)
+        staging.kind = max(staging.kind, TORCH_CUDA)
+        self.shape = tuple(tensor.shape)
+        if not self.used or not tensor.numel():
+            return device.placeholder(self.shape, self.type.dtype)
+        tensor = copy = tensor.detach()
+        # GPU kernels load whole vectors, so they need more than an element's alignment.
+        if not tensor.is_contiguous() or tensor.is_neg() or tensor.data_ptr() % 64:
+            copy = tensor.clone(memory_format=torch.contiguous_format)
+            if self.mutated:
+                self._check_distinct_elements(tensor.shape, tensor.stride(), 1)
+                staging.write_backs.append(lambda: tensor.copy_(copy))
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        self.address = tensor.data_ptr()
+        self.end = self.address + (last + 1) * tensor.element_size()
+        view = device.hal.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(copy))
+        staging.alive.append(view)
+        return view
+
+
+def _is_on_cuda(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == DLPACK_DEVICE_TYPES["cuda"]
+
+
+def check_no_overlap(operands: Sequence[Operand]) -> None:
+    """The graph was made functional on the premise that nothing else sees a mutated input's memory."""
+    earlier: list[Operand] = []
+    for operand in sorted(operands, key=lambda operand: operand.address):
+        if operand.end == operand.address:
+            continue
+        earlier = [other for other in earlier if other.end > operand.address]
+        for other in earlier:
+            if (operand.mutated or other.mutated) and _share_memory(operand, other):
+                written, read = (operand, other) if operand.mutated else (other, operand)
+                raise CallError(
+                    f"{written.name} is updated in place and shares memory with {read.name}: pass a copy"
+                )
+        earlier.append(operand)
+
+
+def _share_memory(first: Operand, second: Operand) -> bool:
+    """For operands whose bounds overlap. Interleaved views, such as two columns, may still be apart."""
+    if first.strided is None or second.strided is None:
+        return True
+    try:
+        return bool(np.shares_memory(first.strided, second.strided, max_work=100_000))
+    except np.exceptions.TooHardError:
+        return True

@@ -1,0 +1,98 @@
+"""The .vmfb file: IREE's module, then a manifest, then a footer that versions and checks both.
+
+IREE's own tools ignore what follows the module.
+"""
+
+import struct
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from .. import _codec
+from .._errors import LoadError
+from .._report import Report
+from .._signature import Signature, Weight
+
+FORMAT_VERSION = 1
+
+_MAGIC = b"fxkiln\r\n"
+# Manifest length, CRC-32 of all that precedes the footer, format version, magic.
+_FOOTER = struct.Struct("<QII8s")
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a device must be to run the module."""
+
+    target: str
+    kind: str
+    arch: str
+    features: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """How to make up a tensor: `normal` (mean, deviation), `uniform` or `index` (from, below), or `mask`."""
+
+    kind: Literal["normal", "uniform", "index", "mask"] = "normal"
+    first: float = 0.0
+    second: float = 1.0
+
+
+@dataclass(frozen=True)
+class Manifest:
+    requirements: Requirements
+    entry_points: dict[str, Signature]
+    report: Report
+    # Weights that the module only reads while it loads.
+    streamed: tuple[str, ...] = ()
+    # For each entry point, one for each non-constant input and then each weight.
+    samples: dict[str, tuple[Sample, ...]] = field(default_factory=dict)
+    # The CRC-32 of each weight that was saved beside the module.
+    saved: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        """The weights of all entry points. One is state if any entry point mutates it."""
+        merged: dict[str, Weight] = {}
+        for signature in self.entry_points.values():
+            for weight in signature.weights:
+                if weight.mutated or weight.name not in merged:
+                    merged[weight.name] = weight
+        return merged
+
+
+@dataclass(frozen=True)
+class Program:
+    code: bytes = field(repr=False)
+    manifest: Manifest
+
+    def write(self, file: BinaryIO) -> None:
+        manifest = zlib.compress(_codec.encode(self.manifest))
+        checksum = zlib.crc32(manifest, zlib.crc32(self.code))
+        file.writelines([self.code, manifest, _FOOTER.pack(len(manifest), checksum, FORMAT_VERSION, _MAGIC)])
+
+    @staticmethod
+    def read(path: Path) -> "Program":
+        """Reads the whole file, so that overwriting it later cannot disturb the module."""
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise LoadError(f"cannot read {path}: {error.strerror}") from error
+        if len(data) < _FOOTER.size or not data.endswith(_MAGIC):
+            raise LoadError(f"{path} is not an fxkiln module, or its end is missing")
+        body = data[: -_FOOTER.size]
+        length, checksum, version, _ = _FOOTER.unpack(data[-_FOOTER.size :])
+        if version != FORMAT_VERSION:
+            raise LoadError(
+                f"{path} has format version {version}, and this fxkiln reads version {FORMAT_VERSION}: "
+                "compile it again"
+            )
+        damaged = LoadError(f"{path} is damaged: its checksum does not match")
+        if zlib.crc32(body) != checksum or not 0 < length < len(body):
+            raise damaged
+        try:
+            return Program(body[:-length], _codec.decode(Manifest, zlib.decompress(body[-length:])))
+        except (zlib.error, ValueError, TypeError) as error:
+            raise damaged from error

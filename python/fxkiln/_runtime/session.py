@@ -1,0 +1,203 @@
+"""A program loaded on a device, with its weights and state."""
+
+import atexit
+import functools
+import mmap
+import os
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from .._errors import CallError, DeviceError, Error, LoadError, UsageError
+from .._progress import announce
+from . import dtypes
+from .archive import Stored, WeightFile
+from .device import IREE_ERRORS, Device, check_not_forked, keep_forever, open_device
+from .discovery import iree_message
+from .program import Program
+from .tensors import as_bytes
+from .weights import require
+
+# Smaller weights are copied: that costs little, and frees the module from its file.
+_MAPPED_FROM_BYTES = 16 << 20
+
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+@functools.cache
+def _instance() -> Any:
+    instance = rt.VmInstance()
+    keep_forever(instance)
+    return instance
+
+
+def failure(error: Exception, refusal: type[Error], doing: str) -> Error:
+    """A module's own guards fail with a message for the user; any other failure is the device's."""
+    if guard := re.search(r"fxkiln: (.*?);;", str(error), re.DOTALL):
+        return refusal(guard[1])
+    return DeviceError(f"{doing}: {iree_message(error)}")
+
+
+def _random_source(seed: int | None) -> np.random.Generator:
+    if seed is None and (torch := sys.modules.get("torch")):
+        # So that torch.manual_seed makes a module repeatable, as it does a model.
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
+    if seed is not None and (not isinstance(seed, int) or seed < 0):
+        raise UsageError(f"seed must be a whole number from 0, got {seed!r}")
+    return np.random.default_rng(seed)
+
+
+class Session:
+    """Hold `lock` around every use: the workspace and the state are shared by all entry points."""
+
+    def __init__(
+        self, program: Program, device: Device, weights: Mapping[str, Stored], seed: int | None
+    ) -> None:
+        self.program = program
+        self.device = device
+        self.weights = weights
+        self.lock = threading.RLock()
+        self.state_types = {
+            name: weight.type for name, weight in sorted(program.manifest.weights.items()) if weight.mutated
+        }
+        self._forked = False
+        self._forked_during_call = False
+        declared = program.manifest.weights
+        self.missing = [name for name, w in declared.items() if name not in weights and w.role != "seed"]
+        if self.missing:
+            return
+        self._load()
+        _sessions.add(self)
+        if seeds := [name for name, weight in declared.items() if weight.role == "seed"]:
+            bits = _random_source(seed)
+            lengths = {name: dtypes.byte_count(declared[name].type) for name in seeds}
+            self.write_state(
+                {name: bits.integers(256, size=n, dtype=np.uint8) for name, n in lengths.items()}
+            )
+
+    def _load(self) -> None:
+        announce("load", self.device.info.name)
+        instance = _instance()
+        parameters = _Parameters(self.program, self.device, self.weights)
+        try:
+            module = rt.VmModule.copy_buffer(instance, self.program.code)
+            providers = rt.create_io_parameters_module(instance, parameters.index.create_provider("model"))
+            context = rt.VmContext(
+                instance, [providers, rt.create_hal_module(instance, self.device.hal), module]
+            )
+        except IREE_ERRORS as error:
+            raise failure(error, LoadError, f"cannot load the module on {self.device.info.name}") from error
+        parameters.release_pages()
+        # A tuple is destroyed from its end, so the context goes before the memory that it reads.
+        self._native = (parameters, module, context)
+        self._mapped_files = parameters.mapped_files
+        self._functions = {name: module.lookup_function(name) for name in module.function_names}
+        self._state: dict[str, Any] = {}
+        if self.state_types:
+            views = self.invoke("__state", rt.VmVariantList(0), len(self.state_types))
+            for position, name in enumerate(self.state_types):
+                self._state[name] = views.get_as_object(position, rt.HalBufferView)
+
+    def prepare(self) -> None:
+        """Raises unless the module can run. In a forked child, this moves it to a new device."""
+        if self.missing:
+            require(self.missing)
+        for file in self._mapped_files:
+            file.check_unchanged()
+        if self._forked:
+            check_not_forked(self.device.info.kind)
+            if self._forked_during_call and self.state_types:
+                raise DeviceError(
+                    "the process was forked during a call, so the state is incomplete: load again"
+                )
+            for stored in self.weights.values():
+                stored.file.check_unchanged()
+            state = self.read_state()
+            self.device = open_device(self.device.info, self.device.threads)
+            self._load()
+            self._forked = False
+            self.write_state(state)
+
+    def invoke(self, name: str, arguments: Any, result_count: int) -> Any:
+        results = rt.VmVariantList(result_count)
+        try:
+            self._native[2].invoke(self._functions[name], arguments, results)
+        except IREE_ERRORS as error:
+            raise failure(error, CallError, f"the call failed on {self.device.info.name}") from error
+        return results
+
+    def read_state(self) -> dict[str, np.ndarray]:
+        return {name: self.read_one(name) for name in self.state_types}
+
+    def read_one(self, name: str) -> np.ndarray:
+        kind = self.state_types[name]
+        data = self.device.read(self._state[name], dtypes.byte_count(kind), np.dtype(np.uint8))
+        return np.array(data).view(dtypes.NUMPY[kind.dtype]).reshape(dtypes.static_shape(kind))
+
+    def write_state(self, values: Mapping[str, np.ndarray]) -> None:
+        for name, array in values.items():
+            self.device.write(self._state[name].get_buffer(), as_bytes(array))
+
+    def after_fork(self) -> None:
+        # Destroying the parent's objects could wait for threads that the child does not have.
+        keep_forever(self._native)
+        self._forked_during_call |= not self.lock.acquire(blocking=False)
+        self.lock = threading.RLock()
+        self._forked = True
+
+
+class _Parameters:
+    """Gives IREE each weight in the way that keeps the least memory resident."""
+
+    def __init__(self, program: Program, device: Device, weights: Mapping[str, Stored]) -> None:
+        self.index = rt.ParameterIndex()
+        self._mappings: dict[WeightFile, mmap.mmap] = {}
+        # IREE may drop its last reference on a worker thread, which must not free a Python buffer.
+        self._handles: list[Any] = []
+        streamed = set(program.manifest.streamed)
+        descriptors = functools.cache(lambda file: rt.FileHandle.wrap_fd(file.descriptor))
+        for name, weight in program.manifest.weights.items():
+            stored = weights.get(name)
+            length = dtypes.byte_count(weight.type)
+            if stored is None or length == 0:
+                self._add_memory(name, bytes(max(length, 1)), length)
+            elif device.is_host and (name in streamed or weight.mutated or length < _MAPPED_FROM_BYTES):
+                self.index.add_from_file_handle(name, descriptors(stored.file), length, stored.offset)
+            else:
+                # Vulkan cannot read from a descriptor.
+                self._add_memory(name, self._mapping(stored.file)[stored.offset :][:length], length)
+        self.mapped_files = tuple(self._mappings) if device.is_host else ()
+
+    def _mapping(self, file: WeightFile) -> memoryview:
+        if file not in self._mappings:
+            self._mappings[file] = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
+        return memoryview(self._mappings[file])
+
+    def _add_memory(self, name: str, memory: bytes | memoryview, length: int) -> None:
+        self._handles.append(rt.FileHandle.wrap_memory(memory))
+        self.index.add_from_file_handle(name, self._handles[-1], length)
+
+    def release_pages(self) -> None:
+        for mapping in self._mappings.values():
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+@atexit.register
+def _wait_for_calls() -> None:
+    """A daemon thread that returns from IREE while the interpreter shuts down aborts the process."""
+    for session in list(_sessions):
+        session.lock.acquire()
+
+
+def _after_fork() -> None:
+    for session in list(_sessions):
+        session.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

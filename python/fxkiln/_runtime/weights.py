@@ -1,0 +1,236 @@
+"""Decides where each weight of a module comes from, and checks it against the signature."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from .._errors import LoadError, UsageError
+from .._files import PathLike, replacing
+from .._progress import announce
+from .._signature import TensorType, Weight
+from . import archive, dtypes, host
+from .archive import Stored, WeightFile
+from .program import Program
+from .tensors import as_array, as_bytes
+
+Weights = Mapping[str, Any] | PathLike
+
+# Larger snapshots go to disk, where they do not count against the process's memory.
+_SNAPSHOT_IN_MEMORY_BYTES = 64 << 20
+
+
+class WeightSet:
+    """A module's weights by name. Each is found in some mapping, and only read when it is needed."""
+
+    def __init__(self, declared: Mapping[str, Weight]) -> None:
+        self.declared = declared
+        self._homes: dict[str, tuple[Mapping[str, Any], str]] = {}
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name, w in self.declared.items() if name not in self._homes and w.role != "seed"]
+
+    def filled_from(self, values: Mapping[str, Any]) -> "WeightSet":
+        """This set, with whatever it lacks taken from `values`."""
+        keys = set(values)
+        filled = WeightSet(self.declared)
+        for name, weight in self.declared.items():
+            key = next((key for key in (name, *weight.aliases) if key in keys), None)
+            if key is not None:
+                filled._homes[name] = (values, key)
+        filled._homes.update(self._homes)
+        return filled
+
+    @staticmethod
+    def from_checkpoint(
+        declared: Mapping[str, Weight], checkpoint: Weights, known: Collection[str]
+    ) -> "WeightSet":
+        """The weights in `checkpoint`, which must replace all of the `known` ones or none."""
+        values = _open(checkpoint)
+        given = WeightSet(declared).filled_from(values)
+        given._check_ties(values)
+        held = {name for name in known if declared[name].role == "checkpoint"}
+        # Mixing two checkpoints, because of a missing or misspelt key, would give wrong numbers silently.
+        left = held.difference(given._homes)
+        fills_a_gap = not set(given._homes) <= set(known)
+        if left and values and (left != held or not fills_a_gap):
+            unknown = [key for key in values if key not in declared]
+            raise LoadError(
+                f"the given weights lack {dtypes.spell_names(sorted(left))}"
+                + (f"; the module has no use for {dtypes.spell_names(unknown)}" if unknown else "")
+            )
+        return given
+
+    def _check_ties(self, values: Mapping[str, Any]) -> None:
+        keys = set(values)
+        for name, weight in self.declared.items():
+            first, *others = [key for key in (name, *weight.aliases) if key in keys] or [name]
+            for other in others:
+                if not _same(values[first], values[other], name):
+                    raise LoadError(f"the module ties {first} to {other}, but the given values differ")
+
+    def check_agrees_with(self, values: Mapping[str, Any], owner: str) -> None:
+        for name in set(values).intersection(self._homes):
+            home, key = self._homes[name]
+            if self.declared[name].role != "seed" and not _same(home[key], values[name], name):
+                raise UsageError(
+                    f"entry points share weights by name, but {owner} has other values for {name}"
+                )
+
+    def merged_with(self, fallback: "WeightSet") -> "WeightSet":
+        merged = WeightSet(self.declared)
+        merged._homes = fallback._homes | self._homes
+        return merged
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.declared if name in self._homes]
+
+    def value(self, name: str) -> Stored | np.ndarray:
+        weight = self.declared[name]
+        if name not in self._homes:
+            return np.zeros(dtypes.static_shape(weight.type), dtypes.NUMPY[weight.type.dtype])
+        values, key = self._homes[name]
+        return checked(values[key], name, weight.type)
+
+    def chunks(self, name: str) -> Iterable[Any]:
+        return _chunks(self.value(name))
+
+    def on_file(self) -> dict[str, Stored]:
+        """The known weights as bytes in a file. Tensors are copied, so later edits to them change nothing."""
+        stored = {
+            name: self.value(name) for name, (values, _) in self._homes.items() if type(values) is _Index
+        }
+        on_file = {name: value for name, value in stored.items() if isinstance(value, Stored)}
+        _verify(on_file)
+        loose = {name: self.declared[name].type for name in self.names if name not in on_file}
+        return on_file | self._snapshot(loose) if loose else on_file
+
+    def _snapshot(self, types: Mapping[str, TensorType]) -> dict[str, Stored]:
+        announce("load", "copying weights")
+        size = sum(map(dtypes.byte_count, types.values()))
+        try:
+            with _scratch_file(size) as file:
+                archive.write(file, types, self.chunks)
+                return archive.index(WeightFile(os.dup(file.fileno()), "the copy of the weights"))
+        except OSError as error:
+            raise LoadError(
+                f"cannot copy {size >> 20} MiB of weights to {tempfile.gettempdir()}: {error.strerror}\n"
+                "  try: set TMPDIR to a directory with more room"
+            ) from error
+
+
+class _Index(dict[str, Stored]):
+    """The contents of a file, as opposed to a mapping whose values may be costly to look at."""
+
+
+def require(missing: Collection[str]) -> None:
+    if missing:
+        raise LoadError(
+            f"no values for the weights {dtypes.spell_names(missing)}\n"
+            "  try: pass weights= (a mapping or a .safetensors path), or --weights on the command line"
+        )
+
+
+def _open(weights: Weights) -> Mapping[str, Any]:
+    if isinstance(weights, str | os.PathLike):
+        return _Index(archive.index(WeightFile.open(Path(weights))))
+    if not isinstance(weights, Mapping):
+        raise UsageError(f"weights must be a mapping or a .safetensors path, got {type(weights).__name__}")
+    return weights
+
+
+def checked(value: Any, name: str, expected: TensorType) -> Stored | np.ndarray:
+    if isinstance(value, bool | int | float) and not expected.shape:
+        return np.array(value, dtypes.NUMPY[expected.dtype])
+    tensor = _tensor(value, name)
+    actual = tensor.type if isinstance(tensor, Stored) else dtypes.type_of(tensor)
+    if actual != expected:
+        raise LoadError(f"weight {name}: expected {dtypes.spell(expected)}, got {dtypes.spell(actual)}")
+    return tensor
+
+
+def _tensor(value: Any, name: str) -> Stored | np.ndarray:
+    try:
+        return value if isinstance(value, Stored) else as_array(value)
+    except TypeError as error:
+        raise LoadError(f"weight {name}: {error}") from error
+
+
+def _chunks(tensor: Stored | np.ndarray) -> Iterable[Any]:
+    return tensor.chunks() if isinstance(tensor, Stored) else [as_bytes(tensor)]
+
+
+def _same(first: Any, second: Any, name: str) -> bool:
+    one, other = _tensor(first, name), _tensor(second, name)
+    both_arrays = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
+    if both_arrays and np.asarray(one).__array_interface__ == np.asarray(other).__array_interface__:
+        return True
+    return archive.checksum(_chunks(one)) == archive.checksum(_chunks(other))
+
+
+def _verify(weights: Mapping[str, Stored]) -> None:
+    announce("load", "checking weights")
+    with ThreadPoolExecutor(min(host.core_count(), 8)) as pool:
+        # Threads pay only for large files.
+        apply = pool.map if sum(stored.length for stored in weights.values()) > 1 << 26 else map
+        for (name, stored), intact in zip(
+            weights.items(), apply(Stored.is_intact, weights.values()), strict=True
+        ):
+            if not intact:
+                raise LoadError(f"{stored.file.label} is damaged: the checksum of {name} does not match")
+
+
+def _scratch_file(size: int) -> BinaryIO:
+    if size <= _SNAPSHOT_IN_MEMORY_BYTES and hasattr(os, "memfd_create"):
+        return open(os.memfd_create("fxkiln-weights"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def weights_path(module_path: Path) -> Path:
+    if module_path.suffix == ".irpa" or not module_path.name:
+        raise UsageError(f"{module_path} cannot name a module; use a name such as model.vmfb")
+    return module_path.with_suffix(".irpa")
+
+
+def for_saved(path: Path, program: Program, checkpoint: Weights | None) -> WeightSet:
+    """The weights for the module at `path`: those of `checkpoint`, then those saved beside it."""
+    declared, saved = program.manifest.weights, program.manifest.saved
+    weights = (
+        WeightSet(declared) if checkpoint is None else WeightSet.from_checkpoint(declared, checkpoint, saved)
+    )
+    if saved.keys().isdisjoint(weights.missing):
+        return weights
+    beside = weights_path(path)
+    stored = archive.index(WeightFile.open(beside))
+    if {name: entry.checksum for name, entry in stored.items()} != saved:
+        raise LoadError(
+            f"{beside} does not hold the weights that {path} was saved with\n"
+            "  try: to use another checkpoint on purpose, pass it as weights= or --weights"
+        )
+    return weights.filled_from(_Index(stored))
+
+
+def save(path: Path, program: Program, weights: WeightSet) -> None:
+    """Writes both files in full before either replaces an older one."""
+    announce("save", str(path))
+    missing = set(weights.missing)
+    types = {name: weight.type for name, weight in weights.declared.items() if name not in missing}
+    beside = weights_path(path)
+
+    def write_module(file: BinaryIO, checksums: dict[str, int]) -> None:
+        Program(program.code, dataclasses.replace(program.manifest, saved=checksums)).write(file)
+        file.flush()
+
+    with replacing(path) as module_file:
+        if types and (path.is_file() or not path.exists()):
+            with replacing(beside) as weights_file:
+                write_module(module_file, archive.write(weights_file, types, weights.chunks))
+        else:
+            write_module(module_file, {})

@@ -1,0 +1,172 @@
+"""The stages between a graph and a loaded module. Each leaves its predecessor unchanged."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ._checking.ranges import samples
+from ._compiler import driver
+from ._errors import DeviceError, UsageError
+from ._files import PathLike
+from ._progress import announce
+from ._report import Report
+from ._runtime import discovery, dtypes
+from ._runtime import weights as weight_files
+from ._runtime.module import Module, device_for
+from ._runtime.program import Manifest, Program, Requirements
+from ._runtime.session import Session
+from ._runtime.weights import Weights, WeightSet
+from ._signature import TensorType
+from .pipelines import Options, Target, parse_target
+
+if TYPE_CHECKING:
+    from ._graph import Graph
+
+
+class Lowered:
+    """A graph after fxkiln's passes: generated kernels, and the program that launches them."""
+
+    def __init__(
+        self, bytecode: bytes, target: Target, manifest: Manifest, weights: WeightSet, cache: bool
+    ) -> None:
+        self._bytecode = bytecode
+        self._target = target
+        self._manifest = manifest
+        self._weights = weights
+        self._cache = cache
+
+    @functools.cached_property
+    def mlir(self) -> str:
+        return driver.text(self._bytecode)
+
+    @property
+    def report(self) -> Report:
+        """What was fused, what was declined and why, and every kernel launch."""
+        return self._manifest.report
+
+    def compile(self, *, iree_flags: Sequence[str] = ()) -> "Compiled":
+        """Generates machine code. This needs no device."""
+        if isinstance(iree_flags, str):
+            raise UsageError("iree_flags must be a sequence of flags, not one string")
+        code = driver.generate(self._bytecode, self._target, iree_flags, cached=self._cache)
+        return Compiled(Program(code, self._manifest), self._weights)
+
+
+class Compiled:
+    """A finished module that is not on a device yet. It reads the graph's weights when saved or loaded."""
+
+    def __init__(self, program: Program, weights: WeightSet) -> None:
+        self._program = program
+        self._weights = weights
+
+    @property
+    def report(self) -> Report:
+        return self._program.manifest.report
+
+    def save(self, path: PathLike) -> None:
+        """Writes the module to `path`, and the weights that have values to an .irpa file beside it."""
+        weight_files.save(Path(path), self._program, self._weights)
+
+    def load(
+        self,
+        *,
+        device: str | None = None,
+        weights: Weights | None = None,
+        threads: int | None = None,
+        seed: int | None = None,
+    ) -> Module:
+        """Takes the options of `fxkiln.load`."""
+        return self._start(device, weights, threads, seed, allow_missing=False)
+
+    def _start(
+        self,
+        device: str | None,
+        weights: Weights | None,
+        threads: int | None,
+        seed: int | None,
+        allow_missing: bool,
+    ) -> Module:
+        opened = device_for(self._program.manifest, device, threads)
+        chosen = self._weights
+        if weights is not None:
+            chosen = WeightSet.from_checkpoint(chosen.declared, weights, chosen.names).merged_with(chosen)
+        if not allow_missing:
+            weight_files.require(chosen.missing)
+        return Module(Session(self._program, opened, chosen.on_file(), seed), prefer_torch=True)
+
+
+def resolve_target(name: str) -> Target:
+    """A bare `cuda` or `vulkan` means the device present, if there is one that fxkiln has a profile for."""
+    if not isinstance(name, str):
+        raise UsageError(f"target must be a name such as 'cpu' or 'cuda:sm_80', got {type(name).__name__}")
+    if name in ("cuda", "vulkan"):
+        try:
+            return parse_target(discovery.devices(name)[0].target)
+        except (DeviceError, UsageError):
+            pass
+    return parse_target(name)
+
+
+def resolve_options(options: Mapping[str, Any]) -> Options:
+    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
+    values = dict(options)
+    for name, value in options.items():
+        if name not in defaults:
+            raise UsageError(f"unknown option {name!r}; the options are {', '.join(defaults)}")
+        if isinstance(defaults[name], tuple):
+            values[name] = (value,) if isinstance(value, str) else tuple(value)
+    return Options(**values)
+
+
+def entry_points(source: "Graph | Mapping[str, Graph]") -> "dict[str, Graph]":
+    from ._graph import Graph
+
+    graphs = dict(source) if isinstance(source, Mapping) else {"main": source}
+    if not graphs:
+        raise UsageError("a module needs at least one entry point")
+    types: dict[str, TensorType] = {}
+    for name, graph in graphs.items():
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+            raise UsageError(f"{name!r} cannot name an entry point: use a letter, then letters, digits and _")
+        if not isinstance(graph, Graph):
+            raise UsageError(
+                f"entry point {name}: expected a Graph from read or capture, got {type(graph).__name__}"
+            )
+        for weight in graph.signature.weights:
+            if types.setdefault(weight.name, weight.type) != weight.type:
+                raise UsageError(
+                    f"entry points share weights by name, but {weight.name} is both "
+                    f"{dtypes.spell(types[weight.name])} and {dtypes.spell(weight.type)}"
+                )
+    return graphs
+
+
+def import_graphs(graphs: "Mapping[str, Graph]") -> bytes:
+    from ._frontend import importer
+
+    announce("import")
+    return importer.import_graphs(dict(graphs))
+
+
+def lower(
+    source: "Graph | Mapping[str, Graph]", target: str = "cpu", *, cache: bool = True, **options: Any
+) -> Lowered:
+    resolved, settings, graphs = resolve_target(target), resolve_options(options), entry_points(source)
+    bytecode, findings = driver.lower(import_graphs(graphs), resolved, settings, cached=cache)
+    notes = findings.report.notes
+    notes += [note for note in resolved.notes if note not in notes]
+    manifest = Manifest(
+        Requirements(resolved.name, resolved.kind, resolved.arch, tuple(resolved.features)),
+        {name: graph.signature for name, graph in graphs.items()},
+        findings.report,
+        findings.streamed,
+        {name: samples(graph) for name, graph in graphs.items()},
+    )
+    weights = WeightSet(manifest.weights)
+    for name, graph in graphs.items():
+        weights.check_agrees_with(graph.weights, f"entry point {name}")
+        weights = weights.filled_from(graph.weights)
+    return Lowered(bytecode, resolved, manifest, weights, cache)

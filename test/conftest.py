@@ -1,0 +1,121 @@
+"""Fixtures for every test: a comparison with eager, a Vulkan device, and child processes."""
+
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import fxkiln
+
+settings.register_profile("fxkiln", derandomize=True, deadline=None, database=None)
+settings.load_profile("fxkiln")
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps tests out of the user's compile cache, unless FXKILN_CACHE_DIR names one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "FXKILN_CACHE_DIR" not in os.environ:
+            patch.setenv("FXKILN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference material beside the checkout."""
+    folder = ROOT.parent / "shared"
+    if not (folder / "dumps").is_dir():
+        pytest.skip("../shared is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def vulkan():
+    """The name of the target for lavapipe."""
+    from fxkiln._runtime import discovery
+
+    try:
+        targets = [device.target for device in discovery.devices("vulkan")]
+    except fxkiln.DeviceError:
+        targets = []
+    if "vulkan:llvmpipe" not in targets:
+        if os.environ.get("FXKILN_REQUIRE_VULKAN"):
+            pytest.fail("lavapipe was installed but cannot be opened")
+        pytest.skip("lavapipe is not installed; scripts/test installs it")
+    return "vulkan:llvmpipe"
+
+
+@pytest.fixture(scope="session")
+def run_python():
+    """Runs code in a new interpreter, asserts its exit status, and returns what it printed."""
+
+    def run(code, *arguments, status=0, env=None, timeout=120):
+        done = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+            env=os.environ | (env or {}),
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def assert_close():
+    """Asserts that two results, nested or not, match as the docs define it."""
+    from fxkiln._checking.compare import SINGLE_F32_OP_TOLERANCE, TOLERANCES, compare
+    from fxkiln._frontend.trees import flatten
+    from fxkiln._runtime.dtypes import name_of
+
+    def check(got, want, tol=None, name="result"):
+        got_leaves, want_leaves = flatten(got)[0], flatten(want)[0]
+        assert len(got_leaves) == len(want_leaves), f"{name} has the wrong structure"
+        for position, (mine, theirs) in enumerate(zip(got_leaves, want_leaves, strict=True)):
+            dtype = name_of(getattr(theirs, "dtype", None))
+            default = TOLERANCES[dtype] if dtype in ("f16", "bf16") else SINGLE_F32_OP_TOLERANCE
+            comparison = compare(f"{name} {position}", mine, theirs, default if tol is None else tol)
+            assert comparison.ok, str(comparison)
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def matches_eager(assert_close):
+    """Compiles a model or function, and asserts that it does what the model itself does.
+
+    The calls are `args`, then each tuple in `also`. Results, arguments and buffers are compared after
+    each, and all the results again at the end. Returns the module.
+    """
+    import torch
+
+    def check(model, *args, kwargs=None, also=(), tol=None, threads=2, **options):
+        eager = copy.deepcopy(model) if isinstance(model, torch.nn.Module) else model
+        module = fxkiln.compile(model, copy.deepcopy(args), copy.deepcopy(kwargs), threads=threads, **options)
+        results = []
+        for call in (args, *also):
+            mine, theirs = (copy.deepcopy((call, kwargs or {})) for _ in range(2))
+            got = module(*mine[0], **mine[1])
+            with torch.no_grad():
+                want = copy.deepcopy(eager(*theirs[0], **theirs[1]))
+            assert_close(got, want, tol)
+            assert_close(mine, theirs, tol, "argument")
+            buffers = dict(eager.named_buffers()) if isinstance(eager, torch.nn.Module) else {}
+            for name, value in module.get_state().items():
+                if name in buffers:
+                    assert_close(value, buffers[name], tol, name)
+            results.append((got, want))
+        for got, want in results:
+            assert_close(got, want, tol, "earlier result")
+        return module
+
+    return check
