@@ -1,0 +1,9 @@
+"""How much a dump may ask of the readers. Each limit is far above any real dump."""
+
+FILE_BYTES = 2**30
+GRAPHS = 10_000
+NODES = 500_000
+NESTING = 32
+STATEMENT_CHARACTERS = 2**23
+RANK = 32
+TENSOR_ELEMENTS = 2**40

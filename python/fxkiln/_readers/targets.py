@@ -1,0 +1,183 @@
+"""The allow-list: from the spelling of an operation to a callable.
+
+Only tensor and scalar arithmetic is reachable. No name is ever imported or followed attribute by
+attribute, and an operation from another library is reported, never called.
+"""
+
+import math
+import operator
+import re
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+def _named(module: Any, names: str) -> dict[str, Callable[..., Any]]:
+    return {name: getattr(module, name) for name in names.split() if hasattr(module, name)}
+
+
+_OPERATORS = _named(
+    operator,
+    """add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor matmul eq ne lt le gt ge is_ is_not neg pos
+    invert not_ abs getitem setitem iadd isub imul itruediv ifloordiv imod ipow ilshift irshift iand ior ixor""",
+)
+_MATH = _named(math, "ceil floor trunc sqrt exp log log2 log10 pow sin cos tan tanh prod")
+_BUILTINS: dict[str, Callable[..., Any]] = {
+    "getattr": getattr,
+    "len": len,
+    "tuple": tuple,
+    "abs": operator.abs,
+    "pow": operator.pow,
+    "round": round,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "int": torch.sym_int,
+    "float": torch.sym_float,
+}
+_TORCH = _named(
+    torch,
+    """sym_float sym_int sym_max sym_min sym_not sym_ite sym_sum sym_sqrt _sym_sqrt _check _check_is_size _assert
+    tensor as_tensor finfo iinfo is_floating_point is_tensor numel unique""",
+)
+_MODES: dict[str, Callable[..., Any]] = {
+    "torch._C._set_grad_enabled": torch._C._set_grad_enabled,
+    "torch.amp.autocast_mode._enter_autocast": torch.amp.autocast_mode._enter_autocast,
+    "torch.amp.autocast_mode._exit_autocast": torch.amp.autocast_mode._exit_autocast,
+}
+_METHODS = frozenset(
+    ["float", "half", "double", "bfloat16", "long", "int", "short", "byte", "char", "bool", "type", "cpu", "cuda", "to", "size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "contiguous", "new_tensor", "requires_grad_", "__getitem__", "__setitem__", "__eq__", "__ne__", "__and__", "__or__", "__invert__", "__neg__", "__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__", "__truediv__", "__matmul__"]
+)
+ATTRIBUTES = frozenset(
+    ["T", "mT", "H", "mH", "shape", "dtype", "device", "ndim", "data", "real", "imag", "values", "indices", "min", "max", "eps", "tiny", "is_cuda", "requires_grad"]
+)
+# ATen operations that reach files, streams, raw storage or the autograd engine.
+_OUTSIDE_THE_GRAPH = re.compile(
+    r"from_file|save|load|_?print|warn|_?backward|set_?|set_data|resize_?|resize_as_?|_resize_output_?|record_stream"
+    r"|_?pin_memory|is_pinned|retain_grad|_(?:cufft|test|foobar|make_dual|unpack_dual|fw_primal|nested)\w*|wait"
+    r"|\w*(?:sparse|mkldnn|fbgemm|nnpack|quantized_)\w*"
+)
+_EDGE_DIALECT = re.compile(r"executorch[._]exir[._]dialects[._]edge[._]_ops[._]aten[._](\w+?)(?:\.(\w+))?")
+_OVERLOAD_SUFFIX = re.compile(
+    r"(\w+?)_(default|Tensor\w*|Scalar\w*|int|dims?|dim_IntList|self|vec|correction|start_step)"
+)
+_TABLE_TARGET = re.compile(
+    r"<(built-in function|built-in method|function) (\w++)(?: of type object)?(?: at \w++)?>"
+)
+
+
+def function(spelling: str) -> Callable[..., Any] | None:
+    """None if the operation is unknown or not allowed."""
+    spelling = canonical(spelling)
+    owner, _, name = spelling.rpartition(".")
+    if spelling.startswith("torch.ops."):
+        return _registered(*spelling.split(".", 4)[2:])
+    if spelling in _MODES:
+        return _MODES[spelling]
+    if owner in ("", "operator", "math"):
+        return {"": _BUILTINS, "operator": _OPERATORS, "math": _MATH}[owner].get(name)
+    if owner == "torch.nn.functional":
+        return _functional(name)
+    if owner == "torch" and name in _TORCH:
+        return _TORCH[name]
+    if owner == "torch.Tensor" and is_method(name):
+        return getattr(torch.Tensor, name)  # type: ignore[no-any-return]
+    return _binding(owner, name)
+
+
+def is_method(name: str) -> bool:
+    return name in _METHODS or (
+        _packet("aten", name) is not None and callable(getattr(torch.Tensor, name, None))
+    )
+
+
+def canonical(spelling: str) -> str:
+    """One spelling for each of the ways in which the printers name an operation."""
+    if table := _TABLE_TARGET.fullmatch(spelling):
+        owners = {
+            "built-in function": (
+                "operator.",
+                "",
+                "torch._C._nn.",
+                "math.",
+                "torch._C._linalg.",
+                "torch._C._special.",
+            ),
+            "built-in method": ("torch.",),
+            "function": ("torch.nn.functional.", "torch."),
+        }[table[1]]
+        return next((owner + table[2] for owner in owners if function(owner + table[2])), spelling)
+    if edge := _EDGE_DIALECT.fullmatch(spelling):
+        parts = None if edge[2] else _OVERLOAD_SUFFIX.fullmatch(edge[1])
+        return "torch.ops.aten." + ".".join(filter(None, (parts or edge).groups()))
+    spelling = re.sub(r"^(?:torch\._ops\.|(?=(?:aten|prims|higher_order)\.))", "torch.ops.", spelling)
+    spelling = re.sub(r"^(math|operator|_operator)_(?=[a-z])", r"\1.", spelling)
+    spelling = re.sub(r"^(?:F|nn\.functional)\.", "torch.nn.functional.", spelling)
+    spelling = re.sub(r"^torch\.(?:functional|_VF|_C\._VariableFunctions(?:Class)?)\.", "torch.", spelling)
+    return spelling.removeprefix("builtins.").replace("_operator.", "operator.")
+
+
+def base_name(target: str) -> str:
+    """ "add" for torch.ops.aten.add_.Tensor, torch.add, operator.add and the method add."""
+    spelling = canonical(target)
+    parts = spelling.split(".")
+    name = parts[3] if spelling.startswith("torch.ops.") and len(parts) > 3 else parts[-1]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@cache
+def _registered_names() -> frozenset[str]:
+    """What the dispatcher knows. This leaves out TorchScript's own builtins, such as aten::save."""
+    return frozenset(name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
+
+
+@cache
+def _packet(namespace: str, name: str) -> Any:
+    if namespace not in ("aten", "prims") or _OUTSIDE_THE_GRAPH.fullmatch(name):
+        return None
+    if name.startswith("inductor_") or name in ("fma", "prepare_softmax_online") or "_low_memory" in name:
+        import_module("torch._inductor.inductor_prims")  # Slow, so only for graphs that need its prims.
+        return getattr(torch.ops.prims, name, None) if namespace == "prims" else None
+    known = f"{namespace}::{name}" in _registered_names()
+    return getattr(getattr(torch.ops, namespace), name, None) if known else None
+
+
+def _registered(namespace: str, name: str = "", overload: str = "") -> Callable[..., Any] | None:
+    packet = _packet(namespace, name)
+    if packet is None:
+        return None
+    # Without an overload, or with one that has since been merged away, the arguments decide.
+    return getattr(packet, overload) if overload in packet.overloads() else packet  # type: ignore[no-any-return]
+
+
+def _functional(name: str) -> Callable[..., Any] | None:
+    found = vars(F).get(name)
+    module = getattr(found, "__module__", None)
+    if getattr(found, "__name__", None) is None or isinstance(found, type) or not callable(found):
+        return None
+    if module in ("torch", "torch._C._nn"):
+        return _binding(module, found.__name__)
+    is_own = module == "torch.nn.functional" and not re.match(
+        r"_(?!max_pool|adaptive_max|threshold)|assert", name
+    )
+    return found if is_own else None
+
+
+def _binding(owner: str, name: str) -> Callable[..., Any] | None:
+    """A Python binding of an allowed ATen operation."""
+    modules = {
+        "torch": (torch, ""),
+        "torch._C._nn": (torch._C._nn, ""),
+        "torch._C._linalg": (torch._C._linalg, ""),
+        "torch._C._special": (torch._C._special, ""),
+        "torch._C._fft": (torch._C._fft, ""),
+        "torch.linalg": (torch.linalg, "linalg_"),
+        "torch.special": (torch.special, "special_"),
+        "torch.fft": (torch.fft, "fft_"),
+    }
+    module, prefix = modules.get(owner, (None, ""))
+    found = vars(module).get(name) if module and _packet("aten", prefix + name) is not None else None
+    return found if callable(found) else None
