@@ -1,0 +1,1 @@
+"""From FX graphs and live PyTorch to primitive operations in the torch dialect."""

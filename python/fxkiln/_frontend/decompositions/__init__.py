@@ -1,0 +1,20 @@
+"""Rules that rewrite ATen operations into primitives. Importing a module adds its rules to the table.
+
+An operation with no rule here goes to PyTorch's own decomposition, if it has one.
+"""
+
+from . import (  # noqa: F401
+    attention,
+    contractions,
+    convolution,
+    creation,
+    indexing,
+    movement,
+    normalization,
+    pointwise,
+    pooling,
+    prims,
+    random,
+    reductions,
+    views,
+)
