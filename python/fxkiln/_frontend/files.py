@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.export import ExportedProgram
 
 from .._errors import CaptureError, Error, ReadError
 from .._graph import Graph
-from .capture import capture, from_program, quietly
+from .capture import from_program, quietly
 
 
 def capture_pt2(path: str | Path) -> Graph:
@@ -24,30 +25,39 @@ def capture_pt2(path: str | Path) -> Graph:
     return from_program(program, str(path))
 
 
-def capture_factory(source: str) -> Graph:
+@dataclass(frozen=True)
+class Factory:
+    """What a factory returned, as the arguments of `capture`."""
+
+    model: Any
+    args: Any = ()
+    kwargs: Any = None
+    dynamic_shapes: Any = None
+
+
+def run_factory(source: str) -> Factory:
     """Runs `file.py:factory`, which returns an ExportedProgram or `(model, args[, dynamic_shapes])`.
 
-    `args` is a tuple of positional arguments or a dict of keyword arguments.
+    `args` is a tuple of positional arguments or a mapping of keyword arguments.
     """
     file, _, name = source.rpartition(":")
     if not Path(file).is_file():
         raise ReadError("no such file", source=file or source)
-    directory = str(Path(file).resolve().parent)
-    sys.path.insert(0, directory)
-    try:
-        made = _call(file, name)
-        if isinstance(made, ExportedProgram):
-            return from_program(made, source)
-        if not isinstance(made, tuple | list) or len(made) not in (2, 3):
-            raise CaptureError(
-                f"{source} returned a {type(made).__name__}; it must return (model, args), "
-                "(model, args, dynamic_shapes) or an ExportedProgram"
-            )
-        model, arguments, dynamic_shapes = (*made, None)[:3]
-        args, kwargs = ((), arguments) if hasattr(arguments, "keys") else (arguments, None)
-        return capture(model, args, kwargs, dynamic_shapes=dynamic_shapes)
-    finally:
-        sys.path.remove(directory)
+    # As for a script; the model may import its neighbours as late as when it is traced.
+    if (directory := str(Path(file).resolve().parent)) not in sys.path:
+        sys.path.insert(0, directory)
+    made = _call(file, name)
+    if isinstance(made, ExportedProgram):
+        return Factory(made)
+    if not isinstance(made, tuple | list) or len(made) not in (2, 3):
+        raise CaptureError(
+            f"{source} returned a {type(made).__name__}; it must return (model, args), "
+            "(model, args, dynamic_shapes) or an ExportedProgram"
+        )
+    model, arguments, dynamic_shapes = (*made, None)[:3]
+    if hasattr(arguments, "keys"):
+        return Factory(model, (), dict(arguments), dynamic_shapes)
+    return Factory(model, arguments, None, dynamic_shapes)
 
 
 def _call(file: str, name: str) -> Any:
