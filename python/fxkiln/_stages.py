@@ -13,7 +13,7 @@ from ._errors import DeviceError, UsageError
 from ._files import PathLike
 from ._progress import announce
 from ._report import Report
-from ._runtime import discovery, dtypes
+from ._runtime import discovery, dtypes, host
 from ._runtime import weights as weight_files
 from ._runtime.module import Module, device_for
 from ._runtime.program import Manifest, Program, Requirements
@@ -51,8 +51,23 @@ class Lowered:
         """Generates machine code. This needs no device."""
         if isinstance(iree_flags, str):
             raise UsageError("iree_flags must be a sequence of flags, not one string")
+        needs = self._manifest.requirements
+        needs = dataclasses.replace(needs, features=(*needs.features, *_features_enabled_by(iree_flags)))
         code = driver.generate(self._bytecode, self._target, iree_flags, cached=self._cache)
-        return Compiled(Program(code, self._manifest), self._weights)
+        return Compiled(Program(code, dataclasses.replace(self._manifest, requirements=needs)), self._weights)
+
+
+def _features_enabled_by(iree_flags: Sequence[str]) -> list[str]:
+    """The module records what it needs of a device, so no flag may change the target behind its back."""
+    features = []
+    for flag in iree_flags:
+        name, _, value = flag.lstrip("-").partition("=")
+        if re.fullmatch(r"iree-(llvmcpu-target-cpu|(cuda|vulkan)-target|hal-target-(device|backends))", name):
+            raise UsageError(f"{flag} would change the target: name it with target= instead")
+        if name == "iree-llvmcpu-target-cpu-features":
+            enabled = [feature[1:] for feature in value.split(",") if feature.startswith("+")]
+            features += host.present_features() if value == "host" else enabled
+    return features
 
 
 class Compiled:

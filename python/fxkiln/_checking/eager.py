@@ -93,7 +93,9 @@ class EagerCheck:
     ) -> None:
         self.graph = graph
         self.tolerance = tolerance_for(graph) if tolerance is None else tolerance
+        # Both are those of the latest call.
         self.result: Any = None
+        self.reference: Reference | None = None
         self._module = module
         self._function: Callable[..., Any] = module[entry_point]
         self._state: dict[str, Any] = {}
@@ -107,7 +109,7 @@ class EagerCheck:
         self.result = self._function(*arguments(signature, inputs))
         outputs = trees.flatten(signature.output_tree, self.result)
         state = self._module.get_state()
-        reference = run_reference(self.graph, old, self._weights)
+        reference = self.reference = run_reference(self.graph, old, self._weights)
 
         if is_random(signature):
             return _compare_types(signature, outputs, reference.outputs)

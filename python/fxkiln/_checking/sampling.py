@@ -1,6 +1,7 @@
 """Seeded random values for the inputs and weights of a signature. Needs no torch."""
 
 import math
+import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -44,6 +45,19 @@ def _generator(seed: int, name: str) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
+def _consistent(signature: Signature, chosen: Mapping[str, int]) -> dict[str, int]:
+    """Examples for the other symbols, except where a constraint such as `s0 == s3*s4` defines one."""
+    values = example_symbols(signature) | dict(chosen)
+    for constraint in signature.constraints:
+        sides = [side.strip() for side in constraint.split("==")]
+        if len(sides) == 2 and not re.search(r"[<>!]|\b(and|or|not)\b", constraint):
+            for name, other in (sides, sides[::-1]):
+                if name in values and name not in chosen:
+                    values[name] = int(sizes.evaluate(other, values))
+                    break
+    return values
+
+
 def random_inputs(
     signature: Signature,
     samples: Sequence[Sample],
@@ -55,14 +69,8 @@ def random_inputs(
     """The flat non-constant inputs: those `given` by name, and the rest at sizes that fit them."""
     given = given or {}
     specs = [spec for spec in signature.inputs if spec.kind != "constant"]
-    facts: list[sizes.Fact] = []
-    for spec in specs:
-        value = given.get(spec.name)
-        if spec.type is not None and hasattr(value, "shape"):
-            facts += [(spec.name, *pair) for pair in zip(spec.type.shape, np.shape(value), strict=False)]  # type: ignore[arg-type]
-        elif spec.kind == "int" and isinstance(value, int):
-            facts.append((spec.name, spec.value, value))
-    values = example_symbols(signature) | sizes.solve_partly(facts)[0] | dict(symbols or {})
+    solved = sizes.solve_partly(sizes.facts(signature, given))[0]
+    values = _consistent(signature, solved | dict(symbols or {}))
 
     inputs = []
     for spec, sample in zip(specs, samples, strict=False):

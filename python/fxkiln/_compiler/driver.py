@@ -28,13 +28,15 @@ class Findings:
     streamed: tuple[str, ...]
 
 
-def lower(imported: bytes, target: Target, options: Options, *, cached: bool) -> tuple[bytes, Findings]:
+def lower(
+    imported: bytes, target: Target, options: Options, *, cached: bool, until: str | None = None
+) -> tuple[bytes, Findings]:
     """Runs the target's passes on torch-dialect MLIR, and returns bytecode for `generate`."""
 
     def build() -> bytes:
         try:
             lowered, report, streamed = pool.run(
-                "lower", imported, target, options, on_step=lambda step: announce("lower", step)
+                "lower", imported, target, options, until, on_step=lambda step: announce("lower", step)
             )
         except pool.WorkerFailure as failure:
             command = [sys.executable, "-m", "fxkiln.tools.opt", "{}", "--pipeline", target.name]
@@ -42,7 +44,7 @@ def lower(imported: bytes, target: Target, options: Options, *, cached: bool) ->
             raise _reproducible(str(failure), place, imported, [*command, *_option_flags(options)]) from None
         return _codec.encode(Findings(report, tuple(streamed))) + b"\n" + bytes(lowered)
 
-    key = cache.key("lower", imported, _codec.encode([target, options])) if cached else None
+    key = cache.key("lower", imported, _codec.encode([target, options, until])) if cached else None
     findings, _, lowered = cache.fetch_or_build(key, build).partition(b"\n")
     return lowered, _codec.decode(Findings, findings)
 
@@ -70,7 +72,7 @@ def generate(lowered: bytes, target: Target, extra_flags: Sequence[str] = (), *,
     return cache.fetch_or_build(key, lambda: run_iree(lowered, flags))
 
 
-def run_iree(mlir: bytes, flags: Sequence[str]) -> bytes:
+def run_iree(mlir: bytes, flags: Sequence[str], *, reproduce: bool = True) -> bytes:
     announce("generate code")
     try:
         status, output, diagnostics = pool.run("iree_compile", mlir, list(flags))
@@ -82,6 +84,8 @@ def run_iree(mlir: bytes, flags: Sequence[str]) -> bytes:
     if status > 0 and lines and lines[0].startswith("iree-compile: ") and " --" in lines[0].replace("'", ""):
         raise UsageError(lines[0].split("  Try:")[0])
     message = "\n".join([f"iree-compile {pool.describe_exit(status)}", *lines])
+    if not reproduce:
+        raise CompileError(message)
     command = [iree_compile_path(), "{}", *flags, "-o", "/dev/null"]
     raise _reproducible(message, "stage: generate code", mlir, command)
 

@@ -16,8 +16,10 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._errors import Error
+from .._errors import Error, UsageError
 from .._report import Report
+from .._runtime.host import peak_resident_bytes
+from .tools import iree_compile_path
 
 if TYPE_CHECKING:
     from iree.compiler.ir import Module
@@ -46,15 +48,21 @@ def _fresh_context(job: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_fresh_context
-def lower(tell: Tell, data: bytes, target: "Target", options: "Options") -> tuple[bytes, Report, list[str]]:
-    """The lowered module, the report, and the weights that the module only reads while it loads."""
+def lower(
+    tell: Tell, data: bytes, target: "Target", options: "Options", until: str | None
+) -> tuple[bytes, Report, list[str]]:
+    """The module after the pass `until` or the last, the report, and the weights read only at load."""
     from ..passes.driver import run_pass
     from ..pipelines import pipeline
 
     tell("parse")
     module = _parse(data)
     report = Report(target=target.name)
-    for step in pipeline(target, options):
+    steps = list(pipeline(target, options))
+    names = [step.name for step in steps]
+    if until is not None and until not in names:
+        raise UsageError(f"there is no stage {until!r}; the passes are {', '.join(dict.fromkeys(names))}")
+    for step in steps if until is None else steps[: names.index(until) + 1]:
         tell(step.name)
         run_pass(step, module, report)
     attributes: Any = module.operation.attributes
@@ -71,8 +79,6 @@ def text(tell: Tell, data: bytes, locations: bool) -> str:
 
 def iree_compile(tell: Tell, data: bytes, flags: list[str]) -> tuple[int, bytes, str]:
     """The exit status, output and diagnostics of iree-compile."""
-    from .tools import iree_compile_path
-
     pipe = subprocess.PIPE
     with subprocess.Popen([iree_compile_path(), "-", *flags], stdin=pipe, stdout=pipe, stderr=pipe) as child:
         _children.append(child)
@@ -97,15 +103,8 @@ def _receive(requests: "queue.Queue[Any]") -> None:
         os._exit(0)
 
 
-def _peak_bytes(who: int) -> int:
-    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def _resident_peak() -> int:
-    """`ru_maxrss` of this process would include the parent's size at the time it started this one."""
-    with contextlib.suppress(OSError), open("/proc/self/status") as status:
-        return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
-    return _peak_bytes(resource.RUSAGE_SELF)
+def _peak_bytes() -> int:
+    return max(peak_resident_bytes(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10)
 
 
 def main() -> None:
@@ -128,7 +127,7 @@ def main() -> None:
             reply = "refused", error
         except Exception:
             reply = "failed", traceback.format_exc()
-        send(*reply, max(_resident_peak(), _peak_bytes(resource.RUSAGE_CHILDREN)))
+        send(*reply, _peak_bytes())
 
 
 if __name__ == "__main__":

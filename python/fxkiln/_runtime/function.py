@@ -33,7 +33,7 @@ class Function:
         inputs = self.signature.inputs
         self._operands = [Operand(spec) if spec.kind == "tensor" else None for spec in inputs]
         self._tensors = [operand for operand in self._operands if operand]
-        self._dynamic = [o for o in self._tensors if any(isinstance(size, str) for size in o.type.shape)]
+        self._dynamic = [operand for operand in self._tensors if operand.is_dynamic]
         self._mutated = [position for position, spec in enumerate(inputs) if spec.mutated]
         self._is_flat = all(child.kind == "leaf" for child in self.signature.input_tree.children)
         self._result_count = sum(output.kind == "tensor" for output in self.signature.outputs)

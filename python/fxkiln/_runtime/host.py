@@ -4,6 +4,8 @@ import functools
 import math
 import os
 import platform
+import re
+import resource
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -49,10 +51,30 @@ def cpu_name() -> str:
     return _cpuinfo().get("model name") or platform.processor() or platform.machine()
 
 
+def _cpu_flags() -> str:
+    return _cpuinfo().get("flags") or _cpuinfo().get("Features") or ""
+
+
+def cpu_identity() -> str:
+    return f"{cpu_name()} {_cpu_flags()}"
+
+
 def missing_features(required: Iterable[str]) -> list[str]:
-    flags = (_cpuinfo().get("flags") or _cpuinfo().get("Features") or "").split()
+    flags = _cpu_flags().split()
     names = _FEATURE_FLAGS.get(platform.machine(), {}) if flags else {}
     return [feature for feature in required if feature in names and names[feature] not in flags]
+
+
+def present_features() -> list[str]:
+    known = _FEATURE_FLAGS.get(platform.machine(), {})
+    return sorted(known.keys() - missing_features(known))
+
+
+def peak_resident_bytes() -> int:
+    # `ru_maxrss` also counts the parent's size at the time it started this process.
+    if peak := re.search(r"VmHWM:\s*(\d+) kB", _read("/proc/self/status")):
+        return int(peak[1]) << 10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
 def core_count() -> int:

@@ -13,13 +13,12 @@ from .._report import Report
 from .._signature import Signature
 from . import discovery, dtypes, host
 from . import weights as weight_files
-from .archive import Stored
 from .device import IREE_ERRORS, Device, check_not_forked, open_device
 from .function import Function
 from .program import Manifest, Program
 from .session import Session
 from .tensors import DeviceTensor, as_array, as_bytes
-from .weights import Weights, WeightSet
+from .weights import Weights, WeightSet, checked, in_memory
 
 _MAX_THREADS = 256
 # Below about this many bytes of traffic, waking other threads takes longer than the work.
@@ -96,9 +95,7 @@ class Module:
         if unknown := [name for name in state if name not in types]:
             known = dtypes.spell_names(types) or "none"
             raise LoadError(f"{dtypes.spell_names(unknown)} is not part of the module's state ({known})")
-        arrays = {
-            name: _array(weight_files.checked(value, name, types[name])) for name, value in state.items()
-        }
+        arrays = {name: in_memory(checked(value, name, types[name])) for name, value in state.items()}
         with self._session.lock:
             self._session.prepare()
             self._session.write_state(arrays)
@@ -139,10 +136,6 @@ class _LiveState(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._session.state_types)
-
-
-def _array(value: Stored | np.ndarray) -> np.ndarray:
-    return np.frombuffer(b"".join(value.chunks()), np.uint8) if isinstance(value, Stored) else value
 
 
 def _is_tiny(manifest: Manifest) -> bool:

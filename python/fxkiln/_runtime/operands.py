@@ -36,6 +36,7 @@ class Operand:
         self.type = spec.type
         self.mutated = spec.mutated
         self.used = spec.used or spec.mutated
+        self.is_dynamic = any(isinstance(size, str) for size in spec.type.shape)
         self.numpy_dtype = dtypes.NUMPY[spec.type.dtype]
         self.torch_dtype: Any = None
         self.shape: tuple[int, ...] | None = None
@@ -62,7 +63,7 @@ class Operand:
     def bind_numpy(self, array: np.ndarray, device: Device) -> Any:
         flags = array.flags
         in_place = flags.c_contiguous and flags.aligned and (flags.writeable or not self.mutated)
-        if in_place and array.dtype == self.numpy_dtype:
+        if in_place and array.dtype == self.numpy_dtype and (self.used or self.type.shape):
             return self._borrow(array.ctypes.data, array.shape, device)
         return None
 
@@ -80,6 +81,9 @@ class Operand:
     def bind(self, value: Any, device: Device, staging: Staging) -> Any:
         """The reference for any argument at all. Raises CallError if it does not fit."""
         self.forget()
+        if not self.used and not self.is_dynamic and (value is None or not self.type.shape):
+            # A dump may not state the type of an input that it never reads, and then that is 0-d.
+            return device.placeholder(dtypes.static_shape(self.type), self.type.dtype)
         if isinstance(value, DeviceTensor):
             staging.kind = DEVICE
             if not device.is_host and value._device is device:

@@ -3,6 +3,7 @@
 IREE's own tools ignore what follows the module.
 """
 
+import os
 import struct
 import zlib
 from dataclasses import dataclass, field
@@ -72,6 +73,14 @@ class Program:
         manifest = zlib.compress(_codec.encode(self.manifest))
         checksum = zlib.crc32(manifest, zlib.crc32(self.code))
         file.writelines([self.code, manifest, _FOOTER.pack(len(manifest), checksum, FORMAT_VERSION, _MAGIC)])
+
+    @staticmethod
+    def is_at(path: Path) -> bool:
+        if not path.is_file() or path.stat().st_size < _FOOTER.size:
+            return False
+        with path.open("rb") as file:
+            file.seek(-len(_MAGIC), os.SEEK_END)
+            return file.read() == _MAGIC
 
     @staticmethod
     def read(path: Path) -> "Program":

@@ -59,6 +59,19 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> Any:
         raise CallError(f"{size} has no value for {_bindings(size, symbols)}: {error}") from None
 
 
+def facts(signature: Signature, values: Mapping[str, Any]) -> list[Fact]:
+    """What the inputs in `values`, by name, say about the symbols."""
+    found: list[Fact] = []
+    for spec in signature.inputs:
+        value = values.get(spec.name)
+        if spec.type is not None:
+            pairs = zip(spec.type.shape, getattr(value, "shape", ()), strict=False)
+            found += [(spec.name, size, actual) for size, actual in pairs]
+        elif spec.kind == "int" and isinstance(value, int):
+            found.append((spec.name, spec.value, value))
+    return found
+
+
 def solve_partly(facts: Sequence[Fact]) -> tuple[dict[str, int], dict[str, str]]:
     """The values of the symbols that `facts` determine, and the place that gave each."""
     symbols: dict[str, int] = {}

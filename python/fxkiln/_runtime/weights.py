@@ -99,6 +99,9 @@ class WeightSet:
         values, key = self._homes[name]
         return checked(values[key], name, weight.type)
 
+    def array(self, name: str) -> np.ndarray:
+        return in_memory(self.value(name))
+
     def chunks(self, name: str) -> Iterable[Any]:
         return _chunks(self.value(name))
 
@@ -161,6 +164,13 @@ def _tensor(value: Any, name: str) -> Stored | np.ndarray:
         return value if isinstance(value, Stored) else as_array(value)
     except TypeError as error:
         raise LoadError(f"weight {name}: {error}") from error
+
+
+def in_memory(tensor: Stored | np.ndarray) -> np.ndarray:
+    if not isinstance(tensor, Stored):
+        return tensor
+    data = bytearray().join(tensor.chunks())
+    return np.frombuffer(data, dtypes.NUMPY[tensor.type.dtype]).reshape(dtypes.static_shape(tensor.type))
 
 
 def _chunks(tensor: Stored | np.ndarray) -> Iterable[Any]:

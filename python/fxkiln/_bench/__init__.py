@@ -1,0 +1,1 @@
+"""Times a module beside the other ways to run the same graph."""

@@ -1,0 +1,114 @@
+"""Time a graph beside other ways to run it, after checking each against eager PyTorch."""
+
+import argparse
+import dataclasses
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from ..._errors import UsageError
+from .. import sources, terminal, values
+
+if TYPE_CHECKING:
+    from ..._bench.benchmark import Entry, Result
+
+_BUILT_IN_PEERS = ("eager", "inductor")
+_OPTIONAL_PEERS = ("onnxruntime", "openvino")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    sources.add_source(parser)
+    sources.add_target(parser)
+    values.add_inputs(parser)
+    values.add_device(parser)
+    parser.add_argument(
+        "--against",
+        metavar="PEERS",
+        help="any of eager,inductor,onnxruntime,openvino,iree, or none "
+        "(default: the first four, where installed)",
+    )
+    parser.add_argument("--seconds", type=float, default=2.0, help="time for each contestant (default 2)")
+    parser.add_argument(
+        "--f32-peers",
+        action="store_true",
+        help="let peers run a half-precision graph only in f32, not also as written",
+    )
+    parser.add_argument("--json", action="store_true", help="print the measurements as JSON")
+
+
+def _peers(against: str | None) -> list[str]:
+    if against is None:
+        return [*_BUILT_IN_PEERS, *filter(importlib.util.find_spec, _OPTIONAL_PEERS)]
+    return [name.strip() for name in against.split(",") if name.strip() not in ("", "none")]
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from ..._bench.benchmark import benchmark
+    from ..._bench.subject import Workload
+
+    if not 0 <= arguments.seconds < float("inf"):
+        raise UsageError(f"--seconds must be a time, got {arguments.seconds}")
+    options = sources.options(arguments)
+    source = sources.read(arguments)
+    graph = source.graph
+    weights = values.weights_for_graph(arguments, graph)
+    workload = Workload(
+        graph, values.inputs_for_graph(arguments, graph), weights, source.model, source.keyword_names
+    )
+    result = benchmark(
+        workload,
+        against=_peers(arguments.against),
+        device=arguments.device,
+        threads=arguments.threads,
+        seconds=arguments.seconds,
+        half_peers=not arguments.f32_peers,
+        iree_flags=arguments.iree_flags,
+        **(options | {"cache": False}),
+    )
+    if arguments.json:
+        terminal.say_json(as_json(result))
+    else:
+        print_result(result)
+    return 1 if result.fxkiln.problem else 0
+
+
+def as_json(result: "Result") -> dict[str, Any]:
+    best = result.best()
+    return {
+        "ok": not result.fxkiln.problem,
+        **dataclasses.asdict(result),
+        "best_peer": best and best.label,
+        "speedup": result.speedup,
+        "share_of_peak": result.share_of_peak,
+    }
+
+
+def _row(entry: "Entry", own: "Entry") -> list[str]:
+    if entry.timing is None or own.timing is None:
+        return [entry.label, "-", "", "", "", entry.problem]
+    ratio = entry.timing.median_seconds / own.timing.median_seconds
+    setup = f"{entry.compile_seconds or 0:.1f}"
+    return [
+        entry.label,
+        f"{entry.timing.median_seconds * 1e3:.3f}",
+        f"{ratio:.2f}",
+        str(entry.timing.calls),
+        setup,
+        "",
+    ]
+
+
+def print_result(result: "Result") -> None:
+    own, threads = result.fxkiln, terminal.counted(result.threads, "thread")
+    terminal.say(f"{result.source} for {result.target} on {result.device}, {threads}")
+    header = ["", "median ms", "/ fxkiln", "calls", "compile s", ""]
+    terminal.say_table([header, *(_row(entry, own) for entry in (own, *result.peers))], right=(1, 2, 3, 4))
+    if (best := result.best()) and result.speedup:
+        where = "" if result.target.startswith("cpu") else " on the CPU"
+        terminal.say(f"speed: {result.speedup:.2f} times the best peer{where}, {best.label}")
+    if own.timing and result.share_of_peak is not None and result.fma_peak_flops:
+        terminal.say(
+            f"arithmetic: {result.flops / own.timing.median_seconds / 1e9:.1f} GFLOP/s, "
+            f"{result.share_of_peak:.0%} of the measured FMA peak of {result.fma_peak_flops / 1e9:.0f}"
+        )
+    running = f", {terminal.size(result.run_peak_bytes)} to load and run" if result.run_peak_bytes else ""
+    terminal.say(f"peak memory: {terminal.size(result.compile_peak_bytes)} in the compiler{running}")

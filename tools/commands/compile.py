@@ -1,0 +1,95 @@
+"""Compile a graph into a .vmfb module, with its weights in an .irpa file beside it."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..._errors import UsageError
+from ..._files import replacing
+from .. import sources, terminal
+
+if TYPE_CHECKING:
+    from ..._graph import Graph
+
+_OWN_STAGES = ("graph", "torch", "stream")
+_IREE_STAGES = ("executable-sources", "executable-configurations", "executable-targets", "hal", "vm")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    sources.add_source(parser)
+    sources.add_target(parser)
+    parser.add_argument("-o", "--output", metavar="FILE", help="the file to write")
+    parser.add_argument(
+        "--compile-to",
+        metavar="STAGE",
+        help=f"stop and write text instead: {', '.join(_OWN_STAGES + _IREE_STAGES)}, or the name of a pass",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    options = sources.options(arguments)
+    stage = None if arguments.compile_to in ("end", "vmfb") else arguments.compile_to
+    output = None if arguments.output in (None, "-") else Path(arguments.output)
+    if output is None and stage is None:
+        raise UsageError("name the module to write, as in -o model.vmfb")
+    if output is not None:
+        _check_output(output, arguments)
+    graph = sources.read(arguments).graph
+
+    if stage is not None:
+        text = _text_at(stage, graph, options, arguments.iree_flags)
+        if output is None:
+            terminal.say(text)
+        else:
+            with replacing(output) as file:
+                file.write(text.encode() + b"\n")
+        return 0
+
+    assert output is not None
+    compiled = graph.lower(**options).compile(iree_flags=arguments.iree_flags)
+    compiled.save(output)
+    for text in compiled.report.notes:
+        terminal.note(f"note: {text}")
+    if missing := compiled._weights.missing:
+        count = terminal.counted(len(missing), "weight")
+        terminal.note(f"note: no values for {count}; give them with --weights, now or when the module runs")
+    if sys.stderr.isatty():
+        terminal.note(f"wrote {output} for {compiled.report.target}")
+    return 0
+
+
+def _check_output(output: Path, arguments: argparse.Namespace) -> None:
+    if output.is_dir():
+        raise UsageError(f"cannot write {output}: it is a directory")
+    if not output.parent.is_dir():
+        raise UsageError(f"cannot write {output}: there is no directory {output.parent}")
+    source = arguments.source.rpartition(":")[0] if sources.is_factory(arguments.source) else arguments.source
+    for written in (output, output.with_suffix(".irpa")):
+        for read in filter(None, (source, arguments.weights)):
+            if written.exists() and os.path.exists(read) and written.samefile(read):
+                raise UsageError(f"writing {written} would destroy an input of this command")
+
+
+def _text_at(stage: str, graph: "Graph", options: dict[str, Any], iree_flags: list[str]) -> str:
+    from ... import _stages
+    from ..._compiler import driver
+
+    if stage == "graph":
+        return graph.module.code.strip()
+    if stage == "stream":
+        return graph.lower(**options).mlir.strip()
+    if stage in _IREE_STAGES:
+        lowered = graph.lower(**options)
+        flags = [*iree_flags, f"--compile-to={stage}"]
+        return driver.generate(lowered._bytecode, lowered._target, flags, cached=False).decode().strip()
+    imported = _stages.import_graphs({"main": graph})
+    if stage == "torch":
+        return driver.text(imported).strip()
+    settings = {name: value for name, value in options.items() if name not in ("target", "cache")}
+    target, resolved = _stages.resolve_target(options["target"]), _stages.resolve_options(settings)
+    try:
+        return driver.text(driver.lower(imported, target, resolved, cached=False, until=stage)[0]).strip()
+    except UsageError as error:
+        raise UsageError(f"{error}; the other stages are {', '.join(_OWN_STAGES + _IREE_STAGES)}") from error

@@ -1,0 +1,175 @@
+"""The options that say what to compile and for which target, shared by several commands."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import re
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .._errors import UsageError
+from .._progress import announce
+from . import terminal
+
+if TYPE_CHECKING:
+    from .._graph import Graph
+
+_KINDS = {
+    **dict.fromkeys(["local", "cpu", "llvm-cpu", "local-task", "local-sync"], "cpu"),
+    **dict.fromkeys(["vulkan", "vulkan-spirv"], "vulkan"),
+    "cuda": "cuda",
+}
+_KIND_FLAGS = (
+    "--iree-hal-target-device",
+    "--iree-hal-target-backends",
+    "--iree-hal-local-target-device-backends",
+)
+_ARCH_FLAGS = {
+    "cpu": "--iree-llvmcpu-target-cpu",
+    "cuda": "--iree-cuda-target",
+    "vulkan": "--iree-vulkan-target",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """`model` is the user's own, if there is one, and `keyword_names` the arguments it was given by name."""
+
+    graph: "Graph"
+    model: Any = None
+    keyword_names: tuple[str, ...] = ()
+
+
+def add_source(parser: argparse.ArgumentParser, also: str = "") -> None:
+    group = parser.add_argument_group("source")
+    group.add_argument(
+        "source",
+        metavar="SOURCE",
+        help=f"a dump (- for standard input), a .pt2 file, or file.py:factory, which runs that code{also}",
+    )
+    group.add_argument(
+        "--weights", metavar="FILE", help="a .safetensors file of the tensors that a dump names"
+    )
+    group.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="NAME=TYPE",
+        help="a type that a dump omits, such as arg0_1=1x128xi64; may be repeated",
+    )
+    group.add_argument("--select", type=int, metavar="N", help="which graph of the file, counting from 0")
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "compilation",
+        "iree-compile's spelling of targets works too, and other --iree-NAME=VALUE flags go to IREE.",
+    )
+    group.add_argument(
+        "--target", help="cpu (the default), cpu:x86-64-v3, cuda, cuda:sm_80, vulkan, vulkan:llvmpipe..."
+    )
+    group.add_argument(
+        "--skip", action="append", default=[], metavar="PASS", help="leave out an optional pass"
+    )
+    group.add_argument(
+        "--tf32", action="store_true", help="let f32 matmuls use TF32 on CUDA, which is less exact"
+    )
+    group.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
+    for flag in (*_KIND_FLAGS, *_ARCH_FLAGS.values()):
+        group.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
+    parser.set_defaults(iree_flags=[])
+
+
+def target(arguments: argparse.Namespace) -> str:
+    """The one target that --target and IREE's flags name together."""
+    given = vars(arguments)
+    named_kind, _, named_arch = (arguments.target or "").partition(":")
+    kinds = {named_kind} - {""}
+    for flag in _KIND_FLAGS:
+        if given[flag] is not None:
+            if given[flag] not in _KINDS:
+                raise UsageError(
+                    f"{flag}={given[flag]} is not supported; the targets are cpu, cuda and vulkan"
+                )
+            kinds.add(_KINDS[given[flag]])
+    kinds = kinds or {kind for kind, flag in _ARCH_FLAGS.items() if given[flag]} or {"cpu"}
+    if len(kinds) > 1:
+        raise UsageError(f"the options name more than one target: {' and '.join(sorted(kinds))}")
+    kind = kinds.pop()
+    arches = {named_arch, given.get(_ARCH_FLAGS.get(kind, "")) or ""} - {""}
+    if len(arches) > 1:
+        raise UsageError(f"the options name more than one {kind} target: {' and '.join(sorted(arches))}")
+    arch = arches.pop() if arches else ""
+    return kind if not arch or (kind, arch) == ("cpu", "host") else f"{kind}:{arch}"
+
+
+def options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Keywords for `Graph.lower`. They are checked here, before a large source is read."""
+    from .. import _stages
+
+    chosen = {"skip": tuple(arguments.skip), "tf32": arguments.tf32}
+    _stages.resolve_target(target(arguments))
+    _stages.resolve_options(chosen)
+    return {"target": target(arguments), "cache": not arguments.no_cache, **chosen}
+
+
+def assignments(words: list[str], option: str, example: str) -> dict[str, str]:
+    pairs = [word.partition("=") for word in words]
+    for name, equals, value in pairs:
+        if not (name and equals and value):
+            raise UsageError(f"{option} takes NAME=VALUE, such as {example}; got {name + equals + value!r}")
+    return {name: value for name, _, value in pairs}
+
+
+def is_factory(source: str) -> bool:
+    return bool(re.fullmatch(r".+\.py:[\w.]+", source)) and not os.path.exists(source)
+
+
+def is_dump(source: str) -> bool:
+    return not is_factory(source) and not source.endswith(".pt2")
+
+
+def read(arguments: argparse.Namespace, *, quiet: bool = False) -> Source:
+    """Reads SOURCE, and prints what was assumed. With a live model, --weights swaps its checkpoint."""
+    from .. import _api
+
+    shapes = assignments(arguments.shape, "--shape", "arg0_1=1x128xi64") or None
+    if is_factory(arguments.source):
+        if shapes or arguments.select is not None:
+            raise UsageError("--shape and --select apply only to dumps")
+        announce("capture", arguments.source)
+        # What the user's code prints must not mix with the command's results.
+        with contextlib.redirect_stdout(sys.stderr):
+            source = _from_factory(arguments.source)
+    else:
+        weights = arguments.weights if is_dump(arguments.source) else None
+        source = Source(_api.read(arguments.source, weights=weights, shapes=shapes, select=arguments.select))
+    if not quiet:
+        for text in source.graph.assumptions:
+            terminal.note(f"assumed: {text}")
+        for text in source.graph.notes:
+            terminal.note(f"note: {text}")
+    if arguments.weights and not is_dump(arguments.source):
+        return _with_checkpoint(source, arguments.weights)
+    return source
+
+
+def _from_factory(name: str) -> Source:
+    from .. import _api
+    from .._frontend.files import run_factory
+
+    made = run_factory(name)
+    graph = _api.capture(made.model, made.args, made.kwargs, dynamic_shapes=made.dynamic_shapes)
+    return Source(dataclasses.replace(graph, source=name), made.model, tuple(made.kwargs or ()))
+
+
+def _with_checkpoint(source: Source, path: str) -> Source:
+    """The user's model no longer has the graph's weights, so it is left behind."""
+    from .._runtime.weights import WeightSet
+
+    graph = source.graph
+    own = WeightSet({weight.name: weight for weight in graph.signature.weights}).filled_from(graph.weights)
+    weights = WeightSet.from_checkpoint(own.declared, path, own.names).merged_with(own)
+    return Source(dataclasses.replace(graph, weights={name: weights.array(name) for name in weights.names}))
