@@ -1,0 +1,1 @@
+"""Rewrites of MLIR, from the torch dialect down to a stream program. Internal to fxkiln."""

@@ -1,0 +1,54 @@
+"""What a target supplies to the scheduler and to the host program."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..loops.buffer import Buffer
+from ..loops.index import Index, Symbol
+from ..loops.nodes import Node
+from ..loops.program import Program
+
+# The device's worker count, which the host asks for at load. A kernel's grid may use it.
+THREADS = Symbol("threads.count", 1, 4)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`source` is a func.func from its parameter list on; kernels with equal sources are shared.
+
+    Its parameters are a binding for each of `buffers`, then an i32 for each of `scalars`.
+    """
+
+    kind: str
+    source: str
+    buffers: tuple[Buffer, ...]
+    written: frozenset[Buffer]
+    scalars: tuple[Index, ...]
+    grid: tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where in its program a kernel runs."""
+
+    status: Buffer | None = None  # None if the program has no guards.
+    code: int = 0  # What a Check writes to `status` when it fails.
+    timeline: Buffer | None = None  # When profiling: where the kernel records its start and end.
+
+
+class Backend(Protocol):
+    @property
+    def device(self) -> str:
+        """IREE's name for the kind of device."""
+
+    @property
+    def parallelism(self) -> int:
+        """How many independent rows it takes to keep the device busy."""
+
+    def choose_algorithms(self, program: Program) -> None:
+        """Replaces nodes, once layouts are known and before epilogues are fused."""
+
+    def prepare_operands(self, program: Program) -> None:
+        """Adds nodes that pack operands, once fusion is done."""
+
+    def generate(self, node: Node, site: Site) -> Kernel: ...

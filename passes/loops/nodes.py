@@ -1,0 +1,276 @@
+"""Loop nests. Lowering makes one for each operation; scheduling merges them; each left is a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from ..._report import SourceOp
+from . import dtypes
+from .buffer import Buffer
+from .domain import volume
+from .expr import Expr, Rewriter, const, load, slot
+from .index import Index, Var, flatten
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    indices: tuple[Index, ...]
+    value: Expr
+
+    @property
+    def address(self) -> Index:
+        return self.buffer.address(self.indices)
+
+    @property
+    def position(self) -> Index:
+        """The element's row-major number, whatever the layout."""
+        return flatten(self.indices, self.buffer.shape)
+
+    @property
+    def exprs(self) -> list[Expr]:
+        return [self.value, *(atom.value for index in self.indices for atom in index.lookups)]
+
+    @property
+    def target(self) -> Expr:
+        return load(self.buffer, self.indices)
+
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        return Store(self.buffer, tuple(rewrite.index(i) for i in self.indices), rewrite(self.value))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of a Rows nest: a store for each row or each column, or a reduction over the columns."""
+
+    store: Store
+    per_column: bool
+    reduction: str | None = None
+
+    def rewritten(self, rewrite: Rewriter) -> Stage:
+        return replace(self, store=self.store.rewritten(rewrite))
+
+
+def _parts(value: Any) -> Iterator[Expr | Store]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _parts(item)
+    elif isinstance(value, Stage):
+        yield value.store
+    elif isinstance(value, Expr | Store):
+        yield value
+
+
+def _rewritten(value: Any, rewrite: Rewriter) -> Any:
+    if isinstance(value, list):
+        return [_rewritten(item, rewrite) for item in value]
+    if isinstance(value, Store | Stage):
+        return value.rewritten(rewrite)
+    return rewrite(value) if isinstance(value, Expr) else value
+
+
+@dataclass(eq=False)
+class Node:
+    origins: tuple[SourceOp, ...] = field(default=(), kw_only=True)
+    at_load: bool = field(default=False, kw_only=True)
+    # Writes memory that the caller sees, so it must not run once a guard has failed.
+    in_place: bool = field(default=False, kw_only=True)
+
+    def _parts(self) -> list[Expr | Store]:
+        return [part for item in fields(self) for part in _parts(getattr(self, item.name))]
+
+    @property
+    def all_stores(self) -> list[Store]:
+        return [part for part in self._parts() if isinstance(part, Store)]
+
+    @property
+    def operands(self) -> list[Expr]:
+        """The expressions that are not part of a store."""
+        return [part for part in self._parts() if isinstance(part, Expr)]
+
+    @property
+    def exprs(self) -> list[Expr]:
+        return [e for part in self._parts() for e in (part.exprs if isinstance(part, Store) else [part])]
+
+    @property
+    def loads(self) -> list[Expr]:
+        return list(dict.fromkeys(found for expr in self.exprs for found in expr.loads))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(store.buffer for store in self.all_stores))
+
+    @property
+    def reads(self) -> list[Buffer]:
+        """The buffers that must be filled before this runs."""
+        writes = self.writes
+        taken_over = [buffer.overwrites for buffer in writes if buffer.overwrites]
+        buffers = dict.fromkeys([*(found.buffer for found in self.loads), *taken_over])
+        return [buffer for buffer in buffers if buffer not in writes]
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        raise NotImplementedError
+
+    def rewrite(self, rewrite: Rewriter) -> None:
+        for item in fields(self):
+            setattr(self, item.name, _rewritten(getattr(self, item.name), rewrite))
+
+    def inherit(self, other: Node) -> None:
+        self.origins = tuple(dict.fromkeys((*self.origins, *other.origins)))
+
+    @property
+    def flops(self) -> int:
+        """Of matrix products only."""
+        return 0
+
+
+@dataclass(eq=False)
+class Nest(Node):
+    """A node over one plain list of loops."""
+
+    variables: tuple[Var, ...]
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return self.variables
+
+
+@dataclass(eq=False)
+class Map(Nest):
+    """Independent iterations. Each computes all of its values before it stores any."""
+
+    stores: list[Store]
+
+
+@dataclass(eq=False)
+class Check(Nest):
+    """Fails the call with `message` unless `holds` everywhere."""
+
+    holds: Expr
+    message: str
+
+
+@dataclass(eq=False)
+class Scatter(Nest):
+    """Updates elements of the buffer that its target overwrites, in loop order.
+
+    `combine` is a reduction, or None to replace. `independent` loops never meet at one element.
+    """
+
+    store: Store
+    combine: str | None
+    independent: tuple[Var, ...]
+
+
+@dataclass(eq=False)
+class AlongAxis(Nest):
+    """Works on whole lines of `store.value` along `axis`, one of the variables."""
+
+    axis: Var
+    store: Store
+
+
+@dataclass(eq=False)
+class Softmax(AlongAxis):
+    safe: bool  # A line of nothing but -inf gives zeros, not NaN.
+
+
+@dataclass(eq=False)
+class Scan(AlongAxis):
+    reduction: str
+
+
+@dataclass(eq=False)
+class Reduce(Node):
+    variables: tuple[Var, ...]
+    reduced: tuple[Var, ...]
+    reduction: str  # add, mul, max, min or max_of_numbers (which may ignore a NaN)
+    store: Store
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return self.variables + self.reduced
+
+
+@dataclass(eq=False)
+class Rows(Node):
+    """For each row, the stages in turn. A stage reads earlier stages only at the element they wrote."""
+
+    row: Var
+    column: Var
+    stages: list[Stage]
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return self.row, self.column
+
+
+@dataclass(eq=False)
+class Product(Node):
+    """Computes a value for each (batch, m, n), which `stores` read as `result`."""
+
+    batch: Var
+    m: Var
+    n: Var
+    dtype: str
+    stores: list[Store]
+
+    @property
+    def result(self) -> Expr:
+        return slot("result", self.dtype)
+
+
+@dataclass(eq=False)
+class Contraction(Product):
+    """result = the sum over `k` of lhs(batch, m, k) * rhs(batch, k, n)."""
+
+    k: tuple[Var, ...]
+    lhs: Expr
+    rhs: Expr
+    output_size: tuple[Index, ...] = ()  # Of a unit-stride convolution: m is (image, *this), k (*taps, channel).
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return self.batch, self.m, self.n, *self.k
+
+    @property
+    def flops(self) -> int:
+        return 2 * volume(self.loops).example
+
+
+@dataclass(eq=False)
+class Attention(Product):
+    """result = the sum over `key` of softmax(score) * weight * values(batch, key, n).
+
+    `score` is an expression of (batch, m, key) and of `dot`, the sum over `depth` of
+    queries(batch, m, depth) * keys(batch, key, depth). `weight` is one of (batch, m, key).
+    """
+
+    key: Var
+    depth: Var
+    queries: Expr
+    keys: Expr
+    values: Expr
+    score: Expr
+    weight: Expr
+    safe: bool
+
+    @property
+    def dot(self) -> Expr:
+        return slot("dot", self.dtype)
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return self.batch, self.m, self.n, self.key, self.depth
+
+    @property
+    def flops(self) -> int:
+        return 2 * (volume((self.batch, self.m, self.key)) * (self.depth.extent + self.n.extent)).example
+
+
+def identity(reduction: str, dtype: str) -> Expr:
+    low, high = dtypes.limits(dtype)
+    return const({"add": 0, "mul": 1, "min": high}.get(reduction, low), dtype)

@@ -1,0 +1,170 @@
+"""Reductions, normalisations, scans and sorting."""
+
+from collections.abc import Callable, Sequence
+
+from ..loops import dtypes
+from ..loops.buffer import Buffer
+from ..loops.domain import indices_of, variables_for
+from ..loops.expr import Expr, apply, cast, const, index_value, lookup, select
+from ..loops.functions import at_least, is_nan
+from ..loops.index import ONE, ZERO, Index, flatten, product
+from ..loops.nodes import Scan, Scatter, Softmax, Store
+from .builder import Builder, Indices, Rule, Scalar, Tensor, element, replaced
+
+Dims = Sequence[int] | int | None
+
+
+class _Axes:
+    """The axes of a tensor, divided into those that are reduced and those that are kept."""
+
+    def __init__(self, b: Builder, x: Tensor, dims: Dims) -> None:
+        chosen = [dims] if isinstance(dims, int) else dims or range(x.rank)
+        self._builder, self._shape = b, x.shape
+        self.reduced = sorted({x.axis(dim) for dim in chosen}) if x.rank else []
+        self.kept = [axis for axis in range(x.rank) if axis not in self.reduced]
+        self.reduced_shape = [x.shape[axis] for axis in self.reduced]
+        self.count = product(self.reduced_shape)
+
+    def reduce(self, reduction: str, dtype: str, at: Callable[[Indices], Expr]) -> Tensor:
+        """Keeps the reduced axes, with size one, so that the result broadcasts against its source."""
+
+        def whole(outer: Indices, inner: Indices) -> Expr:
+            by_axis = dict(zip(self.reduced, inner, strict=True))
+            return at([by_axis.get(axis, index) for axis, index in enumerate(outer)])
+
+        shape = [size if axis in self.kept else ONE for axis, size in enumerate(self._shape)]
+        return self._builder.reduce(reduction, shape, self.reduced_shape, dtype, whole)
+
+    def mean(self, dtype: str, at: Callable[[Indices], Expr], correction: Scalar = 0) -> Tensor:
+        total = self.reduce("add", dtype, at)
+        count = element(self.count, (), total.dtype) - element(correction, (), total.dtype)
+        return self._builder.map(lambda i: total.at(i) / at_least(count, 0), total.shape, total.dtype)
+
+    def result(self, reduced: Tensor, position: int = 0) -> Tensor:
+        """In the shape and type of one of the operation's results."""
+        shape, dtype = self._builder.shapes[position], self._builder.dtypes[position]
+
+        def at(i: Indices) -> Expr:
+            by_axis = dict(enumerate(i) if len(shape) == reduced.rank else zip(self.kept, i, strict=True))
+            return reduced.at([by_axis.get(axis, ZERO) for axis in range(reduced.rank)])
+
+        if dtype == reduced.dtype:
+            return Tensor(shape, dtype, at)
+        return self._builder.map(lambda i: cast(at(i), dtype), shape, dtype)
+
+
+def _reduction(reduction: str) -> Rule:
+    def rule(b: Builder, x: Tensor, dims: Dims, *_: object) -> Tensor:
+        axes = _Axes(b, x, dims)
+        return axes.result(axes.reduce(reduction, b.dtype, lambda i: element(x, i, dtypes.computed(b.dtype))))
+
+    return rule
+
+
+def _mean(b: Builder, x: Tensor, dims: Dims, *_: object) -> Tensor:
+    axes = _Axes(b, x, dims)
+    return axes.result(axes.mean(b.dtype, lambda i: element(x, i, dtypes.computed(b.dtype))))
+
+
+def _moments(axes: _Axes, x: Tensor, correction: Scalar) -> tuple[Tensor, Tensor]:
+    """Variance and mean in two passes: a difference of squares would cancel when the mean is large."""
+    mean = axes.mean(x.dtype, x.at)
+
+    def squared_deviation(i: Indices) -> Expr:
+        deviation = x.at(i) - mean.broadcast_at(i)
+        return deviation * deviation
+
+    return axes.mean(x.dtype, squared_deviation, correction), mean
+
+
+def _var_mean(b: Builder, x: Tensor, dims: Dims, correction: Scalar | None, _: bool) -> list[Tensor]:
+    axes = _Axes(b, x, dims)
+    variance, mean = _moments(axes, x, 1 if correction is None else correction)
+    return [axes.result(variance), axes.result(mean, 1)]
+
+
+def _layer_norm(
+    b: Builder, x: Tensor, shape: Sequence[object], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> list[Tensor]:
+    axes = _Axes(b, x, range(x.rank - len(shape), x.rank))
+    variance, mean = _moments(axes, x, 0)
+    scale = b.map(lambda i: 1 / apply("sqrt", variance.at(i) + eps), mean.shape, mean.dtype)
+
+    def at(i: Indices) -> Expr:
+        value = (x.at(i) - mean.broadcast_at(i)) * scale.broadcast_at(i)
+        value = value if weight is None else value * element(weight, i, value.dtype)
+        return value if bias is None else value + element(bias, i, value.dtype)
+
+    return [b.map(at), axes.result(mean, 1), axes.result(scale, 2)]
+
+
+def _position_of(reduction: str) -> Rule:
+    def rule(b: Builder, x: Tensor, dim: int | None, _: bool) -> Tensor:
+        axes = _Axes(b, x, dim)
+        best = axes.reduce(reduction, x.dtype, x.at)
+
+        def candidate(i: Indices) -> Expr:
+            position = index_value(flatten([i[axis] for axis in axes.reduced], axes.reduced_shape))
+            found = x.at(i).equals(best.broadcast_at(i)) | is_nan(x.at(i))
+            return select(found, position, index_value(axes.count - 1))
+
+        return axes.result(axes.reduce("min", "i64", candidate))
+
+    return rule
+
+
+def _along_axis(node_type: type[Softmax] | type[Scan], option: object) -> Rule:
+    def rule(b: Builder, x: Tensor, dim: int, *_: object) -> Tensor:
+        if product(x.shape) == 0:
+            return b.map(x.at)
+        buffer = Buffer(x.shape or (ONE,), b.dtype)
+        variables = variables_for(buffer.shape)
+        indices = indices_of(variables)
+        store = Store(buffer, indices, element(x, indices, dtypes.computed(b.dtype)))
+        b.add(node_type(variables, variables[x.axis(dim)], store, option))  # type: ignore[arg-type]
+        return b.view(lambda i: Tensor.of(buffer).at(i or [ZERO]))
+
+    return rule
+
+
+def _sort(b: Builder, x: Tensor, _: object, dim: int, descending: bool) -> list[Tensor]:
+    """Each element's place is the number that precede it: quadratic in the length, but wholly parallel."""
+    if x.rank == 0 or product(x.shape) == 0:
+        return [x, b.map(lambda _: const(0, "i64"), x.shape, "i64")]
+    axis = x.axis(dim)
+    length = x.shape[axis]
+
+    def precedes(i: Indices, r: Indices) -> Expr:
+        own, other = x.at(i), x.at(replaced(i, axis, r[0]))
+        low, high = (own, other) if descending else (other, own)
+        tied = low.equals(high) | (is_nan(low) & is_nan(high))
+        earlier = index_value(r[0]) < index_value(i[axis])
+        return cast((low < high) | (is_nan(high) & ~is_nan(low)) | (tied & earlier), "i32")
+
+    place = b.reduce("add", x.shape, [length], "i32", precedes)
+    blank = b.fill(Buffer(x.shape, "i64"), lambda _: const(0, "i64"))
+    order = Buffer(x.shape, "i64", overwrites=blank)
+    variables = variables_for(x.shape)
+    own: Sequence[Index] = indices_of(variables)
+    target = replaced(own, axis, lookup(cast(place.at(own), "i64"), length))
+    b.add(Scatter(variables, Store(order, target, index_value(own[axis])), None, variables))
+    positions = Tensor.of(order)
+    return [b.map(lambda i: x.at(replaced(i, axis, lookup(positions.at(i), length)))), positions]
+
+
+RULES: dict[str, Rule] = {
+    "aten.sum.dim_IntList": _reduction("add"),
+    "aten.prod.dim_int": _reduction("mul"),
+    "aten.amax": _reduction("max"),
+    "aten.amin": _reduction("min"),
+    "aten.mean.dim": _mean,
+    "aten.var_mean.correction": _var_mean,
+    "aten.native_layer_norm": _layer_norm,
+    "aten.argmax": _position_of("max"),
+    "aten.argmin": _position_of("min"),
+    "aten._softmax": _along_axis(Softmax, False),
+    "aten._safe_softmax": _along_axis(Softmax, True),
+    "aten.cumsum": _along_axis(Scan, "add"),
+    "aten.cumprod": _along_axis(Scan, "mul"),
+    "aten.sort.stable": _sort,
+}

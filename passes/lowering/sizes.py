@@ -1,0 +1,92 @@
+"""Parses the size and scalar expressions that the front end writes."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..._errors import CompileError
+from ..loops import functions
+from ..loops.expr import Expr, apply, cast, const, index_value, select
+from ..loops.index import Index, Symbol, as_index, ceil_div, maximum, minimum, product
+
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+}
+_ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "int": "trunc", "round": "round"}
+
+
+def parse_size(text: str, symbols: Mapping[str, Symbol]) -> Index:
+    size = _size(ast.parse(text.strip(), mode="eval").body, symbols)
+    if size is None:
+        raise CompileError(f"cannot compute the size `{text}` in integers from the graph's inputs")
+    return size
+
+
+def parse_scalar(text: str, symbols: Mapping[str, Symbol]) -> Index | Expr:
+    node = ast.parse(text.strip(), mode="eval").body
+    size = _size(node, symbols)
+    return _real(node, symbols) if size is None else size
+
+
+def _size(node: ast.expr, symbols: Mapping[str, Symbol]) -> Index | None:
+    match node:
+        case ast.Constant(value=int(value)):
+            return as_index(value)
+        case ast.Name(id=name) if name in symbols:
+            return symbols[name].index
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return None if (size := _size(operand, symbols)) is None else -size
+        case ast.Call(func=ast.Name(id="floor" | "ceil" as name), args=[ast.BinOp(op=ast.Div()) as ratio]):
+            left, right = _size(ratio.left, symbols), _size(ratio.right, symbols)
+            if left is not None and right is not None:
+                return left // right if name == "floor" else ceil_div(left, right)
+        case ast.Call(func=ast.Name(id="min" | "max" as name), args=[first, *rest]):
+            result = _size(first, symbols)
+            for other in (_size(argument, symbols) for argument in rest):
+                if result is None or other is None:
+                    return None
+                result = minimum(result, other) if name == "min" else maximum(result, other)
+            return result
+        case ast.BinOp(op=op):
+            left, right = _size(node.left, symbols), _size(node.right, symbols)
+            if left is None or right is None:
+                return None
+            if isinstance(op, ast.Pow) and right.static is not None and right.static >= 0:
+                return product([left] * right.static)
+            if isinstance(op, ast.FloorDiv | ast.Mod) and (right.static or 0) >= 0:
+                return left // right if isinstance(op, ast.FloorDiv) else left % right
+            if type(op) in _OPERATORS:
+                return as_index(_OPERATORS[type(op)](left, right))
+    return None
+
+
+def _real(node: ast.expr, symbols: Mapping[str, Symbol]) -> Expr:
+    if (size := _size(node, symbols)) is not None:
+        return cast(index_value(size), "f64")
+    match node:
+        case ast.Constant(value=float(value)):
+            return const(value, "f64")
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_real(operand, symbols)
+        case ast.Call(func=ast.Name(id="float"), args=[argument]):
+            return _real(argument, symbols)
+        case ast.Call(func=ast.Name(id=name), args=[argument]) if name in (*_ROUNDINGS, "sqrt"):
+            return apply(_ROUNDINGS.get(name, name), _real(argument, symbols))
+        case ast.Call(func=ast.Name(id="min" | "max" as name), args=[first, *rest]):
+            result = _real(first, symbols)
+            for other in (_real(argument, symbols) for argument in rest):
+                result = select(other < result if name == "min" else other > result, other, result)
+            return result
+        case ast.BinOp(op=op):
+            left, right = _real(node.left, symbols), _real(node.right, symbols)
+            if isinstance(op, ast.Pow):
+                return functions.power(left, right)
+            if isinstance(op, ast.Div | ast.FloorDiv):
+                return left / right if isinstance(op, ast.Div) else apply("floor", left / right)
+            if type(op) in _OPERATORS:
+                combined: Expr = _OPERATORS[type(op)](left, right)
+                return combined
+    raise CompileError(f"cannot compute `{ast.unparse(node)}` from the graph's inputs")

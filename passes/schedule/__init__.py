@@ -1,0 +1,1 @@
+"""Decides what shares a kernel, how buffers are laid out, and what runs once at load."""

@@ -1,0 +1,107 @@
+"""softmax(f(q @ k)) @ v -> one node that never stores the scores.
+
+`f` is any elementwise expression: scales, biases and masks. The probabilities are not rounded to a
+half type on their way to the second product.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from ..loops.buffer import Buffer
+from ..loops.expr import Expr, Rewriter, const, select, slot, substitute
+from ..loops.index import Var
+from ..loops.nodes import Attention, Contraction, Map, Node, Softmax
+from ..loops.program import Program
+from .inline import MOST_BUFFERS
+
+# A head must fit in a kernel's private memory.
+_DEEPEST_HEAD = 512
+
+
+def fuse_attention(program: Program) -> list[tuple[Node, str | None]]:
+    """Returns each candidate, with the reason if it was declined."""
+    producers, readers, escaping = program.producers(), program.readers(), program.escaping
+    outcomes: list[tuple[Node, str | None]] = []
+    for position, node in enumerate(program.nodes):
+        fused = _match(node, producers, readers, escaping) if _is_matmul(node) else None
+        if isinstance(fused, Attention):
+            program.nodes[position] = fused
+        if fused is not None:
+            outcomes.append((node, fused if isinstance(fused, str) else None))
+    return outcomes
+
+
+def _is_matmul(node: Node | None) -> bool:
+    return isinstance(node, Contraction) and len(node.k) == 1 and not node.at_load
+
+
+def _source(value: Expr, producers: Mapping[Buffer, Node], kind: type[Node]) -> Expr | None:
+    found = [load for load in value.loads if isinstance(producers.get(load.buffer), kind)]
+    return found[0] if len(found) == 1 else None
+
+
+def _factor_of(value: Expr, term: Expr) -> Expr | None:
+    """w such that value = w * term."""
+    if value is term:
+        return const(1, term.dtype)
+    holding = [term in arg.loads for arg in value.args]
+    if holding.count(True) != 1 or (inner := _factor_of(value.args[holding.index(True)], term)) is None:
+        return None
+    if value.op == "round_to":
+        return inner
+    if value.op == "mul":
+        return inner * value.args[holding.index(False)]
+    if value.op == "div" and holding[0]:
+        return inner / value.args[1]
+    if value.op == "select" and not holding[0] and const(0, term.dtype) in value.args[1:]:
+        return select(value.args[0], *(inner if held else 0 for held in holding[1:]))
+    return None
+
+
+def _match(
+    second: Node,
+    producers: Mapping[Buffer, Node],
+    readers: Mapping[Buffer, Sequence[Node]],
+    escaping: set[Buffer],
+) -> Attention | str | None:
+    assert isinstance(second, Contraction)
+    (key,), weighted, between = second.k, second.lhs, []
+    if (read := _source(weighted, producers, Map)) is not None and isinstance(post := producers[read.buffer], Map):
+        value = substitute(post.stores[0].value, dict(zip(post.variables, read.indices, strict=True)))
+        weighted, between = Rewriter(exprs={read: value})(weighted), [post]
+    if (probability := _source(weighted, producers, Softmax)) is None:
+        return None
+    softmax = producers[probability.buffer]
+    assert isinstance(softmax, Softmax)
+    placed = dict(zip(softmax.variables, probability.indices, strict=True))
+    score = substitute(softmax.store.value, placed)
+    if (dot := _source(score, producers, Contraction)) is None or not _is_matmul(first := producers[dot.buffer]):
+        return None
+    assert isinstance(first, Contraction)
+
+    passing = [buffer for node in (first, softmax, *between) for buffer in node.writes]
+    if any(len(readers[buffer]) > 1 or buffer in escaping for buffer in passing):
+        return "the scores or probabilities have another user"
+    if (weight := _factor_of(weighted, probability)) is None or first.dtype != second.dtype:
+        return "the probabilities are changed by more than a factor"
+    others = [index for variable, index in placed.items() if variable != softmax.axis]
+    if (placed[softmax.axis], softmax.axis.extent) != (key.index, key.extent) or any(
+        key in index.variables for index in others
+    ):
+        return "the softmax is not over the keys"
+    depth = Var("d", first.k[0].extent)
+    axes = (first.batch, first.m, first.n)[3 - len(dot.indices) :]
+    onto = Rewriter(dict(zip(axes, dot.indices, strict=True)) | {first.k[0]: depth.index})
+    queries, keys = onto(first.lhs), onto(first.rhs)
+    if key in queries.variables or second.m in keys.variables:
+        return "the scores are rearranged between the two products"
+    if not all(0 < (size.static or 0) <= _DEEPEST_HEAD for size in (depth.extent, second.n.extent)):
+        return f"a head's size is dynamic or above {_DEEPEST_HEAD}"
+
+    score = Rewriter(exprs={dot: slot("dot", first.dtype)})(score)
+    fused = Attention(
+        *(second.batch, second.m, second.n, second.dtype, second.stores),
+        *(key, depth, queries, keys, second.rhs, score, weight, softmax.safe),
+    )
+    for node in (first, softmax, *between, second):
+        fused.inherit(node)
+    return fused if len(fused.reads) <= MOST_BUFFERS + 4 else "it would read too many tensors"

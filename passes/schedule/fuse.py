@@ -1,0 +1,176 @@
+"""Merges a node into the kernel that makes its input, where it can walk the elements in that kernel's order.
+
+Elementwise nodes become the epilogue of a product, and reductions over the same rows share one
+sweep with the elementwise work around them: a norm or a softmax with its residual and casts.
+"""
+
+from collections.abc import Sequence
+
+from ..loops.buffer import Buffer
+from ..loops.domain import extents_of, invert, same_index, volume
+from ..loops.expr import Expr, Rewriter
+from ..loops.index import Var, flatten, unflatten
+from ..loops.nodes import Map, Node, Product, Reduce, Rows, Stage, Store
+from ..loops.program import Program
+from .inline import MOST_BUFFERS
+
+_RECENT_SIBLINGS = 4
+
+
+def fuse_nodes(program: Program, merge: bool) -> None:
+    # A kernel runs at the place of one of its nodes. It may move down only while nothing reads it.
+    places: dict[Node, int] = {}
+    producers: dict[Buffer, Node] = {}
+    already_read: set[Node] = set()
+    row_kernels: list[Node] = []
+    for place, node in enumerate(program.nodes):
+        sources = list(dict.fromkeys(producers[b] for b in node.reads if b in producers))
+        sources = [source for source in sources if source.at_load == node.at_load]
+        ready = max((places[source] for source in sources), default=-1)
+        hosts = sorted(sources, key=lambda source: (isinstance(source, Map), -places[source]))
+        if isinstance(node, Reduce):
+            hosts += [rows for rows in row_kernels[-_RECENT_SIBLINGS:] if rows.at_load == node.at_load]
+        kernel = None
+        for host in hosts if merge else ():
+            if (places[host] >= ready or host not in already_read) and (kernel := _merge(host, node)):
+                host_place = places.pop(host)
+                places[kernel] = host_place if host_place >= ready else place
+                if host in already_read:
+                    already_read.add(kernel)
+                sources = [source for source in sources if source is not host]
+                break
+        if kernel is None:
+            kernel = _as_rows(node) if isinstance(node, Reduce) else node
+            places[kernel] = place
+        if isinstance(kernel, Rows) and kernel not in row_kernels[-_RECENT_SIBLINGS:]:
+            row_kernels.append(kernel)
+        already_read.update(sources)
+        producers |= dict.fromkeys(kernel.writes, kernel)
+    program.nodes = sorted(places, key=places.__getitem__)
+
+
+def _merge(host: Node, node: Node) -> Node | None:
+    if len({*host.reads, *host.writes, *node.reads}) > MOST_BUFFERS + 8:
+        return None
+    merged: Node | None = None
+    if isinstance(host, Map | Product) and isinstance(node, Map):
+        merged = _append_epilogue(host, node)
+    elif isinstance(host, Map) and isinstance(node, Reduce):
+        merged = _start_rows(host, node)
+    elif isinstance(host, Rows) and isinstance(node, Map | Reduce):
+        merged = _append_stage(host, node)
+    if merged is not None:
+        merged.inherit(host)
+        merged.inherit(node)
+    return merged
+
+
+def _solve(loops: Sequence[Var], read: Expr, store: Store) -> tuple[Rewriter, list[Var]] | None:
+    """The iteration of `loops` at which `read` is the element that `store` writes."""
+    solved = invert(loops, flatten(read.indices, read.buffer.shape), read.buffer.numel, store.position)
+    return None if solved is None else (Rewriter(solved[0]), solved[1])
+
+
+def _aligned(stores: Sequence[Store], made: Sequence[Store], forward: bool) -> list[Store] | None:
+    """`stores` with each read of a buffer in `made` replaced, if all are of the element just made."""
+    by_buffer = {store.buffer: store for store in made}
+    replacements = {}
+    for read in (found for store in stores for expr in store.exprs for found in expr.loads):
+        if (source := by_buffer.get(read.buffer)) is not None:
+            if not same_index(flatten(read.indices, read.buffer.shape), source.position):
+                return None
+            replacements[read] = source.value if forward else source.target
+    rewrite = Rewriter(exprs=replacements)
+    return [store.rewritten(rewrite) for store in stores]
+
+
+def _first_read(node: Node, made: Sequence[Store]) -> tuple[Expr, Store] | None:
+    loads = node.loads
+    return next(((read, store) for store in made for read in loads if read.buffer is store.buffer), None)
+
+
+def _append_epilogue(host: Map | Product, node: Map) -> Node | None:
+    link = _first_read(node, host.stores)
+    solved = _solve(node.variables, *link) if link else None
+    if solved is None or solved[1]:
+        return None
+    stores = _aligned([store.rewritten(solved[0]) for store in node.stores], host.stores, forward=True)
+    if stores is None:
+        return None
+    host.stores += stores
+    return host
+
+
+def _natural_order(node: Reduce, row: Var, column: Var) -> Rewriter:
+    indices = unflatten(row.index, extents_of(node.variables)) + unflatten(column.index, extents_of(node.reduced))
+    return Rewriter(dict(zip(node.loops, indices, strict=True)))
+
+
+def _as_rows(node: Reduce) -> Rows:
+    row, column = Var("row", volume(node.variables)), Var("col", volume(node.reduced))
+    stage = Stage(node.store.rewritten(_natural_order(node, row, column)), False, node.reduction)
+    return Rows(row, column, [stage], origins=node.origins, at_load=node.at_load)
+
+
+def _starves_threads(rows: Rows) -> bool:
+    return rows.row.extent.example < 8 and rows.column.extent.example >= 2**14
+
+
+def _start_rows(host: Map, node: Reduce) -> Rows | None:
+    """Moves an elementwise kernel into the reduction that reads it."""
+    rows = _as_rows(node)
+    link = _first_read(rows, host.stores)
+    if link is None or volume(host.variables) != volume(rows.loops) or _starves_threads(rows):
+        return None
+    read, store = link
+    position = flatten(read.indices, read.buffer.shape)
+    visits = invert(rows.loops, position, read.buffer.numel, position)
+    solved = invert(host.variables, store.position, store.buffer.numel, position)
+    if visits is None or solved is None:
+        return None
+    made = [each.rewritten(Rewriter(solved[0])) for each in host.stores]
+    aligned = _aligned([rows.stages[0].store], made, forward=False)
+    if aligned is None:
+        return None
+    rows.stages = [*(Stage(each, True) for each in made), Stage(aligned[0], False, node.reduction)]
+    return rows
+
+
+def _append_stage(host: Rows, node: Map | Reduce) -> Rows | None:
+    made = [stage.store for stage in sorted(host.stages, key=lambda stage: not stage.per_column)]
+    per_column = volume(node.loops) != host.row.extent or isinstance(node, Reduce)
+    if per_column and (volume(node.loops) != volume(host.loops) or _starves_threads(host)):
+        return None
+    if (link := _first_read(node, made)) is not None:
+        if (solved := _solve(node.loops, *link)) is None:
+            return None
+        rewrite, free = solved
+        spread = Rewriter(dict(zip(free, unflatten(host.column.index, extents_of(free)), strict=True)))
+        if free and (volume(free) != host.column.extent or link[1].buffer.numel != host.row.extent):
+            return None
+        stores = [store.rewritten(rewrite).rewritten(spread) for store in node.all_stores]
+    elif isinstance(node, Reduce) and volume(node.reduced) == host.column.extent:
+        stores = [node.store.rewritten(_natural_order(node, host.row, host.column))]
+        if set(host.loads).isdisjoint(stores[0].value.loads):
+            return None
+    else:
+        return None
+    aligned = _aligned(stores, made, forward=False)
+    if aligned is None:
+        return None
+    if isinstance(node, Map):
+        host.stages += [Stage(store, per_column) for store in aligned]
+        return host
+    if host.column in aligned[0].position.variables or node.store.buffer.numel != host.row.extent:
+        return None
+    host.stages.append(Stage(aligned[0], False, node.reduction))
+    return host
+
+
+def keep_rows_private(program: Program) -> None:
+    """Marks what a Rows kernel makes only for its own later stages."""
+    readers, escaping = program.readers(), program.escaping
+    for node in program.nodes:
+        for buffer in node.writes if isinstance(node, Rows) else ():
+            if not readers[buffer] and buffer not in escaping:
+                buffer.role = "local"
