@@ -20,6 +20,8 @@ aten = torch.ops.aten
 class Storage:
     version: int = 0
     constant: Tensor | None = None
+    # Set when a view of it had to be traced as a copy.
+    frozen: bool = False
 
 
 @dataclass(eq=False)

@@ -187,7 +187,7 @@ class Interpreter:
     def _constant(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return self._hold(value, self.tracer.recorder.literal(value))
+        return self._hold(value, self.tracer.literal(value))
 
     def _hold(self, value: Any, traced: Any) -> fx.Node:
         name = f"_attribute{len(self.attributes)}"

@@ -12,6 +12,7 @@ from torch.utils._mode_utils import no_dispatch
 from .._signature import TensorType
 from .aliasing import Storage, Value, dense_strides, write_through
 from .expressions import InexpressibleError
+from .rules import Refusal
 from .sizes import SYMBOLIC_TYPES, Sizes
 from .specs import DTYPE_NAMES, Origin, dtype_name
 
@@ -113,6 +114,8 @@ class Recorder:
     def write(self, target: Tensor, new: Tensor) -> None:
         """Stores `new`, which has the type of `target`. Call it with the tracer active."""
         value = self.value(target)
+        if value.storage.frozen:
+            raise Refusal("it writes to memory that a view of a complex tensor shares")
         while value.parent is not None:
             new = write_through(value.op, value.args, value.parent.tensor, new)
             value = value.parent

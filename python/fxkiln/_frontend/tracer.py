@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import _config as shape_config
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from .._errors import UnsupportedOp, UnsupportedOpError
@@ -82,6 +83,8 @@ class Tracer(TorchDispatchMode):
         # Set inside a branch of `cond`: both branches run, and the other one must raise nothing.
         self.predicate: Tensor | None = None
         self.inputs: set[int] = set()
+        # By id, each complex tensor and the real one that holds its parts.
+        self.pairs: dict[int, tuple[Tensor, Tensor]] = {}
         self._depth = 0
 
     @contextlib.contextmanager
@@ -120,10 +123,18 @@ class Tracer(TorchDispatchMode):
             if value.layout != torch.strided or value.is_nested or value.is_quantized:
                 place = str(self.recorder.origin)
                 raise UnsupportedOpError([UnsupportedOp("a sparse, nested or quantised tensor", place)])
-            return value if isinstance(value, fake_tensor.FakeTensor) else self.recorder.literal(value)
+            return value if isinstance(value, fake_tensor.FakeTensor) else self.literal(value)
         if isinstance(value, list | tuple):
             return type(value)([self._traced(item) for item in value])
         return value
+
+    def literal(self, real: Tensor) -> Tensor:
+        """The traced tensor for a real one."""
+        if not real.is_complex():
+            return self.recorder.literal(real)
+        with no_dispatch():
+            pairs = torch.view_as_real(real.resolve_conj())
+        return complex_numbers.from_pairs(self.recorder.literal(pairs))
 
     def infer(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """The fake result of a call, which is not recorded."""
@@ -153,10 +164,8 @@ class Tracer(TorchDispatchMode):
     def _lower(self, op: Any, args: Any, kwargs: Any) -> Any:
         operands = list(leaves([args, list(kwargs.values())]))
         if complex_numbers.involved(op, operands):
-            result = complex_numbers.lower(op, *with_defaults(op, args, kwargs))
-            if result is not NotImplemented:
-                return result
-        elif (rule := RULES.get(op)) is not None:
+            return self._lower_complex(op, args, kwargs)
+        if (rule := RULES.get(op)) is not None:
             positional, named = with_defaults(op, args, kwargs)
             result = self._decompose(rule, op, positional, named, operands)
             if result is not NotImplemented:
@@ -177,6 +186,17 @@ class Tracer(TorchDispatchMode):
         if self._depth:
             raise Refusal(_DATA_DEPENDENT if dynamic else f"it needs {op}, which has no lowering")
         return self._unsupported(op, args, kwargs, _DATA_DEPENDENT if dynamic else "")
+
+    def _lower_complex(self, op: Any, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        try:
+            return complex_numbers.lower(op, *with_defaults(op, args, kwargs))
+        except Refusal as refusal:
+            if self._depth > 1:
+                raise
+            raise self.refusal(str(op), str(refusal)) from refusal
+        finally:
+            self._depth -= 1
 
     def _decompose(self, function: Callable[..., Any], op: Any, args: Any, kwargs: Any, operands: Any) -> Any:
         # These state their own aliasing and layout.

@@ -6,6 +6,10 @@ STRING = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
 _TOKEN = re.compile(STRING + r"|[()\[\]{}#;,]|(?<![=!<>])=(?!=)")
 
 
+def words(text: str) -> list[str]:
+    return text.split()
+
+
 def strip_comment(text: str) -> tuple[str, int]:
     """The code of a line, and how many more brackets it opens than it closes."""
     depth = 0

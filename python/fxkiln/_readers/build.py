@@ -14,7 +14,7 @@ from .._graph import Graph
 from .._signature import Size, Symbol, TensorType
 from .annotations import check_shape, opaque_size
 from .assemble import assemble, check_operations
-from .infer import complete_types
+from .inference.engine import complete_types
 from .inline import inline
 from .layers import build_layer
 from .overrides import abridged, apply_layers, apply_shapes, apply_weights, sizes_of
@@ -71,8 +71,9 @@ def build(program: Program, source: str, weights: Weights, shapes: Mapping[str, 
         if not assumed:
             raise
         raise ReadError(
-            f"the dump does not give the shape of {abridged(assumed, 12)}, and what was assumed does not fit "
-            f"({error.reason}). Supply what is missing with --shape {assumed[0]}=SIZESxDTYPE, or with --weights",
+            f"the dump does not give the shape of {abridged(assumed, 12)}, and what was assumed "
+            f"does not fit ({error.reason}). Supply it with "
+            f"--shape {assumed[0]}=SIZESxDTYPE, or with --weights",
             line=error.line,
         ) from error
 
@@ -123,8 +124,9 @@ def _build_layers(program: Program) -> dict[str, torch.nn.Module]:
     ]
     if undefined:
         raise ReadError(
-            f"the dump calls submodules that it does not define: {abridged(undefined, 20)}. Describe each, as in "
-            f"--shape '{undefined[0]}=Linear(64, 128)', or dump print(gm), which includes the module tree",
+            f"the dump calls submodules that it does not define: {abridged(undefined, 20)}. "
+            f"Describe each, as in --shape '{undefined[0]}=Linear(64, 128)', "
+            "or dump print(gm), which includes the module tree",
             line=calls[undefined[0]],
         )
     layers = {path: build_layer(path, program.layers[path], program.assumptions) for path in reversed(calls)}

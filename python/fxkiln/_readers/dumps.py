@@ -6,9 +6,9 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from .._errors import ReadError, UsageError
+from .dialect.blocks import Module, find_modules
+from .fx_code.blocks import Function, find_functions
 from .listing_blocks import Listing, find_listings
-from .mlir_blocks import Module, find_modules
-from .python_blocks import Function, find_functions
 from .text import Document, explain_absence, load
 
 if TYPE_CHECKING:
@@ -38,13 +38,15 @@ class Dump:
 
     def parse(self, shapes: Mapping[str, Any]) -> "Program":
         # Imported here so that a file is listed or refused without the seconds that torch takes to load.
-        from . import exported, layers, listing, mlir, python_code, repro
+        from . import layers, listing
+        from .dialect import interpreter
+        from .fx_code import exported, repro, statements
 
         if isinstance(self.block, Module):
-            return mlir.parse_mlir(self.block, self.entry, shapes)
+            return interpreter.parse_mlir(self.block, self.entry, shapes)
         if isinstance(self.block, Listing):
             return listing.parse_listing(self.block)
-        program = python_code.parse_function(self.block)
+        program = statements.parse_function(self.block)
         layers.read_module_tree(self.block, program)
         repro.read_repro(self.block, program)
         exported.read_export_signature(self.block, program)

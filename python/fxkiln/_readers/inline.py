@@ -124,7 +124,7 @@ class _Expansion:
     def _graph(self, statement: Statement, position: int) -> tuple[Program, str]:
         argument = statement.args[position] if position < len(statement.args) else None
         read = self._attributes.get(argument) if isinstance(argument, Ref) else None
-        child = read and self._child(read.target)
+        child = self._child(read.target) if read else None
         if read is None or child is None:
             raise ReadError(
                 f"the dump does not hold the body of {read.target if read else 'the nested graph'}: "

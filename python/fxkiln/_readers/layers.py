@@ -8,9 +8,9 @@ import torch
 
 from .._errors import ReadError
 from . import brackets, limits
+from .fx_code.blocks import Function
 from .literals import excerpt, literal, parse_python
 from .program import Layer, Program
-from .python_blocks import Function
 
 _LAYER_NAMES = re.compile(
     r"Linear|Bilinear|Identity|Embedding|Flatten|Unflatten|Conv(?:Transpose)?[123]d|(?:Batch|Instance)Norm[123]d"

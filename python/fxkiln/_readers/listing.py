@@ -8,7 +8,7 @@ from . import brackets, limits
 from .annotations import parse_annotation
 from .listing_blocks import NODE, Listing
 from .literals import CPU, UNKNOWN, excerpt, named_constant
-from .program import Kind, OpName, Program, Ref, Type, truncated
+from .program import Kind, OpName, Program, Ref, Type, refs, truncated
 
 _CALL = re.compile(r"\]\(args = (?=\()")
 _ROW = re.compile(r"(\w++)\s++(\w++)\s++(<.{1,300}?>(?=\s++\()|\S++)\s++(\(.*)")
@@ -37,19 +37,24 @@ class _Parser:
     def __init__(self, line: int) -> None:
         self.program = Program(line)
         self._names: dict[str, Ref] = {}
+        self._users: dict[str, int] = {}
 
     def node(self, text: str, line: int) -> None:
         if text.startswith("return"):
             self.program.result = _Values(text[6:], self._names, line, bare_names=True).whole()
             self.program.result_line = line
+            self._check_return(text[6:].strip(), line)
             return
         match = NODE.match(text)
         if match is None:
             raise ReadError(f"{excerpt(text)} is not a node of a listing", line=line)
+        if users := re.search(r"users=(\d{1,9})\]", match["type"]):
+            self._users[match["name"]] = int(users[1])
         annotation = re.search(r'"([^"]*+)"', match["type"])
         declared = parse_annotation(annotation[1] if annotation else match["type"].partition("[")[0])
         rest = text[match.end() :]
-        args, kwargs = (), {}
+        args: Any = ()
+        kwargs = {}
         if match["kind"].startswith("call"):
             call = _CALL.search(rest)
             if call is None:
@@ -64,11 +69,17 @@ class _Parser:
             target = rest.partition("]")[0]
         message = next((at for name, at in _MESSAGE_POSITIONS.items() if name in target.split(".")), None)
         if message is not None and len(args) > message:
-            args = (*args[:message], ", ".join(map(str, args[message:])))  # type: ignore[assignment]
+            args = (*args[:message], ", ".join(map(str, args[message:])))
         elif "einsum" in target.split("."):
             words = [arg for arg in args if isinstance(arg, str)]
-            args = (", ".join(words), *args[len(words) :])  # type: ignore[assignment]
+            args = (", ".join(words), *args[len(words) :])
         self.define(match["name"], match["kind"], target, args, kwargs, line, declared)
+
+    def _check_return(self, text: str, line: int) -> None:
+        """A cut in the last line can leave the name of another node, such as add from add_12."""
+        users = sum(self.program.result in refs((s.args, s.kwargs)) for s in self.program.statements)
+        if not text or (text in self._users and users >= self._users[text] and users > 0):
+            raise truncated("the return is incomplete", line)
 
     def row(self, text: str, line: int) -> None:
         match = _ROW.fullmatch(text)

@@ -37,6 +37,8 @@ def operation(statement: Statement, args: tuple[Any, ...]) -> tuple[Callable[...
         raise NotAllowed
     if statement.target.startswith("operator.") or function is operator.pow:
         _check_arithmetic(function, statement)
+    if function is operator.pow and args and isinstance(args[0], int | float) and args[0] < 0:
+        return torch.pow, args  # FX would print it as -2 ** x again, and run that.
     if isinstance(function, torch._ops.OpOverload):
         # A listing prints the string "0" like the number.
         kinds = [str(argument.type) for argument in function._schema.arguments]

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from .brackets import words
+
 
 def _named(module: Any, names: str) -> dict[str, Callable[..., Any]]:
     return {name: getattr(module, name) for name in names.split() if hasattr(module, name)}
@@ -22,8 +24,9 @@ def _named(module: Any, names: str) -> dict[str, Callable[..., Any]]:
 
 _OPERATORS = _named(
     operator,
-    """add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor matmul eq ne lt le gt ge is_ is_not neg pos
-    invert not_ abs getitem setitem iadd isub imul itruediv ifloordiv imod ipow ilshift irshift iand ior ixor""",
+    """add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor matmul eq ne lt le gt ge is_ is_not
+    neg pos invert not_ abs getitem setitem iadd isub imul itruediv ifloordiv imod ipow ilshift irshift
+    iand ior ixor""",
 )
 _MATH = _named(math, "ceil floor trunc sqrt exp log log2 log10 pow sin cos tan tanh prod")
 _BUILTINS: dict[str, Callable[..., Any]] = {
@@ -40,8 +43,8 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
 }
 _TORCH = _named(
     torch,
-    """sym_float sym_int sym_max sym_min sym_not sym_ite sym_sum sym_sqrt _sym_sqrt _check _check_is_size _assert
-    tensor as_tensor finfo iinfo is_floating_point is_tensor numel unique""",
+    """sym_float sym_int sym_max sym_min sym_not sym_ite sym_sum sym_sqrt _sym_sqrt _check _check_is_size
+    _assert tensor as_tensor finfo iinfo is_floating_point is_tensor numel unique""",
 )
 _MODES: dict[str, Callable[..., Any]] = {
     "torch._C._set_grad_enabled": torch._C._set_grad_enabled,
@@ -49,15 +52,24 @@ _MODES: dict[str, Callable[..., Any]] = {
     "torch.amp.autocast_mode._exit_autocast": torch.amp.autocast_mode._exit_autocast,
 }
 _METHODS = frozenset(
-    ["float", "half", "double", "bfloat16", "long", "int", "short", "byte", "char", "bool", "type", "cpu", "cuda", "to", "size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "contiguous", "new_tensor", "requires_grad_", "__getitem__", "__setitem__", "__eq__", "__ne__", "__and__", "__or__", "__invert__", "__neg__", "__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__", "__truediv__", "__matmul__"]
+    words(
+        """float half double bfloat16 long int short byte char bool type cpu cuda to size dim ndimension numel
+    nelement stride element_size contiguous new_tensor requires_grad_ __getitem__ __setitem__ __eq__
+    __ne__ __and__ __or__ __invert__ __neg__ __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
+    __truediv__ __matmul__"""
+    )
 )
 ATTRIBUTES = frozenset(
-    ["T", "mT", "H", "mH", "shape", "dtype", "device", "ndim", "data", "real", "imag", "values", "indices", "min", "max", "eps", "tiny", "is_cuda", "requires_grad"]
+    words(
+        """T mT H mH shape dtype device ndim data real imag values indices min max eps tiny is_cuda
+    requires_grad"""
+    )
 )
 # ATen operations that reach files, streams, raw storage or the autograd engine.
 _OUTSIDE_THE_GRAPH = re.compile(
-    r"from_file|save|load|_?print|warn|_?backward|set_?|set_data|resize_?|resize_as_?|_resize_output_?|record_stream"
-    r"|_?pin_memory|is_pinned|retain_grad|_(?:cufft|test|foobar|make_dual|unpack_dual|fw_primal|nested)\w*|wait"
+    r"from_file|save|load|_?print|warn|_?backward|set_?|set_data|resize_?|resize_as_?|_resize_output_?"
+    r"|record_stream|_?pin_memory|is_pinned|retain_grad|wait"
+    r"|_(?:cufft|test|foobar|make_dual|unpack_dual|fw_primal|nested)\w*"
     r"|\w*(?:sparse|mkldnn|fbgemm|nnpack|quantized_)\w*"
 )
 _EDGE_DIALECT = re.compile(r"executorch[._]exir[._]dialects[._]edge[._]_ops[._]aten[._](\w+?)(?:\.(\w+))?")
@@ -171,9 +183,9 @@ def _binding(owner: str, name: str) -> Callable[..., Any] | None:
     modules = {
         "torch": (torch, ""),
         "torch._C._nn": (torch._C._nn, ""),
-        "torch._C._linalg": (torch._C._linalg, ""),
-        "torch._C._special": (torch._C._special, ""),
-        "torch._C._fft": (torch._C._fft, ""),
+        "torch._C._linalg": (vars(torch._C)["_linalg"], ""),
+        "torch._C._special": (vars(torch._C)["_special"], ""),
+        "torch._C._fft": (vars(torch._C)["_fft"], ""),
         "torch.linalg": (torch.linalg, "linalg_"),
         "torch.special": (torch.special, "special_"),
         "torch.fft": (torch.fft, "fft_"),

@@ -33,7 +33,7 @@ _HTML_TAG = re.compile(r"</?(?:pre|code|span|div|p|br|td|tr)(?: [^<>\n]{0,300})?
 _HTML_ENTITY = re.compile(r"&(?:lt|gt|quot|amp|nbsp|apos|#\d{1,5}|#x[0-9a-fA-F]{1,4});")
 _MARKDOWN_ESCAPE = re.compile(r"\\([_*\[\]<>#()=.+\-!|{}~`])")
 _JSON_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"\s*+([,:]?)')
-_ESCAPED_GRAPH = re.compile(r"def forward\(|graph\(\):|func\.func |opcode  ")
+_ESCAPED_GRAPH = re.compile(r"def forward\(|graph\(\):|func\.func|opcode  ")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x1b|.)")
 _DIFF_HEADER = re.compile(r"^(?:@@ -\d[^\n]{0,40}@@|```diff)", re.MULTILINE)
 

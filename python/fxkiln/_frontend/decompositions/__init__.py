@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     convolution,
     creation,
     indexing,
+    linalg,
     movement,
     normalization,
     pointwise,
@@ -16,5 +17,6 @@ from . import (  # noqa: F401
     prims,
     random,
     reductions,
+    special,
     views,
 )

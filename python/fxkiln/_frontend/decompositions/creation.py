@@ -17,8 +17,6 @@ _INTEGERS = (int, torch.SymInt)
 def dtype_of(number: Any) -> torch.dtype:
     if isinstance(number, bool | torch.SymBool):
         return torch.bool
-    if isinstance(number, complex):
-        return torch.complex64
     return torch.int64 if isinstance(number, _INTEGERS) else torch.get_default_dtype()
 
 
@@ -29,9 +27,6 @@ def full(shape: Any, value: Any, *, dtype: Any = None, layout: Any = None, **_: 
     if any(map(depends_on_data, shape)):
         raise Refusal("its size depends on tensor values")
     dtype = dtype or dtype_of(value)
-    if dtype.is_complex:
-        part = dtype.to_real()
-        return torch.complex(full(shape, value.real, dtype=part), full(shape, value.imag, dtype=part))
     if depends_on_data(value) or isinstance(value, torch.SymBool):
         return tracer().scalars.tensor(value).to(dtype).expand(shape)
     result = tracer().recorder.blank(shape, dtype)
@@ -46,7 +41,7 @@ def scalar_tensor(value: Any, *, dtype: Any, **_: Any) -> Tensor:
 @rule(aten.full_like, prims.full_like)
 def full_like(x: Tensor, value: Any, *, dtype: Any = None, memory_format: Any = None, **_: Any) -> Tensor:
     result = full(x.shape, value, dtype=dtype or x.dtype)
-    return result if result.is_complex() else tracer().copy(result, strides_like(x, memory_format))
+    return tracer().copy(result, strides_like(x, memory_format))
 
 
 @rule(aten.new_full)

@@ -165,7 +165,7 @@ def constrain_range(size: Any, *, min: Any, max: Any) -> None:
         assert_scalar(condition, f"a size is outside the range [{min}, {max}]")
 
 
-@rule(aten._assert_tensor_metadata, aten._linalg_check_errors)
+@rule(aten._assert_tensor_metadata)
 def nothing(*_: Any, **__: Any) -> None:
     return None
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from .._errors import ReadError
-from .._signature import Size, Symbol
-from . import brackets
-from .annotations import opaque_size
-from .dtypes import dtype_name
-from .literals import dotted_name, excerpt, literal, parse_python
-from .program import Attribute, Fixed, Integer, Layer, Program, Shaped, Type, truncated
-from .python_blocks import Code, Function
-from .sizes import symbols_of
+from ..._errors import ReadError
+from ..._signature import Size, Symbol
+from .. import brackets
+from ..annotations import opaque_size
+from ..dtypes import dtype_name
+from ..literals import dotted_name, excerpt, literal, parse_python
+from ..program import Attribute, Fixed, Integer, Layer, Program, Shaped, Type, truncated
+from ..sizes import symbols_of
+from .blocks import Code, Function
 
 _PREAMBLE_LINES = 5000
 _SYMBOL_VALUE = re.compile(r"([su]\d++)\s*+=\s*+(\d{1,18})$")
@@ -108,7 +108,7 @@ def _integer(value: ast.expr, expression: ast.expr | None, line: int) -> Type:
         return Fixed(example)
     if not isinstance(example, int):
         return Integer(opaque_size(ast.unparse(value)))
-    return Integer(expression and opaque_size(str(literal(expression, line))), example)
+    return Integer(opaque_size(str(literal(expression, line))) if expression else None, example)
 
 
 def _tensor(shape: ast.expr, strides: ast.expr | None, dtype: ast.expr | None, line: int) -> Shaped:

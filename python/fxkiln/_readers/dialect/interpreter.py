@@ -8,17 +8,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._errors import ReadError
-from .._signature import Symbol
-from . import limits
-from .infer import Inference
-from .literals import CPU
-from .mlir_blocks import Module
-from .mlir_calls import call_for
-from .mlir_syntax import Block, Op, parse_module, tensor_literal, tensor_type
-from .overrides import apply_shapes, sizes_of
-from .program import Attribute, Integer, Kind, Parameter, Program, Ref, Shaped, check_size, map_leaves, refs
-from .sizes import parse_size, substitute
+from ..._errors import ReadError
+from ..._signature import Symbol
+from .. import limits
+from ..inference.engine import Inference
+from ..literals import CPU
+from ..overrides import apply_shapes, sizes_of
+from ..program import Attribute, Integer, Kind, Parameter, Program, Ref, Shaped, check_size, map_leaves, refs
+from ..sizes import parse_size, substitute
+from .blocks import Module
+from .calls import call_for
+from .syntax import Block, Op, parse_module, tensor_literal, tensor_type
 
 _CASTS = (
     "torch.derefine",
@@ -83,7 +83,8 @@ class _Interpreter:
         function = self._functions.get(entry or "")
         if function is None or not function.blocks:
             raise ReadError("the module has no function to run, nor a forward method", line=self._module.line)
-        program, arguments = self._program, []
+        program = self._program
+        arguments: list[Any] = []
         bounds = function.attributes.get("arg_attrs") or []
         for index, argument in enumerate(function.blocks[0].arguments):
             if argument.type.startswith("!torch.nn.Module"):

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from .._errors import ReadError
-from .._frontend.specs import DTYPES
-from .annotations import check_shape
-from .dtypes import respell_dtype
-from .mlir_blocks import Module
-from .program import Attribute, Shaped, truncated
+from ..._errors import ReadError
+from ..._frontend.specs import DTYPES
+from ..annotations import check_shape
+from ..dtypes import respell_dtype
+from ..program import Attribute, Shaped, truncated
+from .blocks import Module
 
 _TENSOR_TYPE = re.compile(r"(?:!torch\.)?v?tensor<\[([\d?,]*+)\],(\w++)>|tensor<((?:(?:\d++|\?)x)*+)(\w++)>")
 _SECONDS, _SECONDS_PER_MEGABYTE = 120, 5
@@ -84,7 +84,7 @@ def parse_module(module: Module) -> Block:
 
 
 def run_parser(text: bytes, line: int) -> dict[str, Any]:
-    command = [sys.executable, "-P", str(Path(__file__).with_name("mlir_worker.py"))]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
     seconds = _SECONDS + _SECONDS_PER_MEGABYTE * len(text) / 2**20
     try:
         child = subprocess.run(command, input=text, capture_output=True, timeout=seconds, check=False)

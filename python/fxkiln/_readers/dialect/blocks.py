@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, field
 from itertools import islice
 
-from .._errors import ReadError
-from . import limits
-from .program import truncated
-from .text import Document
-from .unwrap import Line, Unwrapped
+from ..._errors import ReadError
+from .. import limits
+from ..program import truncated
+from ..text import Document
+from ..unwrap import Line, Unwrapped
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _SYMBOL = r"@(?:[\w.$-]++|" + _STRING + ")"
@@ -23,12 +23,13 @@ _ALIAS = re.compile(r"\s*+[#!](?!loc)[\w.]++ = ")
 _RESOURCE = re.compile(r'\s*+"?([^\s":]++)"?: "0x')
 _TRAILING_LOCATION = re.compile(_STRING + r"|\bloc\(|[()]")
 _ATEN_OP = re.compile(
-    r"(\s*+(?:%[^=]++= )?)torch\.((?:valsem\.|pseudo\.)?(?:aten|prims)\.[\w.]++)\s*+([^:{]*+)(?:\{[^{}]*+\}\s*+)?:(.*+)"
+    r"(\s*+(?:%[^=]++= )?)torch\.((?:valsem\.|pseudo\.)?(?:aten|prims)\.[\w.]++)"
+    r"\s*+([^:{]*+)(?:\{[^{}]*+\}\s*+)?:(.*+)"
 )
 _NESTED_TYPE = re.compile(r"!torch\.|->|[<>]")
 _RESPELLINGS = (
     (re.compile(r"^(\s*+)(?:builtin\.)?func(?=\s)"), r"\1func.func"),
-    (re.compile(r"(?<![\w.\"])std\.(?=call|constant|return)"), ""),
+    (re.compile(r"^(\s*+(?:%[^=]++= )?)(?:std\.)?(?=(?:call|call_indirect|constant|return)\b)"), r"\1func."),
     (re.compile(r'opaque<"\w++", "0xDEADBEEF">'), "dense_resource<__elided__>"),
     (re.compile(r'dense<"[^"]{0,200}\.\.\.[^"]{0,200}">|dense<\.\.\.>'), "dense_resource<__elided__>"),
 )

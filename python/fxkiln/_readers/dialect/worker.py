@@ -8,7 +8,7 @@ import json
 import sys
 from typing import Any
 
-from iree.compiler import ir
+from iree.compiler import ir  # type: ignore[import-untyped, unused-ignore]
 
 
 def _position(location: Any) -> list[int]:

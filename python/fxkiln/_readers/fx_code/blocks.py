@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from .._errors import ReadError
-from . import brackets, limits
-from .program import truncated
-from .text import Document
-from .unwrap import Unwrapped
+from ..._errors import ReadError
+from .. import brackets, limits
+from ..program import truncated
+from ..text import Document
+from ..unwrap import Unwrapped
 
 _DEFINITION = re.compile(r"\bdef\s++forward\s*+\(")
 _CLASS = re.compile(r"\bclass\s++([^\s(]{0,200}+)\s*+\((?:torch\.)?(?:nn\.|fx\.)?\w*Module\)")
@@ -180,7 +180,8 @@ def _belongs(function: Function, parent: Function, wanted: dict[int, list[str]])
         calls = (name for code in parent.code for name in re.findall(r"self\.(\w++)\(", code.text))
         wanted[parent.start] = [*parent.subgraph_attributes(), *(f"{name}()" for name in calls)]
     names = wanted[parent.start]
-    if function.class_name in names or f"{function.class_name}()" in names:
-        return True
+    for use in (function.class_name, f"{function.class_name}()"):
+        if use in names:
+            return all(child.class_name != function.class_name for child in parent.children)
     is_anonymous = function.class_name in ("<lambda>", "GraphModule", "")
     return is_anonymous and len(parent.children) < sum(not name.endswith("()") for name in names)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from .._errors import ReadError
-from .._signature import Symbol
-from . import brackets
-from .literals import UNKNOWN, named_constant
-from .program import Attribute, Fixed, Program, Ref, Shaped, Statement, truncated
-from .python_blocks import Function
-from .sizes import linear_form, parse_size
+from ..._errors import ReadError
+from ..._signature import Symbol
+from .. import brackets
+from ..literals import UNKNOWN, named_constant
+from ..program import Attribute, Fixed, Program, Ref, Shaped, Statement, truncated
+from ..sizes import linear_form, parse_size
+from .blocks import Function
 
 _WEIGHT_KINDS = ("PARAMETER", "BUFFER", "CONSTANT_TENSOR")
 _BLOCK_ENTRY = re.compile(r"([^:]{0,300}): ([A-Z_]++)(?: target='([^']*+)')?(?: persistent=\w++)?$")

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from .._errors import ReadError
-from .literals import CPU, UNKNOWN, dotted_name, excerpt, named_constant
-from .program import Kind, OpName, Program, Ref, check_size, truncated
-from .python_blocks import Code
+from ..._errors import ReadError
+from ..literals import CPU, UNKNOWN, dotted_name, excerpt, named_constant
+from ..program import Kind, OpName, Program, Ref, check_size, truncated
+from .blocks import Code
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add",

@@ -4,13 +4,13 @@ import ast
 import re
 from typing import Any
 
-from .._errors import ReadError
-from . import brackets
-from .annotations import parse_annotation
-from .literals import dotted_name, parse_python
-from .program import Program, Ref, Type, check_size, truncated
-from .python_blocks import Code, Function
-from .python_expressions import OPERATORS, Expressions
+from ..._errors import ReadError
+from .. import brackets
+from ..annotations import parse_annotation
+from ..literals import dotted_name, parse_python
+from ..program import Program, Ref, Type, check_size, truncated
+from .blocks import Code, Function
+from .expressions import OPERATORS, Expressions
 
 _FREEING = re.compile(r"(?:\w++\s*+=\s*+)++None")
 _ANNOTATED = re.compile(r"(\w++)\s*+:")
@@ -45,6 +45,7 @@ class _Body:
         self._expressions = Expressions(self.program)
         self._declared: dict[str, Type | None] = {}
         self._boxed = False
+        self._freed: set[str] = set()
         self._skipped: list[int] = []
         signature, *body = function.code
         self._signature(signature)
@@ -89,7 +90,8 @@ class _Body:
         if text == "..." or (text.startswith("...") and text.endswith("...")):
             raise truncated("statements are left out here", code.line)
         if _FREEING.fullmatch(text):
-            for name in re.findall(r"\w++", text)[:-1] if starts_line else ():
+            self._freed.update(freed := re.findall(r"\w++", text)[:-1])
+            for name in freed if starts_line else ():
                 names.setdefault(name, None)
             return
         if _DEBUGGING.match(text):
@@ -151,10 +153,13 @@ class _Body:
                 )
             case ast.Expr(value=ast.Call() as call):
                 expressions.value(call)
-            case ast.Return(value=result):
-                self.program.result = result and check_size(
-                    expressions.value(_leaves(result), "return"), line
-                )
+            case ast.Return(value=None):
+                raise truncated("the return has no value", line)
+            case ast.Return(value=ast.Name(id=name)) if name in self._freed and expressions.names.get(name):
+                # What is left of a longer name, such as add from add_12.
+                raise truncated(f"it returns {name}, which was freed before", line)
+            case ast.Return(value=ast.expr() as result):
+                self.program.result = check_size(expressions.value(_leaves(result), "return"), line)
                 self.program.result_line = line
             case ast.Pass():
                 self.program.result_line = line
@@ -163,6 +168,7 @@ class _Body:
 
     def _assign(self, name: str, value: Any, annotation: Type | None) -> None:
         self._expressions.names[name] = value
+        self._freed.discard(name)
         if annotation is None or not isinstance(value, Ref):
             return
         if self.program.statements and self.program.statements[-1].name == value.name:
@@ -181,5 +187,5 @@ def _leaves(result: ast.expr) -> ast.expr:
         if function == "pytree.tree_unflatten":
             return _leaves(result.args[0])
         if function == "self._out_shuffle_graph":
-            return ast.Tuple(result.args)
+            return ast.Tuple([arg for arg in result.args if not ast.unparse(arg).startswith("_tree_leaf_")])
     return result

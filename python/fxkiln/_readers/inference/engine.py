@@ -1,6 +1,6 @@
 """Works out the types that a dump omits from how its values are used, and assumes the rest.
 
-Facts spread both ways through `shape_rules`; an operation whose operands are all known is run on
+Facts spread both ways through the rules; an operation whose operands are all known is run on
 fake tensors. Only then come guesses, one statement at a time, and last of all default sizes.
 """
 
@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from .._frontend.specs import DTYPE_NAMES, DTYPES
-from . import limits, targets
-from .annotations import check_shape
-from .operations import operation
-from .overrides import abridged, sizes_of, spell
-from .program import (
+from ..._frontend.specs import DTYPE_NAMES, DTYPES
+from .. import limits, targets
+from ..annotations import check_shape
+from ..operations import operation
+from ..overrides import abridged, sizes_of, spell
+from ..program import (
     Attribute,
     Fixed,
     Integer,
@@ -31,8 +31,9 @@ from .program import (
     map_refs,
     refs,
 )
-from .shape_rules import Call, rule_for
-from .sizes import evaluate, symbols_of
+from ..sizes import evaluate, symbols_of
+from . import layer_rules, layout_rules  # noqa: F401  They register their rules.
+from .rules import Call, rule_for
 from .unknowns import Cell, Slot, Solver
 
 _DEFAULT_SIZE, _DEFAULT_RANK = 8, 2
@@ -122,7 +123,7 @@ class Inference:
             if statement.kind == "get_attr":
                 attribute = self._program.attributes.get(statement.target)
                 slot = self._attributes.setdefault(
-                    statement.target, self._declared(attribute and attribute.type)
+                    statement.target, self._declared(attribute.type if attribute else None)
                 )
             else:
                 slot = self._declared(statement.type)
@@ -261,7 +262,9 @@ class Inference:
 
     def _run_fake(self, statement: Statement, args: Any, kwargs: Any) -> Any:
         def fake(leaf: Any) -> Any:
-            return torch.empty(leaf.shape, dtype=DTYPES[leaf.dtype]) if isinstance(leaf, Shaped) else leaf
+            if not isinstance(leaf, Shaped):
+                return leaf
+            return torch.empty([int(size) for size in leaf.shape], dtype=DTYPES[str(leaf.dtype)])
 
         if "autocast" in statement.target or statement.target.startswith("torch._C._set"):
             return None

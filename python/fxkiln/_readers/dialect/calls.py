@@ -5,15 +5,20 @@ from typing import Any
 
 import torch
 
-from .._errors import ReadError
-from . import targets
-from .literals import CPU
-from .program import Kind
+from ..._errors import ReadError
+from .. import targets
+from ..brackets import words
+from ..literals import CPU
+from ..program import Kind
 
 # The codes of c10::ScalarType, in order.
 _DTYPES = [
     getattr(torch, name)
-    for name in ["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex32", "complex64", "complex128", "bool", "qint8", "quint8", "qint32", "bfloat16", "quint4x2", "quint2x4", "bits1x8", "bits2x4", "bits4x2", "bits8", "bits16", "float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz", "uint16", "uint32", "uint64"]
+    for name in words(
+        """uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool qint8
+    quint8 qint32 bfloat16 quint4x2 quint2x4 bits1x8 bits2x4 bits4x2 bits8 bits16 float8_e5m2
+    float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz uint16 uint32 uint64"""
+    )
 ]
 _ENUMS: dict[str, list[Any]] = {
     "ScalarType": _DTYPES,
@@ -27,7 +32,7 @@ _ENUMS: dict[str, list[Any]] = {
 }
 # TorchScript's arithmetic on numbers and lists.
 _SCALAR_FUNCTIONS = {
-    name: f"operator.{name}" for name in ["add", "sub", "mul", "floordiv", "neg", "eq", "ne", "lt", "le", "gt", "ge", "pow", "abs"]
+    name: f"operator.{name}" for name in words("""add sub mul floordiv neg eq ne lt le gt ge pow abs""")
 }
 _SCALAR_FUNCTIONS |= {name: f"math.{name}" for name in ("ceil", "floor", "sqrt", "log")}
 _SCALAR_FUNCTIONS |= {

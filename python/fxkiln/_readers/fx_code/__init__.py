@@ -1,0 +1,1 @@
+"""FX Python code, and what repros and exported programs print around it."""

@@ -1,0 +1,1 @@
+"""Works out the types that a dump omits."""
