@@ -42,6 +42,16 @@ def reformatted(text):
     return done.stdout if done.returncode == 0 else text
 
 
+def wrapped(text, width=100):
+    """As a terminal shows it. A table's padding does not survive that."""
+    if text.startswith("opcode"):
+        return text
+    lines = re.sub(r"\x1b\[\d+m", "", text).split("\n")
+    return "\n".join(
+        line[at : at + width].rstrip() for line in lines for at in range(0, len(line) or 1, width)
+    )
+
+
 def without_comments(text):
     return re.sub(r"(?m)^ *# .*\n", "", text)
 
@@ -79,6 +89,7 @@ DAMAGES = {
     "double_spaced": lambda text: text.replace("\n", "\n\n"),
     "markdown_escapes": lambda text: re.sub(r"(?<!\x1b)([_*\[\]<>])", r"\\\1", text),
     "reformatted": reformatted,
+    "terminal_width": wrapped,
     "crlf_bom": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf_16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf_16_unmarked": lambda text: text.encode("utf-16-be"),

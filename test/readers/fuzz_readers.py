@@ -35,7 +35,19 @@ with atheris.instrument_imports(include=["fxkiln._readers"]):
 
 HERE = Path(__file__).parent
 TOKEN = re.compile(rb"[\w.]+|\S")
-EXTREMES = [b"0", b"-1", b"1", b"99999999999", b"9223372036854775807", b"None", b"[]", b"()", b"s0", b"nan", b"''"]
+EXTREMES = [
+    b"0",
+    b"-1",
+    b"1",
+    b"99999999999",
+    b"9223372036854775807",
+    b"None",
+    b"[]",
+    b"()",
+    b"s0",
+    b"nan",
+    b"''",
+]
 
 
 def parse_in_fork(text, line):
@@ -75,7 +87,9 @@ def mutate(data, max_size, seed):
     if choice < 0.85:
         old = rng.choice(tokens)
         alike = [token[0] for token in tokens if token[0][:1].isalnum() == old[0][:1].isalnum()]
-        return (data[: old.start()] + rng.choice(rng.choice((alike, EXTREMES))) + data[old.end() :])[:max_size]
+        return (data[: old.start()] + rng.choice(rng.choice((alike, EXTREMES))) + data[old.end() :])[
+            :max_size
+        ]
     lines.insert(rng.randrange(len(lines)), rng.choice(lines))
     if choice < 0.95:
         del lines[rng.randrange(len(lines))]
@@ -99,7 +113,9 @@ def seeds():
     yield forms.OLD_REPRO.format(before=forms.LISTED.format(""), after="", parameters="x")
     for path in HERE.glob("test_*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Constant) and re.search(r"def forward|func\.func|builtin", str(node.value)):
+            if isinstance(node, ast.Constant) and re.search(
+                r"def forward|func\.func|builtin", str(node.value)
+            ):
                 yield node.value
 
 

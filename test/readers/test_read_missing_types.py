@@ -130,7 +130,23 @@ def test_mistakes_in_the_options_are_named(encoder, tmp_path):
         read_text(code, weights=tmp_path / "w.safetensors")
 
 
+@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, None])
+def test_labels_are_integers(trace):
+    def loss(scores, labels):
+        return F.cross_entropy(scores.view(-1, 3), labels.view(-1))
+
+    decomposed = make_fx(loss, decomposition_table=torch._decomp.core_aten_decompositions())
+    module = trace(loss) if trace else decomposed(torch.randn(8, 3), torch.randint(3, (8,)))
+    assert [entry.type.dtype for entry in read_text(module.code).signature.inputs] == ["f32", "i64"]
+
+
+def test_weights_give_the_types_of_lifted_parameters():
+    text = "def forward(self, p_scale, x):\n  y = x * p_scale;  x = None\n  return y"
+    graph = read_text(text, weights={"p_scale": torch.ones(5, 7).half()})
+    assert graph.signature.inputs[0].type == TensorType("f16", (5, 7))
+
+
 def test_an_assumption_that_fails_names_the_option():
-    text = "def forward(self, x):\n  y = torch.pixel_shuffle(x, 3);  x = None\n  return y"
+    text = "def forward(self, unrelated, x):\n  y = torch.pixel_shuffle(x, 3);  x = None\n  return y"
     with pytest.raises(fxkiln.ReadError, match=r"2: the dump does not give the shape of x.*--shape x="):
         read_text(text)

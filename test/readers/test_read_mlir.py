@@ -129,6 +129,32 @@ def test_globals_and_mutation(assert_close):
     assert_close(read_text(text, weights={"scale": w}).evaluate([x]).inputs, [x * w])
 
 
+def test_spellings_that_only_torch_mlir_has(assert_close):
+    text = """func.func @forward(%x: !torch.vtensor<[1,2,4,4],f32>, %w: !torch.vtensor<[3,2,1,1],f32>)
+      -> !torch.vtensor attributes {torch.assume_strict_symbolic_shapes}
+    {
+      %none = torch.constant.none
+      %false = torch.constant.bool false
+      %mode = torch.constant.str "nearest"
+      %zero = torch.constant.int 0
+      %one = torch.constant.int 1
+      %three = torch.constant.int 3
+      %end = torch.constant.int 20
+      %steps = torch.aten.__range_length %one, %end, %three : !torch.int, !torch.int, !torch.int -> !torch.int
+      %second = torch.aten.__derive_index %one, %three, %three : !torch.int, !torch.int, !torch.int -> !torch.int
+      %size = torch.prim.ListConstruct %steps, %second : (!torch.int, !torch.int) -> !torch.list<int>
+      %ones = torch.prim.ListConstruct %one, %one : (!torch.int, !torch.int) -> !torch.list<int>
+      %zeros = torch.prim.ListConstruct %zero, %zero : (!torch.int, !torch.int) -> !torch.list<int>
+      %empty = torch.prim.ListConstruct : () -> !torch.list<int>
+      %0 = torch.aten.convolution %x, %w, %none, %ones, %zeros, %ones, %false, %empty, %one : !torch.vtensor<[1,2,4,4],f32>, !torch.vtensor<[3,2,1,1],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int -> !torch.vtensor
+      %1 = torch.aten.__interpolate.size_list_scale_list %0, %size, %none, %mode, %false, %none, %false : !torch.vtensor, !torch.list<int>, !torch.none, !torch.str, !torch.bool, !torch.none, !torch.bool -> !torch.vtensor
+      return %1 : !torch.vtensor
+    }"""
+    x, w = torch.randn(1, 2, 4, 4), torch.randn(3, 2, 1, 1)
+    graph, want = read_text(text), F.interpolate(F.conv2d(x, w), (7, 6))
+    assert_close((graph.evaluate([x, w]).outputs, graph.reference([x, w]).outputs), (want, want))
+
+
 def test_a_syntax_error_has_its_line():
     with pytest.raises(fxkiln.ReadError, match="cannot parse the MLIR") as caught:
         read_text(

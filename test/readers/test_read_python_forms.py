@@ -348,6 +348,55 @@ def test_executorch_edge_operations(assert_close):
     assert_close(run(text, x), (2 * x).softmax(0))
 
 
+def test_decomposed_quantisation(assert_close):
+    import torch.ao.quantization.fx._decomposed
+
+    ops = torch.ops.quantized_decomposed
+
+    def round_trip(x, scales, zero_points):
+        whole = ops.quantize_per_tensor(x, 0.01, 3, -128, 127, torch.int8)
+        columns = ops.quantize_per_channel(x, scales, zero_points, 1, 0, 255, torch.uint8)
+        return (
+            ops.dequantize_per_tensor(whole, 0.01, 3, -128, 127, torch.int8),
+            ops.dequantize_per_channel(columns, scales, zero_points, 1, 0, 255, torch.uint8),
+            whole,
+            columns,
+        )
+
+    args = (torch.randn(5, 3), torch.tensor([0.01, 0.02, 0.03]), torch.tensor([100, 128, 0]))
+    text = readable(aten(round_trip, args))
+    assert "quantized_decomposed.quantize_per_channel" in text
+    assert_close(run(text, *args), round_trip(*args))
+
+
+def test_profiler_marks_are_dropped(assert_close):
+    def marked(x):
+        with torch.profiler.record_function("step"):
+            return x + 1
+
+    x = torch.randn(2)
+    text = readable(aten(marked, (x,)))
+    assert "_record_function_enter" in text
+    assert_close(run(text, x), x + 1)
+
+
+def test_as_strided_counts_from_the_storage_of_a_repro_input(assert_close):
+    text = """class Repro(torch.nn.Module):
+    def forward(self, x):
+        return (torch.ops.aten.as_strided.default(x, [2], [2], 4),)
+def load_args(reader):
+    reader.tensor(buf0, (5,), storage_offset=3, is_leaf=True)"""
+    x = torch.arange(8.0)[3:]
+    assert_close(run(text, x), x.as_strided([2], [2], 4))
+
+
+def test_a_size_list_input_takes_the_annotated_sizes(assert_close):
+    text = 'def forward(self, x: "f32[6]", sizes):\n  y: "f32[2, 3]" = torch.ops.aten.view.default(x, sizes)\n  return y'
+    graph, x = read_text(text), torch.randn(6)
+    assert_close(graph.evaluate([x]).outputs, x.view(2, 3))
+    assert graph.notes == ("pass None for sizes: the annotations give those sizes",)
+
+
 def test_sizes_that_no_argument_determines_become_symbols():
     text = 'def forward(self, x: "f32[s0*s1, CeilToInt(OpaqueUnaryFn_sqrt(s2))]"):\n  return (x,)'
     declared = read_text(text).signature.inputs[0].type

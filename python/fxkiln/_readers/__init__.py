@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from .._errors import ReadError, UsageError
 from . import limits
-from .dumps import GraphInfo, choose, describe, find_dumps
+from .dumps import GraphInfo, describe, find_dumps, parse_selected
 
 if TYPE_CHECKING:
     from .._graph import Graph
@@ -44,7 +44,7 @@ def read_text(
             f"shapes must be a mapping such as {{'x': '1x128xi64'}}, not {type(shapes).__name__}"
         )
     with _errors_naming(name):
-        program = choose(find_dumps(text), select).parse(shapes or {})
+        program = parse_selected(text, select, shapes or {})
         from .build import build
         from .weights import Weights
 

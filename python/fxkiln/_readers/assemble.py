@@ -12,6 +12,7 @@ from .inline import COND, MAP, higher_order_name
 from .operations import NotAllowed, check_arguments, operation
 from .program import Program, Shaped, Statement, map_refs
 
+_OWN_LIBRARIES = ("torch.ops.aten.", "torch.ops.prims.")
 _KEEP_GRAPHS = {COND: torch.ops.higher_order.cond, MAP: torch.ops.higher_order.map_impl}
 
 
@@ -75,10 +76,11 @@ def _refusal(statement: Statement) -> str | None:
     except NotAllowed:
         if higher_order_name(statement.target):
             return "this higher-order operation is not supported"
-        if statement.target.startswith("torch.ops.") and statement.target.split(".")[2] not in (
-            "aten",
-            "prims",
-        ):
+        if statement.target.startswith("torch.ops.onnx."):
+            return "this module holds an ONNX model; convert it with torch-mlir's ONNX pipeline first"
+        if statement.target.startswith("<function boolean_dispatch"):
+            return "a table does not say which pooling function this is; print the graph or its code instead"
+        if statement.target.startswith("torch.ops.") and not statement.target.startswith(_OWN_LIBRARIES):
             return "it comes from another library, and the dump does not hold its definition"
         return "it is not one of the tensor operations that a dump may call"
     return None

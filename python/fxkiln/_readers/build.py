@@ -1,5 +1,6 @@
 """From a parsed program, the user's weights and shapes to a Graph."""
 
+import operator
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from .._errors import ReadError
+from .._frontend.sizes import example_value
 from .._frontend.specs import ConstantSpec, InputSpec, IntSpec, TensorSpec, WeightSpec, dtype_name
 from .._frontend.trace import TraceError, build_graph
 from .._graph import Graph
@@ -15,16 +17,18 @@ from .._signature import Size, Symbol, TensorType
 from .annotations import check_shape, opaque_size
 from .assemble import assemble, check_operations
 from .inference.engine import complete_types
+from .inference.schemas import take_size_lists_from_annotations
 from .inline import inline
 from .layers import build_layer
 from .overrides import abridged, apply_layers, apply_shapes, apply_weights, sizes_of
-from .program import Attribute, Fixed, Integer, Program, Shaped
-from .sizes import linear_form, symbols_of
+from .program import Attribute, Fixed, Integer, Program, Shaped, refs
+from .sizes import evaluate, linear_form, symbols_of
 from .weights import Weights
 
 # Paths become attribute names in generated code and keys in the weights file.
 _PATH = re.compile(r"[\w:/@+$-]++(?:\.[\w:/@+$-]++)*+", re.ASCII)
 _LARGEST_LITERAL = 4096
+_LARGEST_EXTENT = 2**56
 
 
 def build(program: Program, source: str, weights: Weights, shapes: Mapping[str, Any]) -> Graph:
@@ -35,9 +39,11 @@ def build(program: Program, source: str, weights: Weights, shapes: Mapping[str, 
     layers = _build_layers(program)
     apply_shapes(program, shapes)
     values = apply_weights(program, weights)
+    take_size_lists_from_annotations(program)
     _check_sizes(program)
     assumed = complete_types(program, layers)
     _settle_symbols(program)
+    _check_layouts(program)
 
     root, specs = _Holder(), []
     for path, layer in layers.items():
@@ -68,14 +74,26 @@ def build(program: Program, source: str, weights: Weights, shapes: Mapping[str, 
             notes=program.notes,
         )
     except TraceError as error:
+        assumed = _feeding(program, error.origin.node, assumed)
         if not assumed:
             raise
         raise ReadError(
-            f"the dump does not give the shape of {abridged(assumed, 12)}, and what was assumed "
+            f"the dump does not give the shape of {abridged(assumed, 6)}, and what was assumed "
             f"does not fit ({error.reason}). Supply it with "
             f"--shape {assumed[0]}=SIZESxDTYPE, or with --weights",
             line=error.line,
         ) from error
+
+
+def _feeding(program: Program, node: str, assumed: list[str]) -> list[str]:
+    """Those of `assumed` that `node` depends on: the inputs first, since sizes spread from them."""
+    needed, read = {node}, set()
+    for statement in reversed(program.statements):
+        if statement.name in needed:
+            needed.update(ref.name for ref in refs((statement.args, statement.kwargs)))
+            read.add(statement.target)
+    inputs = [name for name in assumed if program.parameter(name) and name in needed]
+    return inputs + [name for name in assumed if name in read]
 
 
 class _Holder(torch.nn.Module):
@@ -187,9 +205,26 @@ def _settle_symbols(program: Program) -> None:
             parameter.type = Integer(settled(declared.value))
         elif isinstance(declared, Shaped):
             is_known = all(settled(stride) == stride for stride in declared.strides or ())
-            parameter.type = Shaped(
-                declared.dtype, tuple(map(settled, declared.shape)), declared.strides if is_known else None
-            )
+            strides = declared.strides if is_known else None
+            parameter.type = replace(declared, shape=tuple(map(settled, declared.shape)), strides=strides)
+
+
+def _check_layouts(program: Program) -> None:
+    """Refuses inputs that no tensor can have, at the sizes that the graph is traced with."""
+    for parameter in program.parameters:
+        if not isinstance(declared := parameter.type, Shaped):
+            continue
+        sizes = declared.shape + (declared.strides or ())
+        names = {name for size in sizes for name in symbols_of(size)}
+        examples = {name: example_value(program.symbols.get(name) or Symbol(name)) for name in names}
+        values = [evaluate(size, examples) for size in sizes]
+        known = tuple(-1 if value is None else value for value in values)
+        shape, strides = known[: len(declared.shape)], known[len(declared.shape) :]
+        check_shape(parameter.name, shape, parameter.line)
+        extent = declared.storage_offset + sum(map(operator.mul, shape, strides))
+        is_complete = declared.strides is None or len(strides) == len(shape)
+        if not is_complete or min(strides, default=0) < 0 or extent > _LARGEST_EXTENT:
+            raise ReadError(f"no tensor has the strides that {parameter.name} has", line=parameter.line)
 
 
 def _input_spec(name: str, declared: Any) -> InputSpec:
@@ -198,4 +233,6 @@ def _input_spec(name: str, declared: Any) -> InputSpec:
     if isinstance(declared, Integer):
         assert declared.value is not None
         return IntSpec(name, declared.value)
-    return TensorSpec(name, TensorType(declared.dtype, declared.shape), declared.strides)
+    return TensorSpec(
+        name, TensorType(declared.dtype, declared.shape), declared.strides, declared.storage_offset
+    )

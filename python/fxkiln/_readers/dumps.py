@@ -1,6 +1,7 @@
 """Lists the graphs of a file, and parses the chosen one."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from .dialect.blocks import Module, find_modules
 from .fx_code.blocks import Function, find_functions
 from .listing_blocks import Listing, find_listings
 from .text import Document, explain_absence, load
+from .wrapped_lines import rejoined
 
 if TYPE_CHECKING:
     from .program import Program
@@ -60,14 +62,31 @@ class Dump:
             isinstance(block, Function)
             and not block.children
             and self.format == "FX code"
-            and "[" in block.code[0].text
+            and any("[" in signature.text for signature in block.code[:1])
         ):
             return [code.text for code in block.code]
         return [row.text for row in block.rows] if isinstance(block, Listing) else None
 
 
-def find_dumps(data: bytes | str) -> list[Dump]:
+def parse_selected(data: bytes | str, select: int | None, shapes: Mapping[str, Any]) -> "Program":
     document = load(data)
+    dumps = find_dumps(data, document)
+    try:
+        return choose(dumps, select).parse(shapes)
+    except ReadError:
+        # Only a failure tells wrapped lines from lines that are equally long.
+        if joined := rejoined(document):
+            with suppress(ReadError):
+                whole = find_dumps(data, joined[0])
+                if select is None or len(whole) == len(dumps):
+                    program = choose(whole, select).parse(shapes)
+                    program.notes.append(f"rejoined lines that were wrapped at column {joined[1]}")
+                    return program
+        raise
+
+
+def find_dumps(data: bytes | str, document: Document | None = None) -> list[Dump]:
+    document = document or load(data)
     functions, listings, modules = find_functions(document), find_listings(document), find_modules(document)
     dumps = [_code_dump(function, document) for function in functions if function.is_printed]
     dumps += [_listing_dump(listing) for listing in listings if not listing.is_fragment]

@@ -21,8 +21,15 @@ _WRAPPERS = {
 }
 COND = "torch.ops.higher_order.cond"
 MAP = "torch.ops.higher_order.map_impl"
-# Bookkeeping that Dynamo records and that computes nothing.
-_INERT = ("torch._C._set_grad_enabled", "torch._C._log_api_usage_once", "torch.autograd.function.FunctionCtx")
+# How the names start of bookkeeping that tracers record and that computes nothing.
+_INERT = (
+    "torch._C._set_grad_enabled",
+    "torch._C._log_api_usage_once",
+    "torch._C._autograd._saved_tensors_hooks_",
+    "torch.autograd.function.FunctionCtx",
+    "torch.ops.profiler._record_function_",
+    "profiler._record_function_",
+)
 
 
 def higher_order_name(target: str) -> str | None:
@@ -35,7 +42,7 @@ def higher_order_name(target: str) -> str | None:
 
 
 def inline(program: Program) -> Program:
-    flat = replace(program, parameters=[], statements=[], children={}, size=0, _names={})
+    flat = replace(program, parameters=[], statements=[], children={}, size=0, _names={}, _parameters={})
     arguments = [flat.add_parameter(p.name, p.line, p.type) for p in program.parameters]
     flat.result = _Expansion(flat, program, "").run(arguments, program.line)
     return flat
@@ -100,7 +107,7 @@ class _Expansion:
         if statement.kind == "call_method":
             return self._copy(statement, statement.target, args, kwargs)
         target, wrapper = canonical(statement.target), higher_order_name(statement.target)
-        if target in _INERT:
+        if target.startswith(_INERT):
             return None
         match target, args:
             case "operator.getitem", (list() | tuple() as items, int() as index) if (

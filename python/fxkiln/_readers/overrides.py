@@ -91,10 +91,15 @@ def apply_weights(program: Program, weights: Weights) -> KnownValues:
         attribute.type = given
         values.set(name, key)
         used.add(key)
+    for parameter in program.parameters:
+        if parameter.type is None and parameter.name in weights.names:
+            parameter.type = weights.type(parameter.name)
     if unused := sorted(map(str, weights.names - used)):
         inputs = {parameter.name for parameter in program.parameters}
         reason = "are arguments of the graph" if inputs.issuperset(unused) else "are not weights of the graph"
-        program.notes.append(f"ignored {len(unused)} given weights, which {reason}: {abridged(unused)}")
+        program.notes.append(
+            f"ignored the values of {len(unused)} given weights, which {reason}: {abridged(unused)}"
+        )
     return values
 
 
@@ -116,7 +121,7 @@ def substitute_symbols(program: Program, values: Mapping[str, Size]) -> None:
         if not isinstance(declared, Shaped):
             return declared
         strides = declared.strides and tuple(substitute(size, values) for size in declared.strides)
-        return Shaped(declared.dtype, tuple(substitute(size, values) for size in declared.shape), strides)
+        return replace(declared, shape=tuple(substitute(s, values) for s in declared.shape), strides=strides)
 
     for parameter in program.parameters:
         parameter.type = changed(parameter.type)

@@ -31,6 +31,7 @@ class Shaped:
     dtype: str | None
     shape: tuple[Size, ...]
     strides: tuple[Size, ...] | None = None
+    storage_offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -111,10 +112,16 @@ class Program:
     assumptions: list[str] = field(default_factory=list)
     size: int = 0
     _names: dict[str, int] = field(default_factory=dict, repr=False)
+    _parameters: dict[str, Parameter] = field(default_factory=dict, repr=False)
+
+    def parameter(self, name: str) -> Parameter | None:
+        return self._parameters.get(name)
 
     def add_parameter(self, name: str, line: int, type: Type | None = None) -> Ref:
-        self.parameters.append(Parameter(self._unique(name, line), line, type))
-        return Ref(self.parameters[-1].name)
+        name = self._unique(name, line)
+        self._parameters[name] = Parameter(name, line, type)
+        self.parameters.append(self._parameters[name])
+        return Ref(name)
 
     def add(
         self,

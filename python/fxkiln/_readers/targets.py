@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 from .brackets import words
+from .equivalents import EQUIVALENTS
 
 
 def _named(module: Any, names: str) -> dict[str, Callable[..., Any]]:
@@ -72,7 +73,10 @@ _OUTSIDE_THE_GRAPH = re.compile(
     r"|_(?:cufft|test|foobar|make_dual|unpack_dual|fw_primal|nested)\w*"
     r"|\w*(?:sparse|mkldnn|fbgemm|nnpack|quantized_)\w*"
 )
-_EDGE_DIALECT = re.compile(r"executorch[._]exir[._]dialects[._]edge[._]_ops[._]aten[._](\w+?)(?:\.(\w+))?")
+_EDGE_DIALECT = re.compile(
+    r"executorch[._]exir[._]dialects[._]edge[._]_ops[._](aten|quantized_decomposed|dim_order_ops)[._]"
+    r"(\w+?)(?:\.(\w+))?"
+)
 _OVERLOAD_SUFFIX = re.compile(
     r"(\w+?)_(default|Tensor\w*|Scalar\w*|int|dims?|dim_IntList|self|vec|correction|start_step)"
 )
@@ -109,6 +113,10 @@ def is_method(name: str) -> bool:
 def canonical(spelling: str) -> str:
     """One spelling for each of the ways in which the printers name an operation."""
     if table := _TABLE_TARGET.fullmatch(spelling):
+        if table[2] in ("_set_grad_enabled", "_log_api_usage_once"):
+            return f"torch._C.{table[2]}"
+        if table[2] in ("_enter_autocast", "_exit_autocast"):
+            return f"torch.amp.autocast_mode.{table[2]}"
         owners = {
             "built-in function": (
                 "operator.",
@@ -123,9 +131,11 @@ def canonical(spelling: str) -> str:
         }[table[1]]
         return next((owner + table[2] for owner in owners if function(owner + table[2])), spelling)
     if edge := _EDGE_DIALECT.fullmatch(spelling):
-        parts = None if edge[2] else _OVERLOAD_SUFFIX.fullmatch(edge[1])
-        return "torch.ops.aten." + ".".join(filter(None, (parts or edge).groups()))
-    spelling = re.sub(r"^(?:torch\._ops\.|(?=(?:aten|prims|higher_order)\.))", "torch.ops.", spelling)
+        parts = None if edge[3] else _OVERLOAD_SUFFIX.fullmatch(edge[2])
+        return ".".join(["torch.ops", edge[1], *filter(None, parts.groups() if parts else edge.groups()[1:])])
+    spelling = re.sub(
+        r"^(?:torch\._ops\.|(?=(?:aten|prims|higher_order|quantized_decomposed)\.))", "torch.ops.", spelling
+    )
     spelling = re.sub(r"^(math|operator|_operator)_(?=[a-z])", r"\1.", spelling)
     spelling = re.sub(r"^(?:F|nn\.functional)\.", "torch.nn.functional.", spelling)
     spelling = re.sub(r"^torch\.(?:functional|_VF|_C\._VariableFunctions(?:Class)?)\.", "torch.", spelling)
@@ -160,7 +170,7 @@ def _packet(namespace: str, name: str) -> Any:
 def _registered(namespace: str, name: str = "", overload: str = "") -> Callable[..., Any] | None:
     packet = _packet(namespace, name)
     if packet is None:
-        return None
+        return EQUIVALENTS.get((namespace, name))
     # Without an overload, or with one that has since been merged away, the arguments decide.
     return getattr(packet, overload) if overload in packet.overloads() else packet  # type: ignore[no-any-return]
 

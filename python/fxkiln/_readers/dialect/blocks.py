@@ -102,7 +102,7 @@ def _read_body(module: Module, source: Unwrapped) -> None:
             break
         if not text or text.startswith("//"):
             continue
-        if is_open and depth == 0:
+        if is_open and depth == 0 and not text.startswith(("{ ", "->", "attributes")) and text != "{":
             if not (is_bare and re.match(_FUNCTION, text)):
                 break
             if text.partition("(")[0] == module.lines[-1].text.partition("(")[0]:

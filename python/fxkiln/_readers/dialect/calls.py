@@ -90,6 +90,8 @@ def call_for(op: str, operands: list[Any], takes_tensors: bool, gives_tensors: b
     arguments = function._schema.arguments
     if len(operands) > len(arguments):
         raise ReadError(f"{op} takes {len(arguments)} operands, not {len(operands)}", line=line)
+    if name in ("convolution", "_convolution") and operands[7:8] == [[]]:
+        operands = [*operands[:7], [0], *operands[8:]]  # torch-mlir's way to write no output padding.
     args, kwargs = [], {}
     for argument, operand in zip(arguments, operands, strict=False):
         value = _decode(str(argument.real_type), operand, line)

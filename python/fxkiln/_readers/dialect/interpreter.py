@@ -14,7 +14,7 @@ from .. import limits
 from ..inference.engine import Inference
 from ..literals import CPU
 from ..overrides import apply_shapes, sizes_of
-from ..program import Attribute, Integer, Kind, Parameter, Program, Ref, Shaped, check_size, map_leaves, refs
+from ..program import Attribute, Integer, Kind, Program, Ref, Shaped, check_size, map_leaves, refs
 from ..sizes import parse_size, substitute
 from .blocks import Module
 from .calls import call_for
@@ -250,6 +250,14 @@ class _Interpreter:
             case ["aten", "add"], [left, right] if name.endswith(".t"):
                 both = [self._emit(op, "call_function", "tuple", (part,)) for part in (left, right)]
                 return [self._emit(op, "call_function", "operator.add", tuple(both))]
+            case ["aten", "__range_length"], [_, _, _]:
+                start, stop, step = (self._static(op, operand) for operand in operands)
+                return [
+                    max(0, -((start - stop) // step)) if step else self._refuse(op, "a range's step is 0")
+                ]
+            case ["aten", "__derive_index"], [_, _, _]:
+                index, start, step = (self._static(op, operand) for operand in operands)
+                return [start + index * step]
             case ["aten", "format" | "warn" | "str"], _:
                 return [""]
         takes_tensors = any(ref in self._tensors for ref in refs(operands))
@@ -354,9 +362,7 @@ class _Interpreter:
         return size
 
     def _bind_shape(self, op: Op, tensor: Any, symbols: list[Any]) -> None:
-        parameter: Parameter | None = next(
-            (p for p in self._program.parameters if Ref(p.name) == tensor), None
-        )
+        parameter = self._program.parameter(tensor.name) if isinstance(tensor, Ref) else None
         if parameter is None or not isinstance(parameter.type, Shaped) or None in symbols:
             return
         results = str(op.attributes["shape_expressions"]).partition("-> (")[2].removesuffix(")>")

@@ -16,7 +16,7 @@ from .blocks import Function
 _WEIGHT_KINDS = ("PARAMETER", "BUFFER", "CONSTANT_TENSOR")
 _BLOCK_ENTRY = re.compile(r"([^:]{0,300}): ([A-Z_]++)(?: target='([^']*+)')?(?: persistent=\w++)?$")
 _SPEC = re.compile(
-    r"kind=<\w++\.(\w++): \d++>,\s*+arg=\w++\((?:name=['\"](\w*+)['\"])?(?:,? ?value=([^()]*+))?[^()]*+\),"
+    r"kind=<\w++\.(\w++): ?\d++>,\s*+arg=\w++\((?:name=['\"](\w*+)['\"])?(?:,? ?value=([^()]*+))?[^()]*+\),"
     r"\s*+target=(?:['\"]([^'\"]*+)['\"]|None)"
 )
 _RANGE = re.compile(r"(?:VR\[|ValueRanges\(lower=|RangeConstraint\(min_val=)([^,]++), (?:\w++=)?([^,)\]]++)")
@@ -46,7 +46,7 @@ def read_export_signature(function: Function, program: Program) -> None:
     if end == 0:
         return
     if "ExportGraphSignature(" in first.text:
-        text = " ".join(line.text for line in trailer[:end])
+        text = "".join(line.text for line in trailer[:end])
         inputs, outputs = _listed_specs(text) if "input_specs=" in text else _mapped_specs(text, program)
     else:
         inputs, outputs = _block_specs([line.text for line in trailer[1:]])
@@ -86,7 +86,7 @@ def _mapped_specs(text: str, program: Program) -> tuple[list[_Spec], list[_Spec]
 
     def mapping(field: str) -> dict[str, str]:
         found = re.search(field + r"=\{([^{}]*+)\}", text)
-        return dict(re.findall(r"'(\w++)': '([^']*+)'", found[1])) if found else {}
+        return dict(re.findall(r"'(\w++)': ?'([^']*+)'", found[1])) if found else {}
 
     weights = mapping("inputs_to_parameters") | mapping("inputs_to_buffers")
     mutations = mapping("buffers_to_mutate")

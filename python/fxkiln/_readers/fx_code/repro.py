@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..annotations import opaque_size
 from ..dtypes import dtype_name
 from ..literals import dotted_name, excerpt, literal, parse_python
 from ..program import Attribute, Fixed, Integer, Layer, Program, Shaped, Type, truncated
-from ..sizes import symbols_of
+from ..sizes import parse_size, symbols_of
 from .blocks import Code, Function
 
 _PREAMBLE_LINES = 5000
@@ -89,7 +90,9 @@ def _reader_inputs(lines: list[Any]) -> Iterator[tuple[Type, int]]:
             yield _integer(call.args[0], options.get("expr"), line), line
         else:
             strides = call.args[2] if len(call.args) > 2 else options.get("stride")
-            yield _tensor(call.args[1], strides, options.get("dtype"), line), line
+            declared = _tensor(call.args[1], strides, options.get("dtype"), line)
+            offset = parse_size(ast.unparse(options["storage_offset"])) if "storage_offset" in options else 0
+            yield replace(declared, storage_offset=max(offset, 0) if isinstance(offset, int) else 0), line
 
 
 def _listed_inputs(lines: list[Any]) -> list[tuple[Type, int]]:

@@ -175,9 +175,9 @@ class _Body:
             self.program.statements[-1].type = annotation
         elif not self.program.statements:
             self._declared[value.name] = annotation
-            for parameter in self.program.parameters:
-                if parameter.name == value.name and parameter.type is None:
-                    parameter.type = annotation
+            parameter = self.program.parameter(value.name)
+            if parameter is not None and parameter.type is None:
+                parameter.type = annotation
 
 
 def _leaves(result: ast.expr) -> ast.expr:

@@ -34,11 +34,13 @@ from ..program import (
 from ..sizes import evaluate, symbols_of
 from . import layer_rules, layout_rules  # noqa: F401  They register their rules.
 from .rules import Call, rule_for
+from .schemas import typed_arguments
 from .unknowns import Cell, Slot, Solver
 
 _DEFAULT_SIZE, _DEFAULT_RANK = 8, 2
 _FIRST_EXAMPLE = 48
 _SCALAR_RESULTS = ("size", "sym_size", "sym_numel", "numel", "dim", "len", "item", "sym_stride", "stride")
+_USUAL_DTYPES = {"index": "i64", "indices": "i64", "mask": "bool", "condition": "bool"}
 _TAKES_SIZES = ("view", "reshape", "_unsafe_view", "expand", "full", "zeros", "ones", "empty", "new_zeros")
 
 
@@ -184,6 +186,10 @@ class Inference:
                 for ref in refs(statement.args[first : 1 if name == "full" else None]):
                     if ref.name in untyped:
                         self.slots[ref.name].scalar = Cell()
+            for _, kind, value in typed_arguments(statement):
+                for ref in refs(value) if kind in ("int", "List[int") else ():
+                    if ref.name in untyped:
+                        self.slots[ref.name].scalar = Cell()
 
     def _gives_scalar(self, statement: Statement) -> bool:
         name = targets.base_name(statement.target)
@@ -220,8 +226,11 @@ class Inference:
 
     def _apply_rule(self, statement: Statement, args: Any, kwargs: Any, out: Slot, guess: bool) -> None:
         name = targets.base_name(statement.target)
+        for role, _, value in typed_arguments(statement) if guess else ():
+            for ref in refs(value) if role in _USUAL_DTYPES else ():
+                self._solver.equate(self.slots[ref.name].dtype, _USUAL_DTYPES[role])
         if statement.kind == "call_module":
-            name, args, kwargs = self._layer_call(self._layers[statement.target], args[0])
+            name, args, kwargs = self._layer_call(self._layers[statement.target], *args)
         elif statement.target == "torch.nn.functional.embedding":
             kwargs = {"indices_first": True}
         if name == "getitem" and isinstance(args[1], int) and not args[0].scalar:
@@ -232,7 +241,9 @@ class Inference:
         if (rule := rule_for(name)) and (out.scalar is None or name in ("size", "sym_size")):
             rule(Call(self._solver, name, args, kwargs, out, guess))
 
-    def _layer_call(self, layer: Any, source: Slot) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+    def _layer_call(
+        self, layer: Any, source: Slot, *others: Any
+    ) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         """The functional operation whose rule describes a layer."""
         kind = type(layer).__name__.lower()
         tensor = getattr(layer, "weight", None)
@@ -245,6 +256,8 @@ class Inference:
             return "layer_norm", (source, layer.normalized_shape), {}
         if kind == "embedding":
             return kind, (weight, source), {}
+        if kind in ("crossentropyloss", "nllloss"):
+            return "nll_loss", (source, *others), {}
         if "pool2d" in kind:
             return "max_pool2d", (source,), {}
         return (

@@ -166,6 +166,15 @@ def _pool(call: Call) -> None:
             size.root.default = _IMAGE_SIZE
 
 
+@rule("cross_entropy cross_entropy_loss nll_loss nll_loss_forward")
+def _class_loss(call: Call) -> None:
+    scores, labels = call.args[:2]
+    if call.guess and labels.dtype.value in (None, "i64"):
+        call.solver.equate(labels.dtype, "i64")
+        batch, _, *places = scores.dims or call.solver.rank(scores, len(labels.dims or [0]) + 1)
+        call.solver.shape(labels, [batch, *places])
+
+
 @rule("size sym_size")
 def _size(call: Call) -> None:
     dims, axis = call.args[0].dims, call.arg(1, "dim")

@@ -89,6 +89,8 @@ def _along_one_axis(call: Call) -> None:
 @rule("sum mean amax amin logsumexp")
 def _reduction(call: Call) -> None:
     source, axes = call.args[0], call.arg(1, "dim")
+    if call.arg(2, "keepdim", False) and call.out.dims:
+        call.solver.rank(source, len(call.out.dims))
     if source.dims is None or axes is None:
         return
     reduced = {axis % len(source.dims) for axis in (axes if isinstance(axes, list | tuple) else [axes])}

@@ -107,7 +107,7 @@ def _pointwise(call: Call) -> None:
             solver.equate(value.dtype, "bool")
         elif floating is not None and value.dtype.value is None:
             solver.equate(value.dtype, floating)
-        elif call.name not in _PREDICATES and all(other.dtype.value is None for other in values):
+        elif call.name not in _PREDICATES and (out.dtype.value or not any(v.dtype.value for v in values)):
             call.same_dtype(value)
 
 
