@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from ._runtime.module import Module, load
     from ._runtime.tensors import DeviceTensor
     from ._stages import Compiled, Lowered
+    from ._training.checkpoint import read_checkpoint
+    from ._training.live.step import compile_step
+    from ._training.step import Step, load_step
 
 __version__ = "0.1.0"
 
@@ -37,12 +40,16 @@ __all__ = [
     "Lowered",
     "Module",
     "ReadError",
+    "Step",
     "UnsupportedOpError",
     "UsageError",
     "capture",
     "compile",
+    "compile_step",
     "load",
+    "load_step",
     "read",
+    "read_checkpoint",
 ]
 
 # Imported on first use, so that running a module needs neither torch nor a compiler.
@@ -52,10 +59,14 @@ _HOMES = {
     "Graph": "_graph",
     "Lowered": "_stages",
     "Module": "_runtime.module",
+    "Step": "_training.step",
     "capture": "_api",
     "compile": "_api",
+    "compile_step": "_training.live.step",
     "load": "_runtime.module",
+    "load_step": "_training.step",
     "read": "_api",
+    "read_checkpoint": "_training.checkpoint",
 }
 
 if not TYPE_CHECKING:

@@ -52,6 +52,8 @@ class Manifest:
     samples: dict[str, tuple[Sample, ...]] = field(default_factory=dict)
     # The CRC-32 of each weight that was saved beside the module.
     saved: dict[str, int] = field(default_factory=dict)
+    # Text that other parts of fxkiln keep with a module, such as a training step's optimiser.
+    attachments: dict[str, str] = field(default_factory=dict)
 
     @property
     def weights(self) -> dict[str, Weight]:

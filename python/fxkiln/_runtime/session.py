@@ -136,9 +136,13 @@ class Session:
         return {name: self.read_one(name) for name in self.state_types}
 
     def read_one(self, name: str) -> np.ndarray:
+        return np.array(self.view_one(name))
+
+    def view_one(self, name: str) -> np.ndarray:
+        """The state's own memory on the CPU, and a copy from any other device."""
         kind = self.state_types[name]
         data = self.device.read(self._state[name], dtypes.byte_count(kind), np.dtype(np.uint8))
-        return np.array(data).view(dtypes.NUMPY[kind.dtype]).reshape(dtypes.static_shape(kind))
+        return data.view(dtypes.NUMPY[kind.dtype]).reshape(dtypes.static_shape(kind))
 
     def write_state(self, values: Mapping[str, np.ndarray]) -> None:
         for name, array in values.items():
