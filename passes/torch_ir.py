@@ -91,7 +91,9 @@ def shape(value: ir.Value) -> Shape:
         text = ir.StringAttr(shapes[ir.OpResult(value).result_number]).value
     if text is None:
         return parsed[0]
-    return tuple(name if size is None else size for size, name in zip(parsed[0], _split_sizes(text), strict=True))
+    return tuple(
+        name if size is None else size for size, name in zip(parsed[0], _split_sizes(text), strict=True)
+    )
 
 
 def same_shape(left: ir.Value, right: ir.Value) -> bool:
@@ -138,6 +140,20 @@ def constant(value: ir.Value) -> Any:
     return NOT_CONSTANT
 
 
+def number(value: ir.Value) -> float | None:
+    """A constant that is a number."""
+    known = constant(value)
+    return known if isinstance(known, int | float) else None
+
+
+def kept_axes(reduction: ir.Operation, keepdim: int = 2) -> list[int] | None:
+    """The sorted axes of a reduction that keeps them. `keepdim` is the position of that operand."""
+    rank, dims = len(shape(reduction.operands[0])), constant(reduction.operands[1])
+    if constant(reduction.operands[keepdim]) is not True or not isinstance(dims, list) or rank == 0:
+        return None
+    return sorted(dim % rank for dim in dims)
+
+
 def literal_bytes(op: ir.Operation) -> tuple[bytes, bool]:
     """The elements of a torch.vtensor.literal, and whether they are one element repeated."""
     attribute: Any = op.attributes["value"]
@@ -145,7 +161,9 @@ def literal_bytes(op: ir.Operation) -> tuple[bytes, bool]:
         # NumPy cannot view bf16, but its bits are those of an i16 of the same spelling.
         words = str(attribute).rsplit(":", 1)[0]
         if '"' not in words:
-            wide = ir.Attribute.parse(f"{words}: {ir.RankedTensorType.get(attribute.type.shape, ir.F32Type.get())}")
+            wide = ir.Attribute.parse(
+                f"{words}: {ir.RankedTensorType.get(attribute.type.shape, ir.F32Type.get())}"
+            )
             bits = np.array(ir.DenseElementsAttr(wide)).ravel().view(np.uint32)
             # Infinities and NaNs are printed as their 16 bits; other values round to nearest.
             narrow = np.where(bits < 2**16, bits * (bits > 0x7F00), (bits + 0x8000) >> 16).astype(np.uint16)

@@ -57,7 +57,9 @@ class Emitter(IndexWriter):
         if not isinstance(atom, Lookup):
             raise KeyError(atom)
         last = convert(self, self.index(atom.extent - 1), "i64")
-        return operation(self, "max", operation(self, "min", self.value(atom.value), last), self.constant(0, "i64"))
+        return operation(
+            self, "max", operation(self, "min", self.value(atom.value), last), self.constant(0, "i64")
+        )
 
     def stored_dtype(self, dtype: str) -> str:
         return "u8" if dtype == "bool" else "u16" if self._is_emulated(dtype) else dtype
@@ -83,7 +85,9 @@ class Emitter(IndexWriter):
         memref = f"memref<{buffer.numel.static or '?'}x{element}{self.binding_space}>"
         length = "" if buffer.numel.static else f"{{{self.scalar(minimum(buffer.numel, 2**31 - 1))}}}"
         binding = f"%binding{len(self._bound)}[{self.constant(0)}]"
-        name = self.early(f"stream.binding.subspan {binding} : !stream.binding -> {memref}{length}", "index").name
+        name = self.early(
+            f"stream.binding.subspan {binding} : !stream.binding -> {memref}{length}", "index"
+        ).name
         self._bound.append(buffer)
         return self._memrefs.setdefault(buffer, (name, memref))
 
@@ -164,7 +168,9 @@ class Emitter(IndexWriter):
     def store_all(self, stores: Sequence[Store]) -> None:
         """Computes every value before storing any, as an update in place needs."""
         values = [
-            self.value(s.value.args[0] if s.value.op == "round_to" and s.value.detail == s.buffer.dtype else s.value)
+            self.value(
+                s.value.args[0] if s.value.op == "round_to" and s.value.detail == s.buffer.dtype else s.value
+            )
             for s in stores
         ]
         for store, value in zip(stores, values, strict=True):
@@ -195,10 +201,15 @@ class Emitter(IndexWriter):
         vector = mlir_type(dtype, lanes.width)
         if offsets is None and lanes.mask is None:
             return self.op(f"vector.load {place} : {memref}, {vector}", dtype, lanes.width)
-        mask, zeros = lanes.mask or self.constant(1, "bool", lanes.width), self.constant(0, dtype, lanes.width)
+        mask, zeros = (
+            lanes.mask or self.constant(1, "bool", lanes.width),
+            self.constant(0, dtype, lanes.width),
+        )
         rest = f"{mask.type}, {vector} into {vector}"
         if offsets is None:
-            return self.op(f"vector.maskedload {place}, {mask}, {zeros} : {memref}, {rest}", dtype, lanes.width)
+            return self.op(
+                f"vector.maskedload {place}, {mask}, {zeros} : {memref}, {rest}", dtype, lanes.width
+            )
         text = f"vector.gather {place} [{offsets}], {mask}, {zeros} : {memref}, {offsets.type}, {rest}"
         return self.op(text, dtype, lanes.width)
 
@@ -223,7 +234,9 @@ class Emitter(IndexWriter):
         """Works on `width` lanes, of which the first `active` (at least one) count. Yields the lane."""
         count = as_index(width if active is None else active)
         lane = self.variable("lane", count.static or width)
-        numbers = self.early(f"arith.constant dense<{list(range(width))}> : vector<{width}xi32>", "i32", width)
+        numbers = self.early(
+            f"arith.constant dense<{list(range(width))}> : vector<{width}xi32>", "i32", width
+        )
         outer = self.lanes
         with self.scope():
             self.known[lane] = numbers
@@ -256,14 +269,20 @@ class Emitter(IndexWriter):
             with self.vector(width, rest) as lane:
                 updated = body(whole * width + lane, results)
                 assert self.lanes is not None and self.lanes.mask is not None
-                return [self.select(self.lanes.mask, new, old) for new, old in zip(updated, results, strict=True)]
+                return [
+                    self.select(self.lanes.mask, new, old) for new, old in zip(updated, results, strict=True)
+                ]
 
         end = whole if stop is None else minimum(stop, whole)
         results = list(carried) if whole == 0 else self.fold(step, carried, full, start, end)
         if rest == 0:
             return results
-        needed = nonneg(rest - 1) & (TRUE if stop is None else nonneg(stop - whole - 1) & nonneg(whole - start))
-        return list(partial()) if needed is TRUE else self.branch(self.value(needed), partial, lambda: results)
+        needed = nonneg(rest - 1) & (
+            TRUE if stop is None else nonneg(stop - whole - 1) & nonneg(whole - start)
+        )
+        return (
+            list(partial()) if needed is TRUE else self.branch(self.value(needed), partial, lambda: results)
+        )
 
 
 def _narrowest(index: Index) -> str:

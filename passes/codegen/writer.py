@@ -122,7 +122,9 @@ class Writer:
     def first_lane(self, value: Value) -> Value:
         if value.width is None:
             return value
-        return self.pure(f"vector.extract {value}[0] : {mlir_type(value.dtype)} from {value.type}", value.dtype)
+        return self.pure(
+            f"vector.extract {value}[0] : {mlir_type(value.dtype)} from {value.type}", value.dtype
+        )
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -132,7 +134,9 @@ class Writer:
 
     def _results(self, like: Sequence[Value]) -> tuple[str, list[Value]]:
         name = self.fresh()
-        results = [Value(f"{name}#{position}", value.dtype, value.width) for position, value in enumerate(like)]
+        results = [
+            Value(f"{name}#{position}", value.dtype, value.width) for position, value in enumerate(like)
+        ]
         return f"{name}:{len(like)} = " if like else "", results
 
     def _yield(self, values: Sequence[Value], like: Sequence[Value]) -> None:
@@ -167,7 +171,10 @@ class Writer:
             self.lines = []
             with self.scope():
                 sides.append((self.lines, side()))
-        like = [max(pair, key=lambda value: value.width or 0) for pair in zip(sides[0][1], sides[1][1], strict=True)]
+        like = [
+            max(pair, key=lambda value: value.width or 0)
+            for pair in zip(sides[0][1], sides[1][1], strict=True)
+        ]
         assigned, results = self._results(like)
         self.lines = outer
         self.line(f"{assigned}scf.if {test}{f' -> ({types(like)})' if like else ''} {{")

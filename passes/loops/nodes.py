@@ -230,7 +230,9 @@ class Contraction(Product):
     k: tuple[Var, ...]
     lhs: Expr
     rhs: Expr
-    output_size: tuple[Index, ...] = ()  # Of a unit-stride convolution: m is (image, *this), k (*taps, channel).
+    output_size: tuple[
+        Index, ...
+    ] = ()  # Of a unit-stride convolution: m is (image, *this), k (*taps, channel).
 
     @property
     def loops(self) -> tuple[Var, ...]:

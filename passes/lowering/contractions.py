@@ -89,4 +89,7 @@ def _convolution(
     return b.map(lambda i: sums.at(i) if bias is None else sums.at(i) + element(bias, [i[1]], dtype))
 
 
-RULES: dict[str, Rule] = {"aten.mm": _matmul, "aten.bmm": _matmul, "aten.convolution": _convolution}
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["aten.mm", "aten.mm.dtype", "aten.bmm"], _matmul),
+    "aten.convolution": _convolution,
+}

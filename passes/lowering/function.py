@@ -19,7 +19,9 @@ from . import contractions, indexing, pointwise, reductions, views
 from .builder import Builder, Rule, Tensor, Unsupported
 from .sizes import parse_scalar, parse_size
 
-RULES: dict[str, Rule] = views.RULES | pointwise.RULES | reductions.RULES | indexing.RULES | contractions.RULES
+RULES: dict[str, Rule] = (
+    views.RULES | pointwise.RULES | reductions.RULES | indexing.RULES | contractions.RULES
+)
 # Handled here, not by a rule: they make values that are not tensors, or make no code.
 STRUCTURAL = frozenset({"prim.ListConstruct", "vtensor.literal", "fxkiln.size", "fxkiln.real", "func.return"})
 
@@ -107,7 +109,9 @@ class _Lowering:
         builder.dtypes = [torch_ir.dtype(result) for result in op.results]
         node_count = len(self._program.nodes)
         results = self._literal(op) if name == "vtensor.literal" else RULES[name](builder, *operands)
-        for value, result in zip(op.results, results if isinstance(results, list) else [results], strict=False):
+        for value, result in zip(
+            op.results, results if isinstance(results, list) else [results], strict=False
+        ):
             self._values[value] = result
             if len(self._program.nodes) == node_count:
                 self._views[value] = builder.origins[:16]
@@ -118,7 +122,9 @@ class _Lowering:
         if is_splat:
             value = const(np.frombuffer(data, _numpy_dtype(dtype))[0].item(), dtype)
             return self._builder.view(lambda _: value)
-        return Tensor.of(self._literals.setdefault((shape, dtype, data), Buffer(shape, dtype, "literal", data=data)))
+        return Tensor.of(
+            self._literals.setdefault((shape, dtype, data), Buffer(shape, dtype, "literal", data=data))
+        )
 
     def _bind_results(self, terminator: ir.Operation) -> None:
         def argument(position: int, name: str) -> Buffer | None:

@@ -106,7 +106,9 @@ def _index_put(b: Builder, x: Tensor, indices: Sequence[Tensor | None], values: 
     return _scattered(b, x, locate.shape, locate.block, "add" if add else None, update)
 
 
-def _scatter(b: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, combine: str | None = None) -> Tensor:
+def _scatter(
+    b: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, combine: str | None = None
+) -> Tensor:
     if product(index.shape) == 0:
         return x
     flat, index, source = _at_least_1d(x), _at_least_1d(index), _at_least_1d(source)

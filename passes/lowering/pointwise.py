@@ -200,7 +200,9 @@ _OTHERS: dict[str, Rule] = {
 }
 
 RULES: dict[str, Rule] = {
-    **{f"aten.{name}.{overload}": rule for name, rule in _BINARY.items() for overload in ("Tensor", "Scalar")},
+    **{
+        f"aten.{name}.{overload}": rule for name, rule in _BINARY.items() for overload in ("Tensor", "Scalar")
+    },
     **{f"aten.{name}": rule for name, rule in _OTHERS.items()},
     "prims.convert_element_type": lambda b, x, _: b.map(lambda i: element(x, i, b.dtype)),
 }

@@ -96,7 +96,9 @@ def _unfold(b: Builder, x: Tensor, dim: int, _: object, step: IndexLike) -> Tens
     return b.view(lambda i: x.at(replaced(i[:-1], axis, i[axis] * step + i[-1]) if x.rank else ()))
 
 
-def _as_strided(b: Builder, x: Tensor, _: object, strides: Sequence[IndexLike], offset: IndexLike | None) -> Tensor:
+def _as_strided(
+    b: Builder, x: Tensor, _: object, strides: Sequence[IndexLike], offset: IndexLike | None
+) -> Tensor:
     if x.rank != 1:
         raise Unsupported("its operand must have one dimension")
     return b.view(lambda i: x.at([total(a * s for a, s in zip(i, strides, strict=True)) + (offset or 0)]))
@@ -126,7 +128,9 @@ def _cat(b: Builder, parts: Sequence[Tensor], dim: int) -> Tensor:
     return Tensor(b.shape, b.dtype, _join(b, filled, axis).at) if filled else _full(b, (), 0)
 
 
-def padded(b: Builder, x: Tensor, before: Sequence[IndexLike], shape: Sequence[Index], fill: Scalar) -> Tensor:
+def padded(
+    b: Builder, x: Tensor, before: Sequence[IndexLike], shape: Sequence[Index], fill: Scalar
+) -> Tensor:
     def at(i: Indices) -> Expr:
         inner = [index - amount for index, amount in zip(i, before, strict=True)]
         inside = nonneg(ZERO)
@@ -160,7 +164,9 @@ def _select_scatter(b: Builder, x: Tensor, source: Tensor, dim: int, index: Inde
     axis = x.axis(dim)
     position = _wrapped(index, x.shape[axis])
     return b.map(
-        lambda i: guarded(in_range(i[axis] - position, 1), element(source, replaced(i, axis), x.dtype), x.at(i))
+        lambda i: guarded(
+            in_range(i[axis] - position, 1), element(source, replaced(i, axis), x.dtype), x.at(i)
+        )
     )
 
 

@@ -65,7 +65,9 @@ def _match(
 ) -> Attention | str | None:
     assert isinstance(second, Contraction)
     (key,), weighted, between = second.k, second.lhs, []
-    if (read := _source(weighted, producers, Map)) is not None and isinstance(post := producers[read.buffer], Map):
+    if (read := _source(weighted, producers, Map)) is not None and isinstance(
+        post := producers[read.buffer], Map
+    ):
         value = substitute(post.stores[0].value, dict(zip(post.variables, read.indices, strict=True)))
         weighted, between = Rewriter(exprs={read: value})(weighted), [post]
     if (probability := _source(weighted, producers, Softmax)) is None:
@@ -74,7 +76,9 @@ def _match(
     assert isinstance(softmax, Softmax)
     placed = dict(zip(softmax.variables, probability.indices, strict=True))
     score = substitute(softmax.store.value, placed)
-    if (dot := _source(score, producers, Contraction)) is None or not _is_matmul(first := producers[dot.buffer]):
+    if (dot := _source(score, producers, Contraction)) is None or not _is_matmul(
+        first := producers[dot.buffer]
+    ):
         return None
     assert isinstance(first, Contraction)
 

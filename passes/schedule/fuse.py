@@ -46,11 +46,13 @@ def fuse_nodes(program: Program, merge: bool) -> None:
             row_kernels.append(kernel)
         already_read.update(sources)
         producers |= dict.fromkeys(kernel.writes, kernel)
-    program.nodes = sorted(places, key=places.__getitem__)
+    program.nodes = sorted(places, key=lambda node: (not node.at_load, places[node]))
 
 
 def _merge(host: Node, node: Node) -> Node | None:
     if len({*host.reads, *host.writes, *node.reads}) > MOST_BUFFERS + 8:
+        return None
+    if any(isinstance(each, Map) and len(each.stores) > len(each.writes) for each in (host, node)):
         return None
     merged: Node | None = None
     if isinstance(host, Map | Product) and isinstance(node, Map):
@@ -102,7 +104,9 @@ def _append_epilogue(host: Map | Product, node: Map) -> Node | None:
 
 
 def _natural_order(node: Reduce, row: Var, column: Var) -> Rewriter:
-    indices = unflatten(row.index, extents_of(node.variables)) + unflatten(column.index, extents_of(node.reduced))
+    indices = unflatten(row.index, extents_of(node.variables)) + unflatten(
+        column.index, extents_of(node.reduced)
+    )
     return Rewriter(dict(zip(node.loops, indices, strict=True)))
 
 

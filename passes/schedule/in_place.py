@@ -26,7 +26,9 @@ def plan_updates(program: Program) -> None:
             continue
         first = new.storage
         writer = producers[first]
-        after = max((places[node] for node in (*readers[old], *guards) if node is not writer), default=(-1, 0))
+        after = max(
+            (places[node] for node in (*readers[old], *guards) if node is not writer), default=(-1, 0)
+        )
         followers = [reader for buffer in writer.writes for reader in readers[buffer]]
         followers += [overwriters[b] for b in writer.reads if overwriters.get(b, writer) is not writer]
         place = places[writer] if places[writer] > after else (after[0], count)

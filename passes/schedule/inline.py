@@ -16,11 +16,11 @@ _LARGEST_EXPRESSION = 600
 _FREE = frozenset({"const", "load", "index", "nonneg", "guarded", "cast", "round_to", "and", "slot"})
 
 
-def cost(value: Expr) -> int:
+def cost(*values: Expr) -> int:
     """Roughly the instructions beyond those that move and convert data."""
     return sum(
         10 if e.op in EXPANSIONS else (e.op not in _FREE) + any(index.lookups for index in e.indices)
-        for e in walk([value])
+        for e in walk(values)
     )
 
 
@@ -53,7 +53,9 @@ def inline_maps(program: Program) -> None:
         for reader in readers[buffer]:
             inline_into(reader, node)
         for source in node.reads:
-            readers[source] = list(dict.fromkeys(r for r in (*readers[source], *readers[buffer]) if r is not node))
+            readers[source] = list(
+                dict.fromkeys(r for r in (*readers[source], *readers[buffer]) if r is not node)
+            )
     program.nodes = kept[::-1]
 
 

@@ -103,14 +103,18 @@ def _split_off(node: Reduce, wanted: int) -> Reduce:
     outer = next((loop for loop in loops if loop.extent.example >= wanted), None)
     outer = outer or max(loops, key=lambda loop: loop.extent.example)
     size = outer.extent.static
-    count = next((n for n in range(wanted, 2 * wanted) if size and size % n == 0), min(wanted, size or wanted))
+    count = next(
+        (n for n in range(wanted, 2 * wanted) if size and size % n == 0), min(wanted, size or wanted)
+    )
     part, inside = Var("part", count), Var(outer.name, ceil_div(outer.extent, count))
     position = part.index * inside.extent + inside.index
     dtype = dtypes.computed(node.store.buffer.dtype)
     value = Rewriter({outer: position})(node.store.value)
     value = guarded(nonneg(outer.extent - 1 - position), value, identity(node.reduction, dtype))
     variables = (part, *node.variables)
-    partial = Buffer(tuple(loop.extent for loop in variables), dtype, "derived" if node.at_load else "temporary")
+    partial = Buffer(
+        tuple(loop.extent for loop in variables), dtype, "derived" if node.at_load else "temporary"
+    )
     reduced = tuple(inside if loop == outer else loop for loop in node.reduced)
     store = Store(partial, indices_of(variables), value)
     first = Reduce(variables, reduced, node.reduction, store, origins=node.origins, at_load=node.at_load)

@@ -1,0 +1,48 @@
+"""Restates a product in the form that suits the CPU, before its epilogue is fused."""
+
+from ..loops.buffer import Buffer
+from ..loops.domain import indices_of, volume
+from ..loops.expr import Expr, Rewriter, load
+from ..loops.index import ONE, Var
+from ..loops.nodes import Contraction, Map, Node, Reduce, Store
+from .packing import runs_along
+
+
+def _is_constant(value: Expr) -> bool:
+    return all(found.buffer.is_constant for found in value.loads)
+
+
+def restate(node: Contraction) -> list[Node]:
+    if _is_constant(node.lhs) and not _is_constant(node.rhs):
+        swap_operands(node)
+    if node.batch.extent != 1 and node.batch not in node.rhs.variables:
+        rows = Var("m", volume([node.batch, node.m]))
+        node.rewrite(Rewriter({node.batch: rows.index // node.m.extent, node.m: rows.index % node.m.extent}))
+        node.batch, node.m, node.output_size = Var("b", ONE), rows, ()
+    if node.m.extent == 1 and not _is_constant(node.rhs) and runs_along(node.rhs, node.k[-1]):
+        return _as_dot_products(node)
+    return [node]
+
+
+def swap_operands(node: Contraction) -> None:
+    """Computes the transpose. Only the right operand is packed at load, and it runs along the lanes."""
+    node.m, node.n, node.lhs, node.rhs, node.output_size = node.n, node.m, node.rhs, node.lhs, ()
+
+
+def orient(node: Contraction) -> None:
+    """Once the epilogue is known: lets the lanes run the way that the results are stored."""
+    target = node.stores[0].target
+    if not _is_constant(node.rhs) and runs_along(target, node.m) and not runs_along(target, node.n):
+        swap_operands(node)
+
+
+def _as_dot_products(node: Contraction) -> list[Node]:
+    """With one row, packing the other operand would cost more than the product."""
+    variables = (node.batch, node.n)
+    sums = Buffer((node.batch.extent, node.n.extent), node.dtype, order=(0, 1))
+    term = Store(sums, indices_of(variables), node.lhs * node.rhs)
+    finish = Rewriter(exprs={node.result: load(sums, term.indices)})
+    return [
+        Reduce(variables, node.k, "add", term, origins=node.origins),
+        Map(variables, [store.rewritten(finish) for store in node.stores], origins=node.origins),
+    ]

@@ -1,0 +1,90 @@
+"""Chooses how a kernel walks its elements: the loops, their order, and the one that becomes the lanes."""
+
+from collections.abc import Collection, Sequence
+
+from ..loops.buffer import Buffer
+from ..loops.domain import merge_loops, order_loops, split_loops
+from ..loops.expr import Expr, Rewriter, load, walk
+from ..loops.index import Index, Var
+from ..loops.nodes import Store
+from ..schedule.inline import cost
+from ..schedule.layout import main_addresses
+
+
+class Flattener(Rewriter):
+    """Gives each access one index, its address, which stays right when loops are merged."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._replaces_exprs = True
+        self._aliases: dict[Buffer, Buffer] = {}
+
+    def __call__(self, expr: Expr) -> Expr:
+        if expr not in self._done:
+            done = super().__call__(expr)
+            self._done[expr] = load(self.alias(done.buffer), [done.address]) if done.op == "load" else done
+        return self._done[expr]
+
+    def alias(self, buffer: Buffer) -> Buffer:
+        if len(buffer.shape) == 1:
+            return buffer
+        return self._aliases.setdefault(
+            buffer, Buffer((buffer.numel,), buffer.dtype, buffer.role, overwrites=buffer)
+        )
+
+    def store(self, store: Store) -> Store:
+        return Store(self.alias(store.buffer), (self.index(store.address),), self(store.value))
+
+
+def accesses(stores: Sequence[Store], private: Collection[Buffer] = ()) -> list[Expr]:
+    """The targets of the stores, then what they load."""
+    found = [*(s.target for s in stores), *(each for s in stores for e in s.exprs for each in e.loads)]
+    return [each for each in dict.fromkeys(found) if each.op == "load" and each.buffer not in private]
+
+
+def _positions(stores: Sequence[Store], private: Collection[Buffer]) -> list[Index]:
+    exprs = walk([*(store.target for store in stores), *(store.value for store in stores)])
+    return [e.indices[0] for e in exprs if e.indices and (e.op != "load" or e.buffer not in private)]
+
+
+def arrange(
+    groups: Sequence[Sequence[Var]], stores: Sequence[Store], private: Collection[Buffer] = ()
+) -> tuple[list[list[Var]], list[Store]]:
+    """Splits, orders and merges each group of loops around flat `stores`, whatever is `private` aside."""
+    arranged = []
+    for group in groups:
+        loops, split = split_loops(group, _positions(stores, private))
+        stores = (
+            [store.rewritten(Rewriter(split)) for store in stores] if len(split) != len(loops) else stores
+        )
+        leading = [store.address for store in stores[:1] if len(groups) == 1]
+        loops = order_loops(loops, [*leading, *main_addresses(accesses(stores, private))[:4]])
+        loops, merged = merge_loops(loops, _positions(stores, private))
+        rewrite = Rewriter(merged)
+        stores = [store.rewritten(rewrite) for store in stores]
+        arranged.append(loops)
+    return arranged, list(stores)
+
+
+def is_scattered(access: Expr, loop: Var) -> bool:
+    return loop in access.variables and access.indices[0].stride(loop) != 1
+
+
+def operations(stores: Sequence[Store]) -> int:
+    """Roughly the vector instructions for one element."""
+    return cost(*(store.value for store in stores)) + len(accesses(stores))
+
+
+def lane_cost(loop: Var, work: int, scattered: float, lanes: int) -> float:
+    """The time per element if `loop` becomes the lanes, with that many accesses done lane by lane."""
+    length = max(loop.extent.example, 1 if loop.extent.static else lanes)
+    vectors = -(-length // lanes)
+    return (work * vectors + 2) / length + 1.5 * scattered
+
+
+def vector_width(extent: Index, lanes: int, work: int) -> int:
+    """Several registers at a time hide latency, as long as they do not spill."""
+    width = lanes * (4 if work <= 6 else 2 if work <= 60 else 1)
+    while width > lanes and (extent.static is None and width > 2 * lanes or 0 < (extent.static or 0) < width):
+        width //= 2
+    return width

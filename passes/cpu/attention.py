@@ -1,0 +1,188 @@
+"""Attention in one kernel. Keys pass by in blocks, and a running maximum rescales the sums so far."""
+
+from ..codegen.writer import Value
+from ..loops import dtypes
+from ..loops.buffer import Buffer
+from ..loops.domain import volume
+from ..loops.expr import Expr, Rewriter, apply, const, load, nonneg, substitute
+from ..loops.functions import combine
+from ..loops.index import ZERO, Index, Var, as_index, ceil_div, minimum
+from ..loops.nodes import Attention, Store, identity
+from ..schedule.reductions import softmax_scale, softmax_shift
+from .elementwise import emit_map
+from .emitter import CpuEmitter
+from .packing import pack_panels, slack
+from .tile import Operand, Tile, choose_tile, each_tile, multiply
+
+_MOST_QUERIES = 256
+_MOST_KEYS = 512
+_ENOUGH_UNITS = 8
+
+
+def emit_attention(e: CpuEmitter, node: Attention) -> None:
+    _AttentionKernel(e, node).emit()
+
+
+def _rounded(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class _AttentionKernel:
+    def __init__(self, e: CpuEmitter, node: Attention) -> None:
+        self._e, self._node = e, node
+        machine, dtype = e.machine, node.dtype
+        score_tile, value_tile = (choose_tile(machine, v.extent, dtype) for v in (node.key, node.n))
+        self._score_tile = score_tile.with_rows(min(score_tile.rows, value_tile.rows)).fitted(node.m.extent)
+        self._value_tile = value_tile.with_rows(self._score_tile.rows)
+        self._depth, self._width = (
+            node.depth.extent.example,
+            _rounded(node.n.extent.example, value_tile.width),
+        )
+        fitting = machine.scratch_bytes * 2 // 5 // ((self._depth + self._width) * dtypes.SIZES[dtype])
+        self._keys = self._even_block(node.key.extent, min(fitting, _MOST_KEYS), score_tile.width, 1)
+        fewest = -(-_ENOUGH_UNITS // node.batch.extent.example) if node.m.extent.example >= 96 else 1
+        self._queries = self._even_block(
+            node.m.extent, min(fitting, _MOST_QUERIES), self._score_tile.rows, fewest
+        )
+
+        self._query_copy = e.scratch(self._queries * self._depth, dtype)
+        self._key_copy = e.scratch(self._keys * self._depth + slack(e, score_tile.width), dtype)
+        self._value_copy = e.scratch(self._keys * self._width + slack(e, value_tile.width), dtype)
+        self._pitch = _rounded(self._keys, 2 * machine.lanes)
+        self._scores = e.scratch(self._score_tile.rows * self._pitch, dtype)
+        self._sums = e.scratch(self._queries * self._width, dtype)
+        self._largest, self._totals = (e.scratch(self._queries, dtype) for _ in range(2))
+        self._is_online = ceil_div(node.key.extent, self._keys) != 1
+
+    @staticmethod
+    def _even_block(extent: Index, most: int, multiple: int, fewest_blocks: int) -> int:
+        most = max(most // multiple, 1) * multiple
+        if extent.static is None:
+            return most
+        return _rounded(-(-extent.static // max(-(-extent.static // most), fewest_blocks)), multiple)
+
+    def emit(self) -> None:
+        e, node = self._e, self._node
+        query_block = e.variable("queries", ceil_div(node.m.extent, self._queries))
+        key_block = e.variable("keys", ceil_div(node.key.extent, self._keys))
+        pairs = volume([node.batch, node.key]) * (node.m.extent + 8)
+        cycles = pairs * (self._depth + self._width + 32) // (2 * e.machine.lanes)
+        with e.shared_run([node.batch, query_block], cycles):
+            row = e.variable("row", e.block(query_block.index, self._queries, node.m.extent))
+            column = e.variable("column", node.n.extent)
+            first = query_block.index * self._queries
+            queries = substitute(node.queries, {node.m: first + row.index})
+            copy = Store(self._query_copy, (row.index * self._depth + node.depth.index,), queries)
+            emit_map(e, [row, node.depth], [copy])
+            if self._is_online:
+                self._fill(self._sums, const(0, node.dtype))
+                self._fill(self._totals, const(0, node.dtype))
+                self._fill(self._largest, identity("max", node.dtype))
+            with e.nest([key_block]):
+                self._attend(first, row.extent, key_block)
+            total = load(self._totals, [row.index])
+            emit_map(e, [row], [Store(self._totals, (row.index,), softmax_scale(total, node.safe))])
+            result = load(self._sums, [row.index * self._width + column.index]) * total
+            place = Rewriter({node.m: first + row.index, node.n: column.index}, {node.result: result})
+            emit_map(e, [row, column], [store.rewritten(place) for store in node.stores])
+
+    def _fill(self, buffer: Buffer, value: Expr) -> None:
+        element = self._e.variable("element", buffer.numel)
+        emit_map(self._e, [element], [Store(buffer, (element.index,), value)])
+
+    def _attend(self, first_query: Index, queries: Index, key_block: Var) -> None:
+        e, node = self._e, self._node
+        key = e.variable("key", e.block(key_block.index, self._keys, node.key.extent))
+        place = Rewriter({node.key: key_block.index * self._keys + key.index})
+        score_width, value_width = self._score_tile.width, self._value_tile.width
+        pack_panels(
+            e, self._key_copy, score_width, self._depth * score_width, [node.depth], key, place(node.keys)
+        )
+        pack_panels(
+            e, self._value_copy, value_width, self._keys * value_width, [key], node.n, place(node.values)
+        )
+
+        def product(
+            tile: Tile,
+            depth: Var,
+            lhs: Operand,
+            copy: Buffer,
+            size: int,
+            columns: Index,
+            target: Buffer,
+            starts: list[Index],
+        ) -> None:
+            panel = e.variable("panel", ceil_div(columns, tile.width))
+            vectors = [panel.index * size * tile.width + n * tile.lanes for n in range(tile.vectors)]
+            rhs, starts = (
+                Operand(copy, vectors, depth.index * tile.width),
+                [s + panel.index * tile.width for s in starts],
+            )
+            with e.nest([panel]):
+                multiply(e, tile, [depth], lhs, rhs, target, starts, self._is_online and target is self._sums)
+
+        def tile_at(tile: Tile, first: Index) -> None:
+            rows = range(tile.rows)
+            score_rows = [as_index(row * self._pitch) for row in rows]
+            lhs = Operand(self._query_copy, [(first + row) * self._depth for row in rows], node.depth.index)
+            product(tile, node.depth, lhs, self._key_copy, self._depth, key.extent, self._scores, score_rows)
+            is_whole = (node.m.extent % self._score_tile.rows).static is not None
+            row = e.variable(
+                "row", tile.rows if is_whole else e.size(minimum(queries - first, tile.rows), tile.rows)
+            )
+            at = Rewriter({node.m: first_query + first + row.index})
+            self._weigh(row, first + row.index, key, at(place(node.score)), at(place(node.weight)))
+            lhs, sums = (
+                Operand(self._scores, score_rows, key.index),
+                [(first + r) * self._width for r in rows],
+            )
+            value_tile = self._value_tile.with_rows(tile.rows)
+            product(value_tile, key, lhs, self._value_copy, self._keys, node.n.extent, self._sums, sums)
+
+        each_tile(e, self._score_tile, queries, node.m.extent, tile_at)
+
+    def _weigh(self, row: Var, query: Index, key: Var, score: Expr, weight: Expr) -> None:
+        """Turns a tile's rows of dot products into weights that are not yet normalised."""
+        e, node = self._e, self._node
+        width = e.machine.lanes_of(node.dtype) * (2 if key.extent.example > 8 * e.machine.lanes else 1)
+        lowest, zero = identity("max", node.dtype), const(0, node.dtype)
+
+        def put(position: Index, value: Value) -> None:
+            # Rows are padded to whole vectors, which are quicker to store than masked ones.
+            assert e.lanes is not None
+            first = position - e.lanes.lane.index
+            with e.vector(width) as lane:
+                e.store(self._scores, row.index * self._pitch + first + lane, value)
+
+        def score_at(position: Index, largest: list[Value]) -> list[Value]:
+            dot = load(self._scores, [row.index * self._pitch + position])
+            value = e.value(Rewriter({key: position}, {node.dot: dot})(score))
+            put(position, value)
+            return [e.combine("max_of_numbers", largest[0], value)]
+
+        def power_at(position: Index, total: list[Value]) -> list[Value]:
+            power = apply("exp_nonpositive", load(self._scores, [row.index * self._pitch + position]) - shift)
+            put(position, e.value(power * substitute(weight, {key: position})))
+            return [e.combine("add", total[0], e.value(power))]
+
+        # Two loops, so that one row's maximum is found while the next row is being read.
+        maxima = e.scratch(self._score_tile.rows, node.dtype)
+        with e.nest([row]):
+            (largest,) = e.vector_fold(key.extent, width, [e.broadcast(e.value(lowest), width)], score_at)
+            e.store(maxima, row.index, e.across_lanes("max_of_numbers", largest))
+        with e.nest([row]):
+            peak = e.wrap(e.load(maxima, row.index))
+            if self._is_online:
+                before = e.wrap(e.load(self._largest, query))
+                peak = combine("max_of_numbers", before, peak)
+                e.store(self._largest, query, e.value(peak))
+            shift = e.wrap(e.value(softmax_shift(peak, True)))
+            (totals,) = e.vector_fold(key.extent, width, [e.broadcast(e.value(zero), width)], power_at)
+            total = e.wrap(e.across_lanes("add", totals))
+            if self._is_online:
+                decay = e.wrap(e.value(apply("exp_nonpositive", before - shift)))
+                total = total + e.wrap(e.load(self._totals, query)) * decay
+                column = e.variable("column", self._width)
+                sums = load(self._sums, [query * self._width + column.index])
+                emit_map(e, [column], [Store(self._sums, sums.indices, sums * decay)])
+            e.store(self._totals, query, e.value(total))

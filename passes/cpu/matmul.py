@@ -1,0 +1,190 @@
+"""Matrix products and convolutions: register tiles fill a block in scratch memory, then its epilogue runs."""
+
+from collections.abc import Sequence
+
+from ..loops import dtypes
+from ..loops.buffer import Buffer
+from ..loops.domain import merge_loops, volume
+from ..loops.expr import Expr, Rewriter, const, load, nonneg, substitute
+from ..loops.index import ZERO, Index, Var, ceil_div, minimum
+from ..loops.nodes import Store
+from .arrangement import accesses
+from .elementwise import emit_map
+from .emitter import CpuEmitter
+from .machine import CACHE_LINE_BYTES
+from .matmul_plan import T, Blocked, flat_depth, row_and_step
+from .packing import pack_panels, runs_along, slack
+from .tile import Operand, Tile, each_tile, multiply
+
+
+def emit_matmul(e: CpuEmitter, node: Blocked) -> None:
+    _MatmulKernel(e, node).emit()
+
+
+class _MatmulKernel:
+    def __init__(self, e: CpuEmitter, node: Blocked) -> None:
+        self._e, self._node = e, node
+        self._row_block = e.variable("rows", ceil_div(node.m.extent, node.block_rows))
+        self._column_block = e.variable("columns", ceil_div(node.n.extent, node.block_columns))
+        self._first_row = self._row_block.index * node.block_rows
+        self._first_column = self._column_block.index * node.block_columns
+        self._sums = e.scratch(node.block_rows * node.block_columns, node.dtype)
+        self._rows = self._columns = ZERO
+
+    def emit(self) -> None:
+        e, node = self._e, self._node
+        # One row at a time, the product is bound by memory, not by arithmetic.
+        cycles = volume([node.batch, node.n, *node.k]) * (node.m.extent + 8) // (2 * node.tile.lanes)
+        units = [node.batch, self._row_block, self._column_block]
+        finely = node.lhs_copy is None or volume(units[:2]).example >= 32
+        with e.shared_run(units, cycles, finely) as done:
+            self._rows = e.block(self._row_block.index, node.block_rows, node.m.extent)
+            self._columns = e.block(self._column_block.index, node.block_columns, node.n.extent)
+            lhs = self._copy_lhs(done) if node.lhs_copy else node.lhs
+            self._sum(lhs)
+            row, column = e.variable("row", self._rows), e.variable("column", self._columns)
+            place = Rewriter(
+                {node.m: self._first_row + row.index, node.n: self._first_column + column.index},
+                {node.result: load(self._sums, [row.index * node.block_columns + column.index])},
+            )
+            emit_map(e, [row, column], [store.rewritten(place) for store in node.stores])
+
+    def _copy_lhs(self, done: Index) -> Expr:
+        """Copies the block's rows, unless the previous unit did. Returns how to read them."""
+        e, node = self._e, self._node
+        depth, row = volume(node.k).example, e.variable("row", self._rows)
+        if node.lhs_copy == "rows":
+            # An odd number of cache lines keeps a tile's rows in different cache sets.
+            pitch = (-(-depth // 16) | 1) * 16
+            size, address = node.block_rows * pitch, row.index * pitch + flat_depth(node.k)
+        else:
+            size, address = node.block_rows * depth, flat_depth(node.k) * node.block_rows + row.index
+        copy = e.scratch(size, node.dtype)
+        with e.when(e.value(nonneg(-done) | nonneg(-self._column_block.index))):
+            value = substitute(node.lhs, {node.m: self._first_row + row.index})
+            emit_map(e, [row, *node.k], [Store(copy, (address,), value)])
+        return substitute(load(copy, [address]), {row: node.m.index - self._first_row})
+
+    def _sum(self, lhs: Expr) -> None:
+        e, node = self._e, self._node
+        if not node.block_depth:
+            self._sum_block(lhs, node.rhs, node.k)
+            return
+        element = e.variable("element", self._sums.numel)
+        emit_map(e, [element], [Store(self._sums, (element.index,), const(0, node.dtype))])
+        blocked = node.k[node.blocked_loop]
+        block = e.variable("block", ceil_div(blocked.extent, node.block_depth))
+        with e.nest([*node.k[: node.blocked_loop], block]):
+            part = e.variable("part", e.block(block.index, node.block_depth, blocked.extent))
+            place = Rewriter({blocked: block.index * node.block_depth + part.index})
+            self._sum_block(place(lhs), place(node.rhs), [part, *node.k[node.blocked_loop + 1 :]], block)
+
+    def _sum_block(self, lhs: Expr, rhs: Expr, depth: Sequence[Var], block: Var | None = None) -> None:
+        e, node, width = self._e, self._node, self._node.tile.width
+        panel = e.variable("panel", ceil_div(self._columns, width))
+        if node.copies_rhs:
+            column = e.variable("column", self._columns)
+            panel_size = (node.block_depth or depth[0].extent.example) * volume(depth[1:]).example * width
+            copy = e.scratch(node.block_columns // width * panel_size + slack(e, width), node.dtype)
+            placed = substitute(rhs, {node.n: self._first_column + column.index})
+            pack_panels(e, copy, width, panel_size, depth, column, placed)
+            buffer, start = copy, panel.index * panel_size
+        else:
+            packed = substitute(rhs, {node.n: self._first_column + panel.index * width})
+            buffer, start = packed.buffer, row_and_step(packed.address, depth)[0]
+        row_start, row_step = row_and_step(lhs.address, depth)
+        loops, merged = merge_loops(depth, [row_step])
+        row_step = Rewriter(merged).index(row_step)
+
+        def tile_at(tile: Tile, first: Index) -> None:
+            rows = [self._first_row + first + row for row in range(tile.rows)]
+            if (node.m.extent % node.tile.rows).static is None:
+                rows = [minimum(row, node.m.extent - 1) for row in rows]
+            starts = [Rewriter({node.m: row}).index(row_start) for row in rows]
+            if row_start.stride(node.m) is None or node.m.extent.static is None:
+                starts = [e.size(each, 0, -(2**62)) for each in starts]
+            self._prefetch_epilogue(rows, self._first_column + panel.index * width)
+            if node.copies_rhs:
+                self._prefetch_source(rhs, depth, block, panel, first)
+            multiply(
+                e,
+                tile,
+                loops,
+                Operand(lhs.buffer, starts, row_step),
+                Operand(
+                    buffer, [start + n * tile.lanes for n in range(tile.vectors)], flat_depth(loops) * width
+                ),
+                self._sums,
+                [(first + row) * node.block_columns + panel.index * width for row in range(tile.rows)],
+                accumulate=block is not None,
+                each_pass=lambda at, steps: self._prefetch_panel(buffer, start, loops, first, at, steps),
+            )
+
+        with e.nest([panel]):
+            each_tile(e, node.tile, self._rows, node.m.extent, tile_at)
+
+    def _prefetch_panel(
+        self, buffer: Buffer, start: Index, depth: Sequence[Var], first: Index, at: Rewriter, steps: int
+    ) -> None:
+        """While the tiles pass over one panel, each fetches its part of the next."""
+        node, width = self._node, self._node.tile.width
+        if node.copies_rhs or buffer.nbytes.example < self._e.machine.cache_bytes // 2 or not T("PF", 1):
+            return
+        line = CACHE_LINE_BYTES // dtypes.SIZES[buffer.dtype]
+        tiles = min(node.block_rows, node.m.extent.example) // node.tile.rows
+        pace = -(-width // max(tiles, 1))
+        done = first // node.tile.rows * volume(depth) + at.index(flat_depth(depth))
+        ahead = volume(node.k) * width if tiles > 1 else 32 * line
+        for offset in range(0, steps * pace, line):
+            self._e.prefetch(buffer, start + done * pace + ahead + offset)
+
+    def _prefetch_source(
+        self, rhs: Expr, depth: Sequence[Var], block: Var | None, panel: Var, first: Index
+    ) -> None:
+        """Each tile fetches its part of the next block that will be copied."""
+        e, node = self._e, self._node
+        if len(rhs.loads) != 1 or len(node.k) > 1 or not T("PFS", 1):
+            return
+        (source,), (k,) = rhs.loads, depth
+        by_rows = runs_along(source, node.n)
+        if source.buffer.nbytes.example < e.machine.cache_bytes // 2 or not (
+            by_rows or runs_along(source, k)
+        ):
+            return
+        line, length = (
+            CACHE_LINE_BYTES // dtypes.SIZES[source.buffer.dtype],
+            node.block_depth or k.extent.example,
+        )
+        runs, lines = (length, node.block_columns) if by_rows else (node.block_columns, length)
+        tiles = max(min(node.block_rows, node.m.extent.example) // node.tile.rows, 1)
+        turns = tiles * (node.block_columns // node.tile.width)
+        if tiles < 3:
+            return
+        lines = -(-lines // line)
+        count = e.variable("line", -(-runs * lines // turns))
+        number = (panel.index * tiles + first // node.tile.rows) * count.extent + count.index
+        run, inside = number // lines, number % lines * line
+        upcoming = {} if block is None else {block: (block.index + 1) % block.extent}
+        wraps = 1 if block is None else (block.index + 1) // block.extent
+        column = self._first_column + wraps * node.block_columns + (inside if by_rows else run)
+        with e.nest([count]):
+            place = Rewriter({node.n: column, k: run if by_rows else inside, **upcoming})
+            if not source.address.lookups:
+                e.prefetch(source.buffer, place.index(source.address))
+
+    def _prefetch_epilogue(self, rows: Sequence[Index], column: Index) -> None:
+        """Fetches the lines that the epilogue will touch, if they are too many to be in the cache."""
+        e, node = self._e, self._node
+        seen = set()
+        for access in accesses(node.stores) if T("PFE", 1) and not node.block_depth else ():
+            buffer, address = access.buffer, access.address
+            is_distant = (
+                buffer.role != "temporary" or buffer.nbytes.example > T("PFEB", 2) * e.machine.cache_bytes
+            )
+            if address.stride(node.m) in (None, 0) or address.stride(node.n) != 1 or address.lookups:
+                continue
+            if is_distant and (buffer.storage, address) not in seen:
+                seen.add((buffer.storage, address))
+                for offset in range(0, node.tile.width, CACHE_LINE_BYTES // dtypes.SIZES[buffer.dtype]):
+                    for row in rows:
+                        e.prefetch(buffer, Rewriter({node.m: row, node.n: column + offset}).index(address))

@@ -1,0 +1,199 @@
+"""Decides how a product is blocked, and which operands are packed at load, ahead of it or inside it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from ..loops import dtypes
+from ..loops.buffer import Buffer
+from ..loops.domain import extents_of, indices_of, split_loops, step_size, volume
+from ..loops.expr import Expr, Rewriter, guarded, load, nonneg, positions, substitute
+from ..loops.index import ZERO, Index, Var, as_index, ceil_div, flatten, minimum
+from ..loops.nodes import Contraction, Map, Node, Store
+from ..schedule.phases import hoist_if_constant
+from .machine import Machine
+from .packing import runs_along
+from .tile import Tile, choose_tile
+
+
+def T(name: str, default: int) -> int:
+    return int(os.environ.get("T_" + name, default))
+
+
+_MOST_ROWS = T("MOST_ROWS", 256)
+_ROWS_OF_MANY = T("ROWS", 96)
+_FEWEST_PACKED_ROWS = 24
+_BLOCK_COLUMNS = T("COLS", 64)
+_PACKED_DEPTH = T("KC", 256)
+_ENOUGH_UNITS = 16
+# A longer step between the elements of a row wastes most of each cache line.
+_LONGEST_STEP = 64
+
+
+@dataclass(eq=False)
+class Blocked(Contraction):
+    """A product whose operands are ready. A unit of work is `block_rows` by `block_columns` results.
+
+    The loops of `k` before `blocked_loop` and blocks of `block_depth` of that one are summed in turn.
+    """
+
+    tile: Tile = Tile(1, 1, 1)
+    block_rows: int = 0
+    block_columns: int = 0
+    blocked_loop: int = 0
+    block_depth: int = 0  # Zero if the depth is not blocked.
+    # "rows" and "columns" say how the unit lays out its own copy.
+    lhs_copy: Literal["rows", "columns"] | None = None
+    copies_rhs: bool = False
+
+
+def plan_product(source: Contraction, machine: Machine) -> list[Node]:
+    """The nodes that pack operands ahead of the product, then the product."""
+    node = Blocked(**{item.name: getattr(source, item.name) for item in fields(source)})
+    _split_depth(node)
+    node.tile = choose_tile(machine, node.n.extent, node.dtype).fitted(node.m.extent)
+    element = dtypes.SIZES[node.dtype]
+    rows, depth = node.m.extent.example, volume(node.k)
+    ahead: list[Node] = []
+
+    packing = _pack_rhs(node, machine)
+    # A copy inside the product is repeated for each block of rows, but needs no memory of its own.
+    is_bulky = packing.writes[0].nbytes.example > 16 * machine.cache_bytes
+    node.copies_rhs = not packing.at_load and rows <= _MOST_ROWS * (4 if is_bulky else 1)
+    if not node.copies_rhs:
+        ahead.append(packing)
+        panel, column = node.n.index // node.tile.width, node.n.index % node.tile.width
+        batch = node.batch.index if node.batch in node.rhs.variables else ZERO
+        node.rhs = load(packing.writes[0], [batch, panel, *indices_of(node.k), column])
+
+    most_rows = _MOST_ROWS if rows <= _MOST_ROWS or node.copies_rhs else _ROWS_OF_MANY
+    most_rows = min(most_rows, machine.scratch_bytes // 4 // (max(_BLOCK_COLUMNS, node.tile.width) * element))
+    if not _is_readable_in_place(node):
+        by_columns = runs_along(node.lhs, node.m) and not runs_along(node.lhs, node.k[-1])
+        fitting = machine.scratch_bytes // 2 // ((depth.static or 2**30) * element + 64) - node.tile.rows
+        if fitting >= min(rows, most_rows if node.copies_rhs else _FEWEST_PACKED_ROWS):
+            node.lhs_copy, most_rows = "columns" if by_columns else "rows", min(most_rows, fitting)
+        else:
+            ahead.append(_pack_lhs(node, by_columns))
+    _choose_blocks(node, most_rows)
+    panel_depth = machine.cache_bytes // T("L2DIV", 4) // (node.tile.width * element)
+    copied_depth = machine.scratch_bytes // 5 // (node.block_columns * element)
+    _block_depth(node, min(_PACKED_DEPTH, copied_depth) if node.copies_rhs else panel_depth)
+    return [*ahead, node]
+
+
+def _split_depth(node: Contraction) -> None:
+    loops, split = split_loops(node.k, positions([node.lhs, node.rhs]))
+    node.lhs, node.rhs = substitute(node.lhs, split), substitute(node.rhs, split)
+    node.k = tuple(loops) or (Var("k", 1),)
+
+
+def row_and_step(address: Index, depth: Sequence[Var]) -> tuple[Index, Index]:
+    """`address` as the part that stays fixed over the depth, and the rest."""
+    step = Index({m: c for m, c in address.terms.items() if any(a.variables & {*depth} for a in m)})
+    return address - step, step
+
+
+def _is_readable_in_place(node: Contraction) -> bool:
+    lhs = node.lhs
+    if lhs.op != "load" or lhs.buffer.dtype != node.dtype or lhs.address.lookups:
+        return False
+    step = row_and_step(lhs.address, node.k)[1]
+    if node.m in step.variables or step.stride(node.k[-1]) is None:
+        return False
+    return step_size(step, node.k[-1]) <= _LONGEST_STEP or node.k[-1].extent.example <= 8
+
+
+def _filling(node: Node, variables: Sequence[Var], dtype: str, value: Expr) -> Map:
+    buffer = Buffer(extents_of(variables), dtype, order=tuple(range(len(variables))))
+    filling = Map(tuple(variables), [Store(buffer, indices_of(variables), value)], origins=node.origins[:1])
+    hoist_if_constant(filling)
+    return filling
+
+
+def _panels(value: Expr, axis: Var, width: int) -> tuple[Var, Var, Expr]:
+    """`value` over (panel, column). Past the end it is anything that can be read."""
+    panel, column = Var("panel", ceil_div(axis.extent, width)), Var("column", width)
+    position = panel.index * width + column.index
+    if axis.extent % width == 0:
+        return panel, column, substitute(value, {axis: position})
+    if runs_along(value, axis):
+        return (
+            panel,
+            column,
+            guarded(nonneg(axis.extent - 1 - position), substitute(value, {axis: position}), 0),
+        )
+    return panel, column, substitute(value, {axis: minimum(position, axis.extent - 1)})
+
+
+def _own_batch(node: Contraction, operand: Expr) -> Var:
+    return node.batch if node.batch in operand.variables else Var("b", 1)
+
+
+def _pack_rhs(node: Blocked, machine: Machine) -> Map:
+    panel, column, value = _panels(node.rhs, node.n, node.tile.width)
+    dtype = node.dtype
+    if node.rhs.op == "load" and node.rhs.buffer.is_constant and dtype == "f32":
+        # Widening costs nothing beside the multiplications, and the weights stay half the size.
+        stored = node.rhs.buffer.dtype
+        dtype = stored if stored == "bf16" or (stored == "f16" and machine.has_f16) else dtype
+    return _filling(node, [_own_batch(node, node.rhs), panel, *node.k, column], dtype, value)
+
+
+def _pack_lhs(node: Blocked, by_columns: bool) -> Map:
+    batch = _own_batch(node, node.lhs)
+    if by_columns:
+        height = 4 * node.tile.rows
+        panel, column, value = _panels(node.lhs, node.m, height)
+        packing = _filling(node, [batch, panel, *node.k, column], node.dtype, value)
+        indices = [batch.index, node.m.index // height, *indices_of(node.k), node.m.index % height]
+    else:
+        packing = _filling(node, [batch, node.m, *node.k], node.dtype, node.lhs)
+        indices = [batch.index, node.m.index, *indices_of(node.k)]
+    node.lhs = load(packing.writes[0], indices)
+    return packing
+
+
+def _choose_blocks(node: Blocked, most_rows: int) -> None:
+    """The largest blocks that still leave enough units to share evenly."""
+    tile, batches = node.tile, node.batch.extent.example
+    tiles, panels = (ceil_div(v.extent, size) for v, size in ((node.m, tile.rows), (node.n, tile.width)))
+    most_tiles = max(-(-most_rows // tile.rows), 1)
+
+    def blocks(count: Index, each: int) -> int:
+        return -(-max(count.example, 1) // each)
+
+    def is_even(row_tiles: int, row_panels: int) -> bool:
+        units = batches * blocks(tiles, row_tiles) * blocks(panels, row_panels)
+        return units >= 2 * _ENOUGH_UNITS or (units >= _ENOUGH_UNITS // 2 and units % 4 == 0)
+
+    widths = range(max(_BLOCK_COLUMNS // tile.width, 1), 0, -1)
+    dividing = [width for width in widths if (panels.static or 0) % width == 0 or panels.example > 8 * width]
+    heights = [most_tiles]
+    if tiles.static is not None:
+        fewest = blocks(tiles, most_tiles)
+        heights = [blocks(tiles, count) for count in range(fewest, fewest + 8)]
+    splittable = [h for h in heights if h == heights[0] or (h >= 4 and not node.copies_rhs)]
+    choices = [(height, width) for height in splittable for width in dividing]
+    height, width = next((choice for choice in choices if is_even(*choice)), (heights[0], 1))
+    node.block_rows, node.block_columns = height * tile.rows, width * tile.width
+
+
+def _block_depth(node: Blocked, most: int) -> None:
+    if (volume(node.k).static or most + 1) <= most:
+        return
+    inside = 1
+    for position in reversed(range(len(node.k))):
+        length = node.k[position].extent.static
+        if length is None or inside * length > most:
+            count = max(most // inside, 1)
+            even = -(-(length or count) // -(-(length or count) // count))
+            node.blocked_loop = position
+            node.block_depth = min(-(-even // 16) * 16, count) if inside == 1 else even
+            return
+        inside *= length
+
+
+def flat_depth(loops: Sequence[Var]) -> Index:
+    return flatten(indices_of(loops), extents_of(loops))

@@ -1,0 +1,140 @@
+"""The register tile of a matrix product: a few rows by a few vectors of sums."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..codegen.arithmetic import operation
+from ..codegen.writer import Value
+from ..loops.buffer import Buffer
+from ..loops.expr import Rewriter, nonneg
+from ..loops.index import Index, Var, as_index, ceil_div
+from .emitter import CpuEmitter
+from .machine import Machine
+
+_UNROLL = 4
+_FULLY_UNROLLED = 8
+# Fewer sums than this leave the multipliers waiting for their own results.
+_BUSY_SUMS = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def with_rows(self, rows: int) -> "Tile":
+        return Tile(rows, self.vectors, self.lanes)
+
+    def fitted(self, rows: Index) -> "Tile":
+        """With the height that wastes least on what is left of `rows`."""
+        if rows.static is None or rows.static <= self.rows:
+            return self.with_rows(rows.static or self.rows)
+
+        def time(height: int) -> float:
+            whole, rest = divmod(rows.example, height)
+            return whole * (height + 0.2) + (max(rest, _BUSY_SUMS / self.vectors) if rest else 0)
+
+        heights = [height for height in (self.rows, self.rows - 1) if height * self.vectors > _BUSY_SUMS]
+        return self.with_rows(min(heights, key=time, default=self.rows))
+
+
+def choose_tile(machine: Machine, columns: Index, dtype: str) -> Tile:
+    """Depends on the columns alone, so that functions with other row counts share packed weights."""
+    tiles = [Tile(rows, vectors, machine.lanes_of(dtype)) for rows, vectors in machine.tiles]
+    if columns.static is None:
+        return tiles[0]
+
+    def time(rank: int) -> float:
+        width = tiles[rank].width
+        return (
+            ceil_div(columns, width).example * width * (1.3 if tiles[rank].vectors == 1 else 1 + 0.05 * rank)
+        )
+
+    return tiles[min(range(len(tiles)), key=time)]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Element i of a step is at starts[i] + step, where `step` is an index of the depth loops."""
+
+    buffer: Buffer
+    starts: Sequence[Index]
+    step: Index
+
+
+def multiply(
+    e: CpuEmitter,
+    tile: Tile,
+    depth: Sequence[Var],
+    lhs: Operand,
+    rhs: Operand,
+    target: Buffer,
+    target_starts: Sequence[Index],
+    accumulate: bool,
+    each_pass: Callable[[Rewriter, int], None] | None = None,
+) -> None:
+    """Writes or adds the tile's sums to `target`. The left starts are of rows; the right, of vectors.
+
+    `each_pass` is told where each pass of the innermost loop begins, and how many steps it has.
+    """
+    places = [start + vector * tile.lanes for start in target_starts for vector in range(tile.vectors)]
+    with e.vector(tile.lanes) as lane:
+        zero = e.constant(0, target.dtype, tile.lanes)
+        sums = [e.load(target, place + lane) if accumulate else zero for place in places]
+
+        def steps(first: Index, count: int, sums: list[Value]) -> list[Value]:
+            if each_pass:
+                each_pass(Rewriter({depth[-1]: first}), count)
+            for offset in range(count):
+                at = Rewriter({depth[-1]: first + offset})
+                left_step, right_step = at.index(lhs.step), at.index(rhs.step) + lane
+                right = [
+                    e.broadcast(e.load(rhs.buffer, start + right_step), tile.lanes) for start in rhs.starts
+                ]
+                for row, start in enumerate(lhs.starts):
+                    left = e.load(lhs.buffer, start + left_step)
+                    for place, vector in enumerate(right, row * tile.vectors):
+                        sums[place] = _multiply_add(e, left, vector, sums[place])
+            return sums
+
+        def loops(remaining: Sequence[Var], sums: list[Value]) -> list[Value]:
+            if len(remaining) > 1:
+                return e.fold(remaining[0], sums, lambda carried: loops(remaining[1:], carried))
+            length = depth[-1].extent
+            if length.static is not None and length.static <= _FULLY_UNROLLED:
+                return steps(as_index(0), length.static, sums)
+            whole, rest = e.variable("pass", length // _UNROLL), e.variable("rest", length % _UNROLL)
+            sums = e.fold(whole, sums, lambda carried: steps(whole.index * _UNROLL, _UNROLL, carried))
+            return e.fold(rest, sums, lambda carried: steps(whole.extent * _UNROLL + rest.index, 1, carried))
+
+        for place, total in zip(places, loops(depth, sums), strict=True):
+            e.store(target, place + lane, total)
+
+
+def _multiply_add(e: CpuEmitter, a: Value, b: Value, total: Value) -> Value:
+    if e.machine.has_fma:
+        return operation(e, "fma", a, b, total)
+    return operation(e, "add", operation(e, "mul", a, b), total)
+
+
+def each_tile(
+    e: CpuEmitter, tile: Tile, rows: Index, total: Index, body: Callable[[Tile, Index], None]
+) -> None:
+    """Runs `body` on each tile of a block of `rows`, with the number of its first row.
+
+    Blocks hold whole tiles, so only the last of all `total` rows can be short. If that is dynamic
+    the tile is full anyway, and `body` must keep it in bounds.
+    """
+    rest = (total % tile.rows).static
+    step = e.variable("tile", ceil_div(rows, tile.rows) if rest is None else rows // tile.rows)
+    if step.extent != 0:
+        with e.nest([step]):
+            body(tile, step.index * tile.rows)
+    if rest:
+        with e.when(e.value(nonneg(rows % tile.rows - 1))):
+            body(tile.with_rows(rest), step.extent * tile.rows)

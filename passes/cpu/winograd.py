@@ -1,0 +1,253 @@
+"""A 3x3 convolution of stride one as products of transformed tiles (Lavin and Gray, 2015).
+
+A 4x4 tile takes a quarter of the multiplications, and a 2x2 tile four ninths. The error grows to
+about 1e-5 of the largest result. A NaN or an infinity would spread over its tile, so a tile that has
+one is computed again, directly.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from ..codegen.writer import Value
+from ..loops.buffer import Buffer
+from ..loops.domain import extents_of, indices_of, volume
+from ..loops.expr import Expr, Rewriter, guarded, load, nonneg, slot, substitute
+from ..loops.index import Index, Var, as_index, ceil_div, flatten, product
+from ..loops.nodes import Contraction, Map, Node, Product, Store
+from ..schedule.inline import inline_into
+from ..schedule.phases import hoist_if_constant
+from .elementwise import emit_map
+from .emitter import CpuEmitter
+
+_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
+_FEWEST_CHANNELS = 16
+_MOST_FILTERS = 2048
+
+
+@dataclass(eq=False)
+class OutputTransform(Product):
+    """`values` are a tile's results, row by row, over (image, tile row, tile column) and n.
+
+    The sum of `term` over `k` is the same result, computed directly.
+    """
+
+    tiles: tuple[Var, ...]
+    output_size: tuple[Index, ...]
+    values: list[Expr]
+    k: tuple[Var, ...]
+    term: Expr
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return self.batch, self.m, self.n
+
+
+def _matrices(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The transforms of the input, the filter and the output, by interpolation at `_POINTS` and infinity."""
+    points = np.array(_POINTS[size], float)
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(size + 2)).T
+    # Moves the fractions to the filter, which is transformed once.
+    scale = np.array([min(abs(x) for x in row if abs(x) > 1e-9) for row in interpolation])[:, None]
+    return np.round(interpolation / scale, 9), evaluation(3) * scale, evaluation(size).T
+
+
+def _combined(weights: Sequence[float], terms: Sequence[Expr]) -> Expr:
+    """Even and odd terms are summed apart, since the rows for opposite points share those sums."""
+
+    def part(parity: int) -> tuple[float, Expr] | None:
+        pairs = [(w, t) for w, t in list(zip(weights, terms, strict=True))[parity::2] if w]
+        if not pairs:
+            return None
+        unit = min((w for w, _ in pairs), key=abs)
+        return unit, reduce(Expr.__add__, [t * float(w / unit) for w, t in pairs])
+
+    return reduce(Expr.__add__, [found[1] * float(found[0]) for found in (part(0), part(1)) if found])
+
+
+def _transformed(matrix: np.ndarray, square: Sequence[Sequence[Expr]]) -> list[Expr]:
+    """matrix @ square @ matrix.T, row by row."""
+    half = [[_combined(row, column) for column in zip(*square, strict=True)] for row in matrix]
+    return [_combined(row, line) for line in half for row in matrix]
+
+
+def _best_size(node: Contraction, weights_are_constant: bool) -> int | None:
+    """By cycles for each pair of a channel and a filter: arithmetic, transforms, and streaming the weights."""
+    height, width = (size.example for size in node.output_size)
+    images = max(node.m.extent.example // max(height * width, 1), 1)
+    moving = 0.6 * (1 / node.k[-1].extent.example + 1 / node.n.extent.example)
+
+    def cycles(size: int) -> float:
+        tiles = images * -(-height // size) * -(-width // size)
+        streaming = 0.8 if weights_are_constant else 3.0
+        return (size + 2) ** 2 * (max(tiles / 14, streaming) + tiles * moving)
+
+    size = min(_POINTS, key=cycles)
+    return size if cycles(size) < 0.85 * 9 * max(images * height * width / 14, 0.8) else None
+
+
+def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> list[Node] | None:
+    *taps, channel = node.k
+    if (
+        len(node.output_size) != 2
+        or extents_of(taps) != (3, 3)
+        or node.batch.extent != 1
+        or node.dtype != "f32"
+    ):
+        return None
+    if (channel.extent.static or 0) < _FEWEST_CHANNELS or not _FEWEST_CHANNELS <= (
+        node.n.extent.static or 0
+    ) <= _MOST_FILTERS:
+        return None
+    size = _best_size(node, all(found.buffer.is_constant for found in node.rhs.loads))
+    if size is None:
+        return None
+    of_input, of_filter, of_output = _matrices(size)
+    images = node.m.extent // product(node.output_size)
+    tiles = (
+        Var("image", images),
+        *(Var(f"tile{n}", ceil_div(s, size)) for n, s in enumerate(node.output_size)),
+    )
+    point, row = Var("b", (size + 2) ** 2), Var("m", volume(tiles))
+    tile = flatten(indices_of(tiles), extents_of(tiles))
+
+    def spread(
+        variables: Sequence[Var], indices: Sequence[Index], shape: Sequence[Index], values: list[Expr]
+    ) -> Map:
+        buffer = _by_point(point, shape)
+        stores = [Store(buffer, (as_index(n), *indices), value) for n, value in enumerate(values)]
+        return Map(tuple(variables), stores, origins=node.origins)
+
+    square = [[_input(node, tiles, size, (y, x)) for x in range(size + 2)] for y in range(size + 2)]
+    inputs = spread(
+        [*tiles, channel], [tile, channel.index], [row.extent, channel.extent], _transformed(of_input, square)
+    )
+
+    window = [
+        [substitute(node.rhs, {taps[0]: as_index(y), taps[1]: as_index(x)}) for x in range(3)]
+        for y in range(3)
+    ]
+    pair = (channel, node.n)
+    filters = spread(pair, indices_of(pair), extents_of(pair), _transformed(of_filter, window))
+    hoist_if_constant(filters)
+
+    sums = _by_point(point, [row.extent, node.n.extent])
+    products = Contraction(
+        *(
+            point,
+            row,
+            node.n,
+            node.dtype,
+            [Store(sums, indices_of((point, row, node.n)), slot("result", node.dtype))],
+        ),
+        (channel,),
+        load(inputs.writes[0], indices_of((point, row, channel))),
+        load(filters.writes[0], indices_of((point, *pair))),
+        origins=node.origins,
+    )
+    square = [
+        [load(sums, [as_index(y * (size + 2) + x), tile, node.n.index]) for x in range(size + 2)]
+        for y in range(size + 2)
+    ]
+    values = _transformed(of_output, square)
+    outputs = OutputTransform(
+        node.batch,
+        node.m,
+        node.n,
+        node.dtype,
+        node.stores,
+        tiles,
+        node.output_size,
+        values,
+        node.k,
+        node.lhs * node.rhs,
+    )
+    outputs.origins = node.origins
+    for source in inputs.reads:
+        if isinstance(padding := producers.get(source), Map) and _only_pads(padding):
+            inline_into(inputs, padding)
+            inline_into(outputs, padding)
+    return [filters, inputs, products, outputs]
+
+
+def _only_pads(node: Map) -> bool:
+    value = node.stores[0].value
+    return (
+        len(node.stores) == 1
+        and value.op == "guarded"
+        and all(a.op in ("load", "const") for a in value.args[1:])
+    )
+
+
+def _by_point(point: Var, shape: Sequence[Index]) -> Buffer:
+    return Buffer((point.extent, *shape), "f32", order=(0, 1, 2))
+
+
+def _input(node: Contraction, tiles: Sequence[Var], size: int, offsets: tuple[int, int]) -> Expr:
+    """The padded input under a tile, and zero past its end."""
+    image, *corner = indices_of(tiles)
+    place = [Var(f"place{n}", extent) for n, extent in enumerate(node.output_size)]
+    position = flatten([image, *indices_of(place)], [tiles[0].extent, *node.output_size])
+    window = substitute(node.lhs, {node.m: position})
+    # An input depends on a place and a tap only through their sum, so the taps can carry all of it.
+    reach = [start * size + offset for start, offset in zip(corner, offsets, strict=True)]
+    value = substitute(window, dict.fromkeys(place, as_index(0)) | dict(zip(node.k, reach, strict=False)))
+    inside = [nonneg(extent + 1 - at) for extent, at in zip(node.output_size, reach, strict=True)]
+    return guarded(inside[0] & inside[1], value, 0)
+
+
+def emit_output_transform(e: CpuEmitter, node: OutputTransform) -> None:
+    size, filters = round(len(node.values) ** 0.5), node.n.extent
+    results = e.scratch(len(node.values) * filters.example, node.dtype)
+    image, *corner = node.tiles
+    with e.shared_nest(node.tiles, node.m.extent * filters * 8 // e.machine.lanes):
+        stores = [Store(results, (n * filters + node.n.index,), value) for n, value in enumerate(node.values)]
+        emit_map(e, [node.n], stores)
+        is_spoilt = _has_no_number(e, results, size, filters)
+        y, x = (
+            e.variable("inside", e.block(v.index, size, s))
+            for v, s in zip(corner, node.output_size, strict=True)
+        )
+        with e.nest([y, x]):
+            # Named, so that their ranges tell the epilogue's divisions apart.
+            place = [
+                e.let("place", v.index * size + i.index, s)
+                for v, i, s in zip(corner, (y, x), node.output_size, strict=True)
+            ]
+            position = flatten([image.index, *place], [image.extent, *node.output_size])
+            result = load(results, [(y.index * size + x.index) * filters + node.n.index])
+            with e.when(is_spoilt):
+                _sum_directly(e, node, substitute(node.term, {node.m: position}), result)
+            rewrite = Rewriter({node.m: position}, {node.result: result})
+            emit_map(e, [node.n], [store.rewritten(rewrite) for store in node.stores])
+
+
+def _has_no_number(e: CpuEmitter, results: Buffer, size: int, filters: Index) -> Value:
+    """Between them, the corners of a tile depend on all that went into it."""
+
+    def step(position: Index, totals: list[Value]) -> list[Value]:
+        corners = [
+            load(results, [n * filters + position]) for n in (0, size - 1, size * (size - 1), size**2 - 1)
+        ]
+        return [e.combine("add", totals[0], e.value(reduce(Expr.__add__, corners)))]
+
+    (totals,) = e.vector_fold(filters, e.machine.lanes, [e.constant(0, "f32", e.machine.lanes)], step)
+    total = e.wrap(e.across_lanes("add", totals))
+    return e.value(~(abs(total) < math.inf))
+
+
+def _sum_directly(e: CpuEmitter, node: OutputTransform, term: Expr, target: Expr) -> None:
+    def over(loops: Sequence[Var], totals: list[Value]) -> list[Value]:
+        if not loops:
+            return [e.combine("add", totals[0], e.value(term))]
+        return e.fold(loops[0], totals, lambda inner: over(loops[1:], inner))
+
+    with e.nest([node.n]):
+        e.store(target.buffer, target.address, over(node.k, [e.constant(0, "f32")])[0])

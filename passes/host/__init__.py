@@ -1,0 +1,1 @@
+"""The program around the kernels: memory, the calling convention, and what runs at load."""

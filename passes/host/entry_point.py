@@ -1,0 +1,158 @@
+"""The calling convention: buffer views and integers in, a buffer view for each tensor result out.
+
+Mutated inputs and state are written in place. An input that no kernel reads is not looked at.
+"""
+
+from collections.abc import Sequence
+
+from ..._errors import CompileError
+from ..codegen.arithmetic import convert, operation
+from ..codegen.writer import Value, element_type
+from ..loops.buffer import Buffer
+from ..loops.index import ZERO, Index, Symbol, as_index
+from ..loops.program import Program
+from .commands import ON, CommandWriter, Global, Place, Resource, quoted
+from .launches import Launch, Library
+from .loading import Loader
+from .workspace import Workspace
+
+# A smaller result comes from malloc, which is quicker than the device's queue.
+_POOLED_BYTES = 128 << 10
+_LARGEST_SYMBOL = 2**31 - 1
+
+
+class EntryPoint(CommandWriter):
+    def __init__(self, library: Library, program: Program, launches: Sequence[Launch]) -> None:
+        super().__init__(library)
+        self._program = program
+        self._launches = launches
+        self._places: dict[Buffer, Place] = {}
+
+    def write(
+        self,
+        loader: Loader,
+        plan: Workspace,
+        workspace: Global | None,
+        timeline: dict[Buffer, tuple[Global, int]],
+    ) -> str:
+        """Without a `workspace` of a fixed size, the call grows the module's as it needs."""
+        program = self._program
+        bound = {buffer for launch in self._launches for buffer in launch.kernel.buffers}
+        arguments = {f"%argument{n}": argument for n, argument in enumerate(program.arguments)}
+        self._solve_symbols(arguments, bound)
+        for name, argument in arguments.items():
+            if isinstance(argument, Buffer) and argument in bound:
+                self._places[argument] = Place(self._import(name, argument))
+        ready = self._allocate_results()
+        self._place_temporaries(plan, workspace)
+        for buffer, (stored, offset) in timeline.items():
+            self._places[buffer] = Place(self.load_global(stored), as_index(offset))
+        if self._launches:
+            self.run(self._launches, lambda b: self._places.get(b) or loader.place(self, b), ready)
+        views = {argument: name for name, argument in arguments.items()}
+        results = [
+            views.get(buffer) or self.export(self._places[buffer.storage].resource, shape, buffer.dtype)
+            for buffer, shape in program.results
+        ]
+        parameters = [
+            f"{n}: {'!hal.buffer_view' if isinstance(a, Buffer) else 'i64'}" for n, a in arguments.items()
+        ]
+        types = ", ".join(["!hal.buffer_view"] * len(results))
+        returned = f"util.return {', '.join(results)} : {types}" if results else "util.return"
+        head = f"util.func public @{quoted(program.name)}({', '.join(parameters)}) -> ({types})"
+        return f"{head} {{\n{self.text}\n{returned}\n}}"
+
+    def _solve_symbols(self, arguments: dict[str, Buffer | Index], bound: set[Buffer]) -> None:
+        facts: list[tuple[Index, str]] = []
+        for name, argument in sorted(
+            arguments.items(), key=lambda a: isinstance(a[1], Buffer) and a[1] not in bound
+        ):
+            if isinstance(argument, Index):
+                facts.append((argument, f"arith.index_cast {name} : i64 to index"))
+            else:
+                dimension = f"hal.buffer_view.dim<{name} : !hal.buffer_view>"
+                facts += [(size, f"{dimension}[{axis}] : index") for axis, size in enumerate(argument.shape)]
+        while any(self._solve(size, text) for size, text in facts):
+            pass
+        for size, text in facts:
+            if text.startswith("arith"):
+                differs = operation(self, "ne", self.pure(text, "index"), self.index(size))
+                self.fail_if(differs, "an integer argument does not agree with the sizes of the others")
+
+    def _solve(self, size: Index, text: str) -> bool:
+        """Finds the one unknown symbol in `size`, if that is linear in it."""
+        unknown = {a for a in size.nested_atoms() if isinstance(a, Symbol) and a not in self.known}
+        if len(unknown) != 1:
+            return False
+        (symbol,) = unknown
+        rest = size.replace(lambda atom: ZERO if atom == symbol else None)
+        factor = size.replace(lambda atom: as_index(1) if atom == symbol else None) - rest
+        if size != rest + factor * symbol.index:
+            return False
+        actual = Symbol(f"actual.{symbol.name}", -(2**62))
+        self.known[actual] = self.pure(text, "index")
+        sign = -1 if factor.example < 0 else 1
+        value = self.known[symbol] = self.index((actual.index - rest) * sign // (factor * sign))
+        # Kernels take sizes as 32 bits, and their indices were simplified knowing the minimum.
+        least = max(symbol.minimum, -_LARGEST_SYMBOL)
+        wide = convert(self, value, "i64")
+        low = operation(self, "lt", wide, self.constant(least, "i64"))
+        high = operation(self, "lt", self.constant(_LARGEST_SYMBOL, "i64"), wide)
+        message = f"{symbol.name} must be from {least} to {_LARGEST_SYMBOL}"
+        self.fail_if(operation(self, "or", low, high), message)
+        return True
+
+    def leaf(self, atom: object) -> Value:
+        if isinstance(atom, Symbol) and atom.name in self._program.symbols:
+            raise CompileError(f"the size {atom.name} cannot be found from the arguments of a call")
+        return super().leaf(atom)  # type: ignore[arg-type]
+
+    def _import(self, view: str, buffer: Buffer) -> Resource:
+        dims = ", ".join(self.index(size).name for size in buffer.shape)
+        element = self.early(f"hal.element_type<{element_type(buffer.dtype)}> : i32", "i32")
+        encoding = self.early("hal.encoding_type<dense_row_major> : i32", "i32")
+        self.line(
+            f"hal.buffer_view.assert<{view} : !hal.buffer_view> message({quoted(buffer.name)})"
+            f" shape([{dims}]) type({element}) encoding({encoding})"
+        )
+        resource = Resource(self.fresh(), "external", self.index(self.length(buffer)))
+        tensor = self.tensor_type(buffer.shape, buffer.dtype)
+        self.line(
+            f"{resource.name} = stream.tensor.import {ON} {view} : !hal.buffer_view -> {tensor} in {resource.sized}"
+        )
+        return resource
+
+    def _allocate_results(self) -> list[str]:
+        ready = []
+        for buffer in (buffer.storage for buffer, _ in self._program.results if buffer.role == "output"):
+            size = self.length(buffer)
+            if size.example < _POOLED_BYTES or not self._launches:
+                self._places[buffer] = Place(self.allocate("external", size))
+            else:
+                resource, timepoint = self.allocate_pooled(size)
+                self._places[buffer] = Place(resource)
+                ready.append(timepoint)
+        return ready
+
+    def _place_temporaries(self, plan: Workspace, fixed: Global | None) -> None:
+        starts = [ZERO]
+        for slot in plan.slots:
+            end = starts[-1] + slot
+            if end.static is None:  # Named, or each offset would spell out all those before it.
+                named = Symbol(f"slot.{len(starts)}")
+                self.known[named], end = self.index(end), named.index
+            starts.append(end)
+        resource = self.load_global(fixed) if fixed else self._grown_workspace(starts[-1])
+        for buffer, (slot_number, offset) in plan.places.items():
+            self._places[buffer] = Place(resource, starts[slot_number] + offset)
+
+    def _grown_workspace(self, needed: Index) -> Resource:
+        size = self.index(needed)
+        with self.when(
+            operation(self, "lt", self.op("util.global.load @__workspace_size : index", "index"), size)
+        ):
+            self.store_global("__workspace", self.allocate("transient", needed))
+            self.line(f"util.global.store {size}, @__workspace_size : index")
+        return Resource(
+            self.named("util.global.load @__workspace : !stream.resource<transient>"), "transient", size
+        )

@@ -1,0 +1,78 @@
+"""Kernel launches, and the executables that hold each distinct kernel once."""
+
+from dataclasses import dataclass
+
+from ..._report import Dispatch
+from ..codegen.backend import Backend, Kernel, Site
+from ..loops import dtypes
+from ..loops.buffer import Buffer
+from ..loops.domain import volume
+from ..loops.index import ONE
+from ..loops.nodes import Check, Node
+
+# Executables are compiled side by side, but each also costs a run of the linker.
+_MOST_CPU_EXECUTABLES = 4
+_CHARACTERS_PER_CPU_EXECUTABLE = 100_000
+
+
+@dataclass(frozen=True)
+class Launch:
+    node: Node
+    kernel: Kernel
+    name: str
+    symbol: str
+
+    def describe(self, function: str) -> Dispatch:
+        node = self.node
+        touched: dict[tuple[Buffer, bool], int] = {}
+        for is_store, accesses in enumerate([node.loads, [store.target for store in node.all_stores]]):
+            for access in accesses:
+                if access.op == "load" and access.buffer.role != "local":
+                    key = access.buffer, bool(is_store)
+                    touched[key] = touched.get(key, 0) + volume(access.variables).example
+        moved = sum(min(count, b.numel.example) * dtypes.SIZES[b.dtype] for (b, _), count in touched.items())
+        return Dispatch(function, self.name, self.kernel.kind, node.origins, node.flops, moved, node.at_load)
+
+
+class Library:
+    """Generates kernels, and numbers the messages of their guards."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.status = Buffer((ONE,), "i32", "status")
+        self.codes: dict[str, int] = {}
+        self._symbols: dict[str, tuple[str, str]] = {}
+        self._executables: list[dict[str, str]] = []
+        self._sizes: list[int] = []
+
+    def launch(self, node: Node, guarded: bool, timeline: Buffer | None = None) -> Launch:
+        code = self.codes.setdefault(node.message, len(self.codes) + 1) if isinstance(node, Check) else 0
+        kernel = self.backend.generate(node, Site(self.status if guarded else None, code, timeline))
+        if kernel.source not in self._symbols:
+            name, place = f"{kernel.kind.replace(' ', '_')}_{len(self._symbols)}", self._next_executable()
+            self._executables[place][name] = kernel.source
+            self._sizes[place] += len(kernel.source)
+            self._symbols[kernel.source] = name, f"@__kernels{place}::@{name}"
+        return Launch(node, kernel, *self._symbols[kernel.source])
+
+    def _next_executable(self) -> int:
+        if self.backend.device == "local" and self._sizes:
+            smallest = min(self._sizes)
+            if smallest < _CHARACTERS_PER_CPU_EXECUTABLE or len(self._sizes) == _MOST_CPU_EXECUTABLES:
+                return self._sizes.index(smallest)
+        self._executables.append({})
+        self._sizes.append(0)
+        return len(self._sizes) - 1
+
+    @property
+    def text(self) -> str:
+        lines = []
+        for place, kernels in enumerate(self._executables):
+            lines.append(f"stream.executable private @__kernels{place} {{")
+            lines += [
+                f"stream.executable.export public @{name} workgroups(%x: index, %y: index, %z: index)"
+                " -> (index, index, index) { stream.return %x, %y, %z : index, index, index }"
+                for name in kernels
+            ]
+            lines += ["builtin.module {", *(f"func.func @{n}{text}" for n, text in kernels.items()), "}}"]
+        return "\n".join(lines)

@@ -1,0 +1,105 @@
+"""Assembles the kernels, the initializer and the entry points into one stream-level module."""
+
+from collections.abc import Sequence
+
+from ..._report import Report
+from ..codegen.arithmetic import convert
+from ..codegen.backend import Backend
+from ..codegen.writer import Value
+from ..loops.buffer import Buffer
+from ..loops.index import ONE
+from ..loops.nodes import Check, Map
+from ..loops.program import Program
+from .commands import DEVICE, STAGING, CommandWriter, Global, Resource, quoted
+from .entry_point import EntryPoint
+from .launches import Launch, Library
+from .loading import Loader
+from .workspace import plan_workspace
+
+_TICK_BYTES = 8
+
+
+def write_module(programs: Sequence[Program], backend: Backend, profile: bool, report: Report) -> str:
+    library = Library(backend)
+    ticks: list[Buffer] | None = [] if profile else None
+    at_load, per_call = [], []
+    for program in programs:
+        early = [library.launch(node, isinstance(node, Check)) for node in program.nodes if node.at_load]
+        late = _launch_per_call(library, program, ticks)
+        report.dispatches += [each.describe(program.name) for each in early + late[: -1 if profile else None]]
+        at_load += early
+        per_call.append(late)
+    state = [buffer for program in programs for buffer in program.updates if buffer.role == "state"]
+    loader = Loader(at_load, [launch for launches in per_call for launch in launches], state)
+
+    plans = [plan_workspace(launches, library.status) for launches in per_call]
+    report.workspace_bytes = max((plan.example_size for plan in plans), default=0)
+    is_fixed = all(len(plan.slots) == 1 for plan in plans)
+    workspace = Global("__workspace", "transient", report.workspace_bytes) if is_fixed else None
+    timeline = Global("__ticks", "variable", _TICK_BYTES * len(ticks)) if ticks else None
+    own = [stored for stored in (STAGING if library.codes else None, workspace, timeline) if stored]
+    tick_places = {tick: (timeline, _TICK_BYTES * n) for n, tick in enumerate(ticks or ()) if timeline}
+
+    lines = [
+        f'util.global private {DEVICE} = #hal.device.alias<"{backend.device}"> : !hal.device',
+        "util.global private @__threads : index",
+        *(stored.declaration for stored in (*own, *loader.globals)),
+        library.text,
+        _initializer(library, loader, own),
+    ]
+    if workspace is None:
+        lines.append("util.global private mutable @__workspace : !stream.resource<transient>")
+        lines.append("util.global private mutable @__workspace_size = 0 : index")
+    for program, launches, plan in zip(programs, per_call, plans, strict=True):
+        lines.append(EntryPoint(library, program, launches).write(loader, plan, workspace, tick_places))
+    if loader.state:
+        w = CommandWriter(library)
+        lines.append(
+            _accessor(w, "__state", [(loader.place(w, b).resource, b.nbytes.example) for b in loader.state])
+        )
+    if timeline:
+        w = CommandWriter(library)
+        lines.append(_accessor(w, "__timeline", [(w.load_global(timeline), timeline.size)]))
+    attributes = (
+        f"stream.affinity.default = #hal.device.affinity<{DEVICE}>, "
+        f"fxkiln.streamed = [{', '.join(map(quoted, loader.streamed))}]"
+    )
+    return "\n".join([f"module attributes {{{attributes}}} {{", *lines, "}"])
+
+
+def _launch_per_call(library: Library, program: Program, ticks: list[Buffer] | None) -> list[Launch]:
+    """With `ticks`, each kernel records when it starts, and an empty one at the end when the last stopped."""
+    nodes = [node for node in program.nodes if not node.at_load]
+    guarded = any(isinstance(node, Check) for node in nodes)
+    if ticks is None:
+        return [library.launch(node, guarded) for node in nodes]
+    own = [Buffer((ONE,), "i64", "status") for _ in range(len(nodes) + 1)]
+    ticks += own
+    return [
+        library.launch(node, guarded, tick) for node, tick in zip([*nodes, Map((), [])], own, strict=True)
+    ]
+
+
+def _initializer(library: Library, loader: Loader, own: Sequence[Global]) -> str:
+    """Two of them, since the second reads the globals that the first sets."""
+    first, second = CommandWriter(library), CommandWriter(library)
+    device = first.named(f"util.global.load {DEVICE} : !hal.device")
+    query = (
+        f'hal.device.query<{device} : !hal.device> key("hal.dispatch" :: "concurrency") : i1, i32 = 1 : i32'
+    )
+    first.line(f"%known, %concurrency = {query}")
+    threads = convert(first, Value("%concurrency", "i32"), "index")
+    first.line(f"util.global.store {threads}, @__threads : index")
+    for stored in own:
+        first.store_global(stored.name, first.allocate(stored.lifetime, stored.size))
+    loader.write(second)
+    return "\n".join(f"util.initializer {{\n{w.text}\nutil.return\n}}" for w in (first, second))
+
+
+def _accessor(w: CommandWriter, name: str, resources: Sequence[tuple[Resource, int]]) -> str:
+    """A function that returns flat byte views of the module's own memory."""
+    views = [w.export(resource, [size], "u8") for resource, size in resources]
+    types = ", ".join(["!hal.buffer_view"] * len(views))
+    return (
+        f"util.func public @{name}() -> ({types}) {{\n{w.text}\nutil.return {', '.join(views)} : {types}\n}}"
+    )
