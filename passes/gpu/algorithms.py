@@ -1,0 +1,148 @@
+"""Restates nodes in the form that a GPU runs best, before and after fusion."""
+
+import math
+from functools import reduce
+from operator import add
+
+from ..loops import dtypes
+from ..loops.buffer import Buffer
+from ..loops.domain import extents_of, indices_of, volume
+from ..loops.expr import Expr, Rewriter, cast, const, guarded, index_value, load, lookup, nonneg, substitute
+from ..loops.index import Var, ceil_div, flatten, unflatten
+from ..loops.nodes import Attention, Contraction, Map, Node, Reduce, Scatter, Store
+from ..schedule.phases import is_static
+from .device import Device
+from .matmul import operands_of, plan_for
+from .precision import is_exact_in, multiplied_as
+from .scatter import MOST_ORDERED, colliding_loops
+
+_SHORTEST_PART = 512
+_MOST_PARTS = 32
+
+
+def restated(node: Node, device: Device, tf32: bool) -> list[Node]:
+    if (
+        isinstance(node, Scatter)
+        and node.combine is None
+        and volume(colliding_loops(node)).example > MOST_ORDERED
+    ):
+        return _last_update_wins(node)
+    if isinstance(node, Attention):
+        _move_scales_to_scores(node)
+    if not isinstance(node, Contraction):
+        return [node]
+    first = node.stores[0]
+    if node.m.extent == 1 and len(node.stores) == 1 and first.value is node.result:
+        # One row uses each weight once, so a tile would only add work.
+        store = Store(first.buffer, first.indices, node.lhs * node.rhs)
+        return [
+            Reduce((node.batch, node.n), node.k, "add", store, origins=node.origins, at_load=node.at_load)
+        ]
+    if (half := first.buffer.dtype) in device.tensor_cores:
+        # Arithmetic that was fused into an operand is rounded, as it is in eager.
+        node.lhs, node.rhs = (
+            side if is_exact_in(side, half) else cast(side, half) for side in (node.lhs, node.rhs)
+        )
+    return _split_depth(node, device, tf32)
+
+
+def _move_scales_to_scores(node: Attention) -> None:
+    """(a * q) . k = a * (q . k), which leaves the operands as they are in memory."""
+
+    def peeled(value: Expr) -> Expr:
+        scaled = value.args[0] if value.op == "round_to" else value
+        if scaled.op not in ("mul", "div") or scaled.args[1].op != "const":
+            return value
+        if value.op == "round_to" and not is_exact_in(scaled.args[0], value.detail):
+            return value
+        factor = scaled.args[1]
+        node.score = Rewriter(
+            exprs={node.dot: node.dot * factor if scaled.op == "mul" else node.dot / factor}
+        )(node.score)
+        return scaled.args[0]
+
+    node.queries, node.keys = peeled(node.queries), peeled(node.keys)
+
+
+def _split_depth(node: Contraction, device: Device, tf32: bool) -> list[Node]:
+    """A deep product with few tiles runs in parts side by side, which the next kernel adds up."""
+    busy = math.prod(size.example for size in plan_for(node, device, tf32).workgroups(node))
+    depth = volume(node.k)
+    parts = min(2 * device.processors // max(busy, 1), depth.example // _SHORTEST_PART, _MOST_PARTS)
+    if parts < 4 or node.at_load:
+        return [node]
+    batch, k = Var("b", node.batch.extent * parts), Var("k", ceil_div(depth, 64 * parts) * 64)
+    position = batch.index % parts * k.extent + k.index
+    lhs, rhs = (
+        guarded(
+            nonneg(depth - 1 - position),
+            substitute(side.value, {side.k: position, node.batch: batch.index // parts}),
+            0,
+        )
+        for side in operands_of(node)
+    )
+    sums = Buffer(extents_of((batch, node.m, node.n)), node.dtype)
+    store = Store(sums, indices_of((batch, node.m, node.n)), node.result)
+    total = reduce(
+        add, (load(sums, [node.batch.index * parts + p, node.m.index, node.n.index]) for p in range(parts))
+    )
+    stores = [each.rewritten(Rewriter(exprs={node.result: total})) for each in node.stores]
+    return [
+        Contraction(batch, node.m, node.n, node.dtype, [store], (k,), lhs, rhs, origins=node.origins),
+        Map((node.batch, node.m, node.n), stores, origins=node.origins),
+    ]
+
+
+def _last_update_wins(node: Scatter) -> list[Node]:
+    """Finds the last update to each element first, so that updates that collide all write its value."""
+    store, colliding = node.store, colliding_loops(node)
+    deciding = {
+        v for index in store.indices if not index.variables.isdisjoint(colliding) for v in index.variables
+    }
+    deciding |= set(colliding)
+    axes = [axis for axis, index in enumerate(store.indices) if not index.variables.isdisjoint(deciding)]
+    deciding |= {v for axis in axes for v in store.indices[axis].variables}
+    shape, place = tuple(store.buffer.shape[a] for a in axes), tuple(store.indices[a] for a in axes)
+    role = "derived" if node.at_load else "temporary"
+    blank = Buffer(shape, "i32", role)
+    winners = Buffer(shape, "i32", role, overwrites=blank)
+    cells = tuple(Var(f"i{axis}", size) for axis, size in enumerate(shape))
+    number = cast(index_value(flatten(indices_of(colliding), extents_of(colliding))), "i32")
+    loops = tuple(loop for loop in node.variables if loop in deciding)
+    steps: list[Node] = [
+        Map(cells, [Store(blank, indices_of(cells), const(0, "i32"))]),
+        Scatter(loops, Store(winners, place, number), "max", tuple(v for v in loops if v not in colliding)),
+    ]
+    for step in steps:
+        step.origins, step.at_load = node.origins, node.at_load
+    winner = lookup(cast(load(winners, place), "i64"), volume(colliding))
+    value = substitute(
+        store.value, dict(zip(colliding, unflatten(winner, extents_of(colliding)), strict=True))
+    )
+    node.store, node.independent = Store(store.buffer, store.indices, value), node.variables
+    return [*steps, node]
+
+
+def pack_weights(node: Contraction, device: Device, tf32: bool, packed: dict[Expr, Expr]) -> list[Node]:
+    """Copies, at load, a constant operand that would otherwise be gathered or converted at every call."""
+    kind = multiplied_as([node.lhs, node.rhs], device, tf32)
+    operand = operands_of(node)[1]
+    value = operand.value
+    if node.at_load or not value.loads or not all(found.buffer.is_constant for found in value.loads):
+        return []
+    stored = value.buffer.dtype if value.op == "load" else value.detail if value.op == "round_to" else None
+    dtype = kind if dtypes.is_half(kind) else stored or node.dtype
+    if operand.is_plain(dtype) or (value.op == "load" and len(node.k) == 1):
+        return []
+    batch = [node.batch] if node.batch in value.variables else []
+    # The tensor cores read either layout; the others want n contiguous.
+    variables = (*batch, *((node.n, operand.k) if kind != node.dtype else (operand.k, node.n)))
+    store = Store(Buffer(extents_of(variables), dtype, "derived"), indices_of(variables), value)
+    copy = Map(variables, [store], origins=node.origins, at_load=True)
+    if not is_static(copy):
+        return []
+    is_new = value not in packed
+    node.rhs = substitute(
+        packed.setdefault(value, store.target), {operand.k: flatten(indices_of(node.k), extents_of(node.k))}
+    )
+    return [copy] if is_new else []

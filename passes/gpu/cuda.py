@@ -1,0 +1,157 @@
+"""The instructions that CUDA spells in its own way."""
+
+from collections.abc import Callable, Sequence
+
+from ..codegen.arithmetic import convert, operation
+from ..codegen.writer import Value, mlir_type, names, types
+from ..loops import dtypes
+from ..loops.buffer import Buffer
+from ..loops.expr import Expr
+from ..loops.index import Index
+from .emitter import GpuEmitter
+from .shared import Shared
+
+_REGISTERS = {"f32": "f", "i32": "r", "u32": "r", "i64": "l"}
+_INTRINSICS = {"round": "rint", "abs": "fabs"}
+_ATOMICS = {
+    ("add", "f32"): "add.f32",
+    ("add", "i32"): "add.s32",
+    ("max", "i32"): "max.s32",
+    ("min", "i32"): "min.s32",
+}
+
+
+class CudaEmitter(GpuEmitter):
+    pair_as_word = "llvm.bitcast {} : vector<2xf16> to i32"
+
+    def _ptx(
+        self, text: str, operands: Sequence[Value], results: Sequence[str] = (), pure: bool = False
+    ) -> list[Value]:
+        """`$n` in the text numbers the results, then the operands."""
+        constraints = [*(f"={_REGISTERS[r]}" for r in results), *(_REGISTERS[o.dtype] for o in operands)]
+        effects, clobbers = ("", []) if pure else ("has_side_effects ", ["~{memory}"])
+        listed = ", ".join(map(mlir_type, results))
+        returned = f"!llvm.struct<({listed})>" if len(results) > 1 else listed or "()"
+        call = f'llvm.inline_asm {effects}"{text};", "{",".join(constraints + clobbers)}" {names(operands)}'
+        call += f" : ({types(operands)}) -> {returned}"
+        if not results:
+            self.line(call)
+            return []
+        whole = self.op(call, results[0])
+        if len(results) == 1:
+            return [whole]
+        return [self.op(f"llvm.extractvalue {whole}[{n}] : {returned}", r) for n, r in enumerate(results)]
+
+    def _global(self, buffer: Buffer, offset: Value, width: int | None) -> str:
+        name, memref = self.memref(buffer)
+        place = f"{name}[{convert(self, offset, 'index')}]"
+        if width is None:
+            return f"{place} : {memref}"
+        alignment = min(16, width * dtypes.SIZES[buffer.dtype])
+        return (
+            f"{place} alignment = {alignment} : {memref}, {mlir_type(self.stored_dtype(buffer.dtype), width)}"
+        )
+
+    def load_global(self, buffer: Buffer, offset: Value, width: int | None) -> Value:
+        text = f"{'vector' if width else 'memref'}.load {self._global(buffer, offset, width)}"
+        return self.op(text, self.stored_dtype(buffer.dtype), width)
+
+    def store_global(self, buffer: Buffer, offset: Value, value: Value) -> None:
+        self.line(
+            f"{'vector' if value.width else 'memref'}.store {value}, {self._global(buffer, offset, value.width)}"
+        )
+
+    def native(self, name: str, operands: Sequence[Value]) -> Value:
+        first = operands[0]
+        call = f'llvm.call_intrinsic "llvm.{_INTRINSICS.get(name, name)}"({names(operands)})'
+        return self.op(f"{call} : ({types(operands)}) -> {first.type}", first.dtype, first.width)
+
+    def exp2(self, x: Value) -> Value:
+        powers = [
+            self._ptx("ex2.approx.ftz.f32 $0, $1", [e], ["f32"], pure=True)[0] for e in self.elements(x)
+        ]
+        return self.from_elements(powers)
+
+    def barrier(self) -> None:
+        self.line("nvvm.barrier")
+
+    def exchange(self, value: Value, distance: int) -> Value:
+        name, operands = (
+            self.fresh(),
+            names([value, self.constant(distance, "i32"), self.constant(32, "i32")]),
+        )
+        self.line(f"{name}:2 = gpu.shuffle xor {operands} : {value.type}")
+        return Value(f"{name}#0", value.dtype)
+
+    def native_atomic(self, reduction: str, address: Value, value: Value) -> bool:
+        if name := _ATOMICS.get((reduction, value.dtype)):
+            self._ptx(f"red.global.{name} [$0], $1", [address, value])
+        return name is not None
+
+    def compare_exchange(self, address: Value, expected: Value, new: Value) -> Value:
+        return self._ptx("atom.global.cas.b32 $0, [$1], $2, $3", [address, expected, new], ["i32"])[0]
+
+    def pack_halves(self, pair: Sequence[Value], dtype: str) -> Value:
+        if dtype == "f16":
+            return super().pack_halves(pair, dtype)
+        return self._ptx("cvt.rn.bf16x2.f32 $0, $2, $1", pair, ["i32"], pure=True)[0]
+
+    def _shared_address(self, array: Shared, position: Index) -> Value:
+        base = self.base_address(array.name, array.type, "i32")
+        constant, size = position.terms.get((), 0), dtypes.SIZES[array.dtype]
+        varying = operation(self, "add", base, self.index((position - constant) * size))
+        return operation(self, "add", varying, self.constant(constant * size, "i32"))
+
+    def copy_async(self, target: Shared, position: Index, source: Expr, active: Value | None) -> None:
+        operands = [self._shared_address(target, position)]
+        operands.append(self.byte_address(source.buffer, self.offset(source.address, active)))
+        if active is None:
+            self._ptx("cp.async.cg.shared.global [$0], [$1], 16", operands)
+        else:
+            length = self.select(active, self.constant(16, "i32"), self.constant(0, "i32"))
+            self._ptx("cp.async.cg.shared.global [$0], [$1], 16, $2", [*operands, length])
+
+    def commit_copies(self) -> None:
+        if self.device.async_copy:
+            self._ptx("cp.async.commit_group", [])
+
+    def await_copies(self, unfinished: int) -> None:
+        if self.device.async_copy:
+            self._ptx(f"cp.async.wait_group {unfinished}", [])
+
+    def load_matrices(
+        self, source: Shared, row_of: Callable[[Index], Index], transposed: bool
+    ) -> list[Value]:
+        text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0, $1, $2, $3}}, [$4]"
+        return self._ptx(text, [self._shared_address(source, row_of(self.thread % 32))], ["i32"] * 4)
+
+    def multiply_fragments(
+        self, kind: str, lhs: Sequence[Sequence[Value]], rhs: Sequence[Sequence[Value]], sums: list[Value]
+    ) -> list[Value]:
+        if kind == "tf32":
+            lhs, rhs = ([[self._to_tf32(word) for word in each] for each in side] for side in (lhs, rhs))
+        results: list[Value] = []
+        for a in lhs:
+            for b in rhs:
+                c = sums[len(results) : len(results) + 4]
+                if self.device.async_copy:
+                    results += self._mma("m16n8k8" if kind == "tf32" else "m16n8k16", kind, a, b, c)
+                else:  # Turing, whose instruction is half as deep.
+                    results += self._mma(
+                        "m16n8k8", kind, a[2:], b[1:], self._mma("m16n8k8", kind, a[:2], b[:1], c)
+                    )
+        return results
+
+    def _to_tf32(self, word: Value) -> Value:
+        return self._ptx("cvt.rna.tf32.f32 $0, $1", [self.bits_as(word, "f32")], ["i32"], pure=True)[0]
+
+    def _mma(
+        self, shape: str, kind: str, a: Sequence[Value], b: Sequence[Value], c: list[Value]
+    ) -> list[Value]:
+        numbers = iter(range(16))
+        groups = ", ".join(
+            "{" + ", ".join(f"${next(numbers)}" for _ in group) + "}" for group in (c, a, b, c)
+        )
+        return self._ptx(
+            f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {groups}", [*a, *b, *c], ["f32"] * 4
+        )

@@ -1,0 +1,20 @@
+"""What kernel generation knows about a GPU."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Device:
+    api: Literal["cuda", "vulkan"]
+    shared_bytes: int  # The most that one workgroup may have.
+    processors: int  # Of a typical device of the kind: how many workgroups make one wave.
+    subgroup: int  # How many neighbouring threads are sure to be able to exchange registers.
+    most_threads: int = 512
+    floats: tuple[str, ...] = ("f16", "f32", "f64")  # Those with instructions. Halves need none.
+    tensor_cores: tuple[str, ...] = ()  # Operand types: f16, bf16 and tf32.
+    async_copy: bool = False
+
+
+class Refusal(Exception):
+    """The device cannot run a node. The argument says why."""

@@ -1,0 +1,48 @@
+"""Kernels with one thread for each point, or each short vector of points."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..codegen.backend import Site
+from ..loops.expr import Rewriter, nonneg, positions
+from ..loops.index import ZERO, Index, ceil_div
+from ..loops.nodes import Check, Map, Nest
+from ..schedule.layout import main_addresses
+from .emitter import GpuEmitter, power_of_two
+from .walk import Walk, walk_of
+
+_THREADS = 256
+
+
+@contextmanager
+def thread_for_each(g: GpuEmitter, count: Index) -> Iterator[Index]:
+    # Small workgroups spread a small kernel over more processors.
+    threads = min(max(power_of_two(count // g.device.processors), 64), _THREADS)
+    g.require_narrow(count)
+    with g.workgroups(ceil_div(count, threads), threads) as workgroup:
+        number = workgroup * threads + g.thread
+        with g.where(nonneg(count - 1 - number)):
+            yield g.let("item", number, count)
+
+
+def _walk(node: Nest) -> Walk:
+    stored = [store.address for store in node.all_stores]
+    walk = walk_of(node.variables, [*stored, *positions(node.exprs)], [*stored, *main_addresses(node.loads)])
+    return walk.vectorised().crossed()
+
+
+def generate_map(g: GpuEmitter, node: Map) -> None:
+    walk = _walk(node)
+    with thread_for_each(g, walk.steps) as step:
+        here = Rewriter(walk.at(step, g.lane(walk.width)))
+        g.store_all([store.rewritten(here) for store in node.stores])
+
+
+def generate_check(g: GpuEmitter, node: Check, site: Site) -> None:
+    assert site.status is not None
+    walk = walk_of(node.variables, positions(node.exprs), main_addresses(node.loads))
+    with thread_for_each(g, walk.steps) as step, g.where(~Rewriter(walk.at(step))(node.holds)):
+        # An earlier failure is the cause, so it is the one to report.
+        is_first = g.wrap(g.read(site.status, ZERO)).equals(0)
+        with g.where(is_first):
+            g.store(site.status, ZERO, g.constant(site.code, site.status.dtype))

@@ -1,0 +1,26 @@
+"""Which type a product's operands can be multiplied in without losing anything."""
+
+from ..loops import dtypes
+from ..loops.expr import Expr, const
+from .device import Device
+
+
+def is_exact_in(value: Expr, half: str) -> bool:
+    if value.op in ("guarded", "select"):
+        return all(is_exact_in(side, half) for side in value.args[1:])
+    if value.op == "const":
+        return const(value.detail, half) is value
+    if value.op == "neg":
+        return is_exact_in(value.args[0], half)
+    return half == (
+        value.buffer.dtype if value.op == "load" else value.detail if value.op == "round_to" else None
+    )
+
+
+def multiplied_as(operands: list[Expr], device: Device, tf32: bool) -> str:
+    """f16, bf16 or tf32 for the tensor cores; otherwise the operands' own type."""
+    dtype = operands[0].dtype
+    for kind in device.tensor_cores if dtype == "f32" else ():
+        if all(is_exact_in(value, kind) for value in operands) if dtypes.is_half(kind) else tf32:
+            return kind
+    return dtype

@@ -1,0 +1,139 @@
+"""The CUDA and Vulkan targets: what each device offers, and IREE's flags for it."""
+
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from .._errors import UsageError
+from ..passes.gpu.device import Device
+from .target import Options, Target
+
+if TYPE_CHECKING:
+    from ..passes.codegen.backend import Backend
+
+_DEFAULTS = {"cuda": "sm_80", "vulkan": "portable"}
+
+
+def _ampere_or_later(shared_kib: int, processors: int) -> Device:
+    return Device(
+        "cuda", shared_kib << 10, processors, 32, tensor_cores=("f16", "bf16", "tf32"), async_copy=True
+    )
+
+
+# Processors are those of the T4, A100, A10, L40S, H100, B200 and RTX 5090.
+CUDA = {
+    "sm_75": Device("cuda", 64 << 10, 40, 32, tensor_cores=("f16",)),
+    "sm_80": _ampere_or_later(163, 108),
+    "sm_86": _ampere_or_later(99, 72),
+    "sm_89": _ampere_or_later(99, 142),
+    "sm_90": _ampere_or_later(227, 132),
+    "sm_100": _ampere_or_later(227, 148),
+    "sm_120": _ampere_or_later(99, 170),
+}
+# Devices that run the code of an older architecture, which has no more shared memory than they do.
+_CUDA_RELATIVES = {"sm_87": "sm_80", "sm_103": "sm_100", "sm_110": "sm_100", "sm_121": "sm_120"}
+_CUDA_NAMES = {
+    **{"turing": "sm_75", "t4": "sm_75", "ampere": "sm_80", "a100": "sm_80", "ada": "sm_89"},
+    **{"hopper": "sm_90", "h100": "sm_90", "h200": "sm_90", "b200": "sm_100"},
+}
+# IREE knows neither, and the driver translates older PTX for a newer device.
+_OLDER_PTX = {"sm_90": "sm_80", "sm_100": "sm_80"}
+_PTX_VERSIONS = {"sm_89": "+ptx78", "sm_120": "+ptx87"}
+
+VULKAN = {
+    "nvidia": Device("vulkan", 48 << 10, 72, 32),
+    "amd": Device("vulkan", 64 << 10, 60, 32),
+    "mobile": Device("vulkan", 32 << 10, 8, 1, most_threads=256, floats=("f16", "f32")),
+    "llvmpipe": Device("vulkan", 32 << 10, 2, 4, most_threads=256),
+    "portable": Device("vulkan", 16 << 10, 32, 1, most_threads=256, floats=("f32",)),
+}
+# IREE's names for Vulkan devices, and the profile of each.
+_VULKAN_FAMILIES = {
+    "nvidia": r"pascal|volta|turing|ampere|ada|sm_\d+|a100|rtx\d{4}\w*",
+    "amd": r"[rc]dna\d|gfx[0-9a-f]{3,4}|(rx|mi|w|r)\d{3,4}\w*",
+    "mobile": r"valhall\d?|mali-g\d+|adreno\w*",
+    "portable": r"vp_android_baseline_2022",
+}
+_STAND_IN = "llvmpipe-"
+_VULKAN_INTEGERS = (
+    "shaderInt8",
+    "shaderInt16",
+    "shaderInt64",
+    "storageBuffer8BitAccess",
+    "storageBuffer16BitAccess",
+)
+
+
+def _vulkan_device(arch: str) -> Device | None:
+    if arch.startswith(_STAND_IN) and (cuda := CUDA.get(arch.removeprefix(_STAND_IN))):
+        # With few processors, shapes small enough for lavapipe reach every size of tile.
+        return replace(cuda, api="vulkan", processors=4, subgroup=VULKAN["llvmpipe"].subgroup)
+    family = next((name for name, pattern in _VULKAN_FAMILIES.items() if re.fullmatch(pattern, arch)), arch)
+    return VULKAN.get(family)
+
+
+def _vulkan_features(arch: str, device: Device) -> list[str]:
+    features = [*_VULKAN_INTEGERS, *(f"shaderFloat{name[1:]}" for name in device.floats if name != "f32")]
+    features.append(f"maxComputeWorkGroupInvocations>={device.most_threads}")
+    if device.subgroup > 1:
+        features += ["subgroupShuffle", f"minSubgroupSize>={device.subgroup}"]
+    if arch.startswith(_STAND_IN):
+        # Lavapipe gives a kernel the shared memory that it asks for, beyond the limit that it reports.
+        return [*features, "driver=llvmpipe"]
+    return [*features, f"maxComputeSharedMemorySize>={device.shared_bytes}"]
+
+
+def parse(kind: str, arch: str) -> Target:
+    notes = (
+        []
+        if arch
+        else [f"no {kind} device that fxkiln knows is present: compiled for {kind}:{_DEFAULTS[kind]}"]
+    )
+    arch = arch or _DEFAULTS[kind]
+    if kind == "vulkan":
+        if (device := _vulkan_device(arch)) is None:
+            raise UsageError(
+                f"unknown Vulkan profile {arch!r}; use {', '.join(VULKAN)}, or IREE's name for a GPU"
+            )
+        return Target(kind, arch, tuple(_vulkan_features(arch, device)), tuple(notes))
+    arch = _CUDA_NAMES.get(arch) or _CUDA_RELATIVES.get(arch, arch)
+    if arch not in CUDA:
+        raise UsageError(f"unknown or unsupported CUDA architecture {arch!r}; use {', '.join(CUDA)}")
+    if arch in _OLDER_PTX:
+        notes.append(
+            f"IREE has no {arch}: the module holds {_OLDER_PTX[arch]} PTX, which the driver translates at load"
+        )
+    return Target(kind, arch, notes=tuple(notes))
+
+
+def device_of(target: Target) -> Device:
+    device = CUDA[target.arch] if target.kind == "cuda" else _vulkan_device(target.arch)
+    assert device is not None
+    return device
+
+
+def iree_flags(target: Target) -> list[str]:
+    if target.kind == "cuda":
+        ptx = _OLDER_PTX.get(target.arch, target.arch)
+        version = _PTX_VERSIONS.get(ptx, "+ptx76")
+        return [
+            "--iree-hal-target-device=cuda",
+            f"--iree-cuda-target={ptx}",
+            f"--iree-cuda-target-features={version}",
+        ]
+    return [
+        "--iree-hal-target-device=vulkan",
+        # The kernels keep to the profile's limits themselves; this one only has to permit them all.
+        "--iree-vulkan-target=ampere",
+        "--iree-vulkan-dispatch-abi=bda",
+        # For a later SPIR-V, IREE writes that version's entry points under the header of an earlier one.
+        "--iree-vulkan-target-features=spirv:v1.3,cap:Shader",
+        # Reused command buffers give wrong results from the second call on.
+        "--iree-hal-memoization=false",
+    ]
+
+
+def backend(target: Target, options: Options) -> "Backend":
+    from ..passes.gpu.backend import GpuBackend
+
+    return GpuBackend(device_of(target), options.tf32)

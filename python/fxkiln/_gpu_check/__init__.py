@@ -1,0 +1,1 @@
+"""Checks of GPU code: on a device, through a bundle that carries all it needs, or by inspection."""
