@@ -54,9 +54,8 @@ def arrange(
     arranged = []
     for group in groups:
         loops, split = split_loops(group, _positions(stores, private))
-        stores = (
-            [store.rewritten(Rewriter(split)) for store in stores] if len(split) != len(loops) else stores
-        )
+        rewrite = Rewriter(split)
+        stores = [store.rewritten(rewrite) for store in stores]
         leading = [store.address for store in stores[:1] if len(groups) == 1]
         loops = order_loops(loops, [*leading, *main_addresses(accesses(stores, private))[:4]])
         loops, merged = merge_loops(loops, _positions(stores, private))

@@ -76,7 +76,13 @@ class CommandWriter(IndexWriter):
     def leaf(self, atom: Atom) -> Value:
         if atom != THREADS:
             raise KeyError(atom)
-        return self.early("util.global.load @__threads : index", "index")
+        return self._count_of(THREADS.index)
+
+    def _count_of(self, count: Index) -> Value:
+        name = self.library.fixed_counts.get(count)
+        return (
+            self.early(f"util.global.load immutable @{name} : index", "index") if name else self.index(count)
+        )
 
     def named(self, text: str) -> str:
         return self.op(text, "index").name
@@ -100,7 +106,7 @@ class CommandWriter(IndexWriter):
 
     def load_global(self, stored: Global) -> Resource:
         name = self.pure(
-            f"util.global.load @{stored.name} : !stream.resource<{stored.lifetime}>", "index"
+            f"util.global.load immutable @{stored.name} : !stream.resource<{stored.lifetime}>", "index"
         ).name
         return Resource(name, stored.lifetime, self.constant(stored.size))
 
@@ -131,8 +137,10 @@ class CommandWriter(IndexWriter):
         return self.named(f"stream.timepoint.join max({', '.join(timepoints)}) => !stream.timepoint")
 
     def fail_if(self, failed: Value, message: str) -> None:
-        code = self.select(failed, self.constant(_OUT_OF_RANGE, "i32"), self.constant(0, "i32"))
-        self.line(f"util.status.check_ok {code}, {quoted(f'fxkiln: {message};;')}")
+        # Not a status chosen by `failed`: IREE rejects one that folds to success.
+        with self.when(failed):
+            code = self.constant(_OUT_OF_RANGE, "i32")
+            self.line(f"util.status.check_ok {code}, {quoted(f'fxkiln: {message};;')}")
 
     def run(
         self,
@@ -177,7 +185,7 @@ class CommandWriter(IndexWriter):
 
     def _dispatch(self, launch: Launch, span: Callable[[Buffer], str]) -> str:
         kernel = launch.kernel
-        grid = ", ".join(self.index(count).name for count in (*kernel.grid, ONE, ONE)[:3])
+        grid = ", ".join(self._count_of(count).name for count in (*kernel.grid, ONE, ONE)[:3])
         for scalar in kernel.scalars if self.library.backend.device != "local" else ():
             if scalar.static is None and ("fits", scalar) not in self.known:
                 self.known["fits", scalar] = operation(

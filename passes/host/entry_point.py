@@ -147,12 +147,14 @@ class EntryPoint(CommandWriter):
             self._places[buffer] = Place(resource, starts[slot_number] + offset)
 
     def _grown_workspace(self, needed: Index) -> Resource:
-        size = self.index(needed)
-        with self.when(
-            operation(self, "lt", self.op("util.global.load @__workspace_size : index", "index"), size)
-        ):
-            self.store_global("__workspace", self.allocate("transient", needed))
+        """The result comes out of the branch: IREE would move a second load of the global above it."""
+        size, kind = self.index(needed), "!stream.resource<transient>"
+        old, workspace = self.named(f"util.global.load @__workspace : {kind}"), self.fresh()
+        grows = operation(self, "lt", self.op("util.global.load @__workspace_size : index", "index"), size)
+        self.line(f"{workspace} = scf.if {grows} -> ({kind}) {{")
+        with self.scope():
+            grown = self.allocate("transient", needed)
+            self.store_global("__workspace", grown)
             self.line(f"util.global.store {size}, @__workspace_size : index")
-        return Resource(
-            self.named("util.global.load @__workspace : !stream.resource<transient>"), "transient", size
-        )
+        self.line(f"scf.yield {grown.name} : {kind}\n}} else {{\nscf.yield {old} : {kind}\n}}")
+        return Resource(workspace, "transient", size)

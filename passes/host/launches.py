@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from ..._report import Dispatch
-from ..codegen.backend import Backend, Kernel, Site
+from ..codegen.backend import THREADS, Backend, Kernel, Site
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
-from ..loops.index import ONE
+from ..loops.index import ONE, Symbol
 from ..loops.nodes import Check, Node
 
 # Executables are compiled side by side, but each also costs a run of the linker.
@@ -41,6 +41,8 @@ class Library:
         self.backend = backend
         self.status = Buffer((ONE,), "i32", "status")
         self.codes: dict[str, int] = {}
+        # Counts that depend on the threads alone. As globals, they let IREE record a call's commands once.
+        self.fixed_counts = {THREADS.index: "__threads"}
         self._symbols: dict[str, tuple[str, str]] = {}
         self._executables: list[dict[str, str]] = []
         self._sizes: list[int] = []
@@ -48,6 +50,9 @@ class Library:
     def launch(self, node: Node, guarded: bool, timeline: Buffer | None = None) -> Launch:
         code = self.codes.setdefault(node.message, len(self.codes) + 1) if isinstance(node, Check) else 0
         kernel = self.backend.generate(node, Site(self.status if guarded else None, code, timeline))
+        for count in kernel.grid:
+            if {atom for atom in count.nested_atoms() if isinstance(atom, Symbol)} == {THREADS}:
+                self.fixed_counts.setdefault(count, f"__count{len(self.fixed_counts)}")
         if kernel.source not in self._symbols:
             name, place = f"{kernel.kind.replace(' ', '_')}_{len(self._symbols)}", self._next_executable()
             self._executables[place][name] = kernel.source

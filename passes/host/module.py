@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..._report import Report
 from ..codegen.arithmetic import convert
-from ..codegen.backend import Backend
+from ..codegen.backend import THREADS, Backend
 from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.index import ONE
@@ -42,7 +42,7 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
 
     lines = [
         f'util.global private {DEVICE} = #hal.device.alias<"{backend.device}"> : !hal.device',
-        "util.global private @__threads : index",
+        *(f"util.global private @{name} : index" for name in library.fixed_counts.values()),
         *(stored.declaration for stored in (*own, *loader.globals)),
         library.text,
         _initializer(library, loader, own),
@@ -88,8 +88,9 @@ def _initializer(library: Library, loader: Loader, own: Sequence[Global]) -> str
         f'hal.device.query<{device} : !hal.device> key("hal.dispatch" :: "concurrency") : i1, i32 = 1 : i32'
     )
     first.line(f"%known, %concurrency = {query}")
-    threads = convert(first, Value("%concurrency", "i32"), "index")
-    first.line(f"util.global.store {threads}, @__threads : index")
+    first.known[THREADS] = convert(first, Value("%concurrency", "i32"), "index")
+    for count, name in library.fixed_counts.items():
+        first.line(f"util.global.store {first.index(count)}, @{name} : index")
     for stored in own:
         first.store_global(stored.name, first.allocate(stored.lifetime, stored.size))
     loader.write(second)

@@ -100,7 +100,9 @@ class Index:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return self.key == other.key if isinstance(other, Index) else self.static == other
+        if isinstance(other, Index):
+            return self.key == other.key
+        return other is not None and self.static == other
 
     def __repr__(self) -> str:
         return self.key

@@ -1,4 +1,6 @@
-"""Measures the f32 FMA rate of this machine's CPU, with kernels that do nothing else."""
+"""Measures this machine's f32 FMA rate, with kernels that do nothing else, and its memory bandwidth."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from .timing import Contestant
 _SHAPES = ((4, 12), (4, 24), (8, 12), (16, 16))
 _STEPS = 100_000
 _WORKGROUPS_PER_THREAD = 16
+_STREAMED_BYTES = 512 << 20
 
 
 def _kernel(lanes: int, sums: int, workgroups: int) -> str:
@@ -73,3 +76,11 @@ def fma_contestant(threads: int) -> tuple[Contestant, int]:
 
     candidates = [contestant(*shape) for shape in _SHAPES]
     return max(candidates, key=lambda pair: pair[1] / min(pair[0].time_once() for _ in range(3)))
+
+
+def bandwidth(threads: int) -> float:
+    """The bytes that `threads` threads read from main memory in a second."""
+    parts = np.ones((threads, _STREAMED_BYTES // 4 // threads), np.int32)
+    with ThreadPoolExecutor(threads) as pool:
+        reading = Contestant(lambda: list(pool.map(np.max, parts)))
+        return parts.nbytes / min(reading.time_once() for _ in range(4))
