@@ -1,5 +1,7 @@
 """Runs a pass: its rules under MLIR's greedy driver, then clean-up and verification."""
 
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +10,9 @@ from iree.compiler import ir, rewrite
 from .._report import Report, Rewrite
 from . import torch_ir
 from .rewrite import Builder, Decline, Pass, Rule
+
+# The bindings search the disk for this module each time they meet a torch operation, and there is none.
+sys.modules.setdefault("iree.compiler.dialects.torch", types.ModuleType("torch"))
 
 
 def run_pass(step: Pass, module: ir.Module, report: Report) -> None:

@@ -1,6 +1,7 @@
 """Kernel launches, and the executables that hold each distinct kernel once."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 from ..._report import Dispatch
 from ..codegen.backend import THREADS, Backend, Kernel, Site
@@ -9,6 +10,7 @@ from ..loops.buffer import Buffer
 from ..loops.domain import volume
 from ..loops.index import ONE, Symbol
 from ..loops.nodes import Check, Node
+from .likeness import Likeness
 
 # Executables are compiled side by side, but each also costs a run of the linker.
 _MOST_CPU_EXECUTABLES = 4
@@ -46,10 +48,11 @@ class Library:
         self._symbols: dict[str, tuple[str, str]] = {}
         self._executables: list[dict[str, str]] = []
         self._sizes: list[int] = []
+        self._generated: dict[Hashable, tuple[Kernel, list[Buffer]]] = {}
 
     def launch(self, node: Node, guarded: bool, timeline: Buffer | None = None) -> Launch:
         code = self.codes.setdefault(node.message, len(self.codes) + 1) if isinstance(node, Check) else 0
-        kernel = self.backend.generate(node, Site(self.status if guarded else None, code, timeline))
+        kernel = self._generate(node, Site(self.status if guarded else None, code, timeline))
         for count in kernel.grid:
             if {atom for atom in count.nested_atoms() if isinstance(atom, Symbol)} == {THREADS}:
                 self.fixed_counts.setdefault(count, f"__count{len(self.fixed_counts)}")
@@ -59,6 +62,17 @@ class Library:
             self._sizes[place] += len(kernel.source)
             self._symbols[kernel.source] = name, f"@__kernels{place}::@{name}"
         return Launch(node, kernel, *self._symbols[kernel.source])
+
+    def _generate(self, node: Node, site: Site) -> Kernel:
+        likeness = Likeness(node, site)
+        if likeness.key not in self._generated:
+            self._generated[likeness.key] = self.backend.generate(node, site), list(likeness.buffers)
+        kernel, originals = self._generated[likeness.key]
+        own = dict(zip(originals, likeness.buffers, strict=True))
+        for original, buffer in own.items():
+            buffer.role = original.role  # A generator may have moved it out of private memory.
+        written = frozenset(own[buffer] for buffer in kernel.written if buffer in own)
+        return replace(kernel, buffers=tuple(own[buffer] for buffer in kernel.buffers), written=written)
 
     def _next_executable(self) -> int:
         if self.backend.device == "local" and self._sizes:

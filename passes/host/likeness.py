@@ -1,0 +1,48 @@
+"""Recognises nodes that differ only in their buffers, so that a repeated layer is generated once."""
+
+from collections.abc import Hashable
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from ..codegen.backend import Site
+from ..loops.buffer import Buffer
+from ..loops.expr import Expr
+from ..loops.index import Index
+from ..loops.nodes import Node
+
+
+class Likeness:
+    """Nodes with one `key` have one kernel, with their `buffers` in corresponding places."""
+
+    def __init__(self, node: Node, site: Site) -> None:
+        self.buffers: dict[Buffer, int] = {}
+        self._exprs: dict[Expr, int] = {}
+        self._parts: list[Hashable] = []
+        described = [
+            self._describe(getattr(node, item.name)) for item in fields(node) if item.name != "origins"
+        ]
+        operations = frozenset(origin.op for origin in node.origins)
+        self.key = (type(node), operations, self._describe(site), *described, *self._parts)
+
+    def _describe(self, value: Any) -> Hashable:
+        if isinstance(value, Expr):
+            if value not in self._exprs:
+                detail = repr(value.detail) if value.op == "const" else value.detail
+                self._parts.append(
+                    (value.op, value.dtype, self._describe((detail, value.args, value.indices)))
+                )
+                self._exprs[value] = len(self._parts)
+            return self._exprs[value]
+        if isinstance(value, Buffer):
+            if value not in self.buffers:
+                storage = self._describe(value.overwrites)
+                self._parts.append((value.shape, value.dtype, value.role, value.order, storage))
+                self.buffers[value] = len(self._parts)
+            return "buffer", self.buffers[value]
+        if isinstance(value, Index):
+            return value.key, self._describe([atom.value for atom in value.lookups])
+        if isinstance(value, list | tuple):
+            return tuple(self._describe(item) for item in value)
+        if is_dataclass(value):
+            return tuple(self._describe(getattr(value, item.name)) for item in fields(value))
+        return value  # type: ignore[no-any-return]
