@@ -8,13 +8,14 @@ from typing import Any
 from ..._errors import CompileError
 from ..loops import functions
 from ..loops.expr import Expr, apply, cast, const, index_value, select
-from ..loops.index import Index, Symbol, as_index, ceil_div, maximum, minimum, product
+from ..loops.index import Index, Symbol, as_index, ceil_div, maximum, minimum, nonnegative, product
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
 }
+_FINEST_FRACTION = 1024
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "int": "trunc", "round": "round"}
 
 
@@ -39,10 +40,9 @@ def _size(node: ast.expr, symbols: Mapping[str, Symbol]) -> Index | None:
             return symbols[name].index
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return None if (size := _size(operand, symbols)) is None else -size
-        case ast.Call(func=ast.Name(id="floor" | "ceil" as name), args=[ast.BinOp(op=ast.Div()) as ratio]):
-            left, right = _size(ratio.left, symbols), _size(ratio.right, symbols)
-            if left is not None and right is not None:
-                return left // right if name == "floor" else ceil_div(left, right)
+        case ast.Call(func=ast.Name(id="floor" | "ceil" | "trunc" as name), args=[argument]):
+            if (ratio := _quotient(argument, symbols)) and (name != "trunc" or nonnegative(ratio[0])):
+                return ceil_div(*ratio) if name == "ceil" else ratio[0] // ratio[1]
         case ast.Call(func=ast.Name(id="min" | "max" as name), args=[first, *rest]):
             result = _size(first, symbols)
             for other in (_size(argument, symbols) for argument in rest):
@@ -61,6 +61,36 @@ def _size(node: ast.expr, symbols: Mapping[str, Symbol]) -> Index | None:
             if type(op) in _OPERATORS:
                 return as_index(_OPERATORS[type(op)](left, right))
     return None
+
+
+def _quotient(node: ast.expr, symbols: Mapping[str, Symbol]) -> tuple[Index, Index] | None:
+    """A real expression as a ratio of integers that rounds to the same whole number as it does in f64."""
+    if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div)):
+        return _exact(node, symbols)
+    left, right = _exact(node.left, symbols), _exact(node.right, symbols)
+    if left is None or right is None or not nonnegative(right[0]):
+        return None
+    return left[0] * right[1], left[1] * right[0]
+
+
+def _exact(node: ast.expr, symbols: Mapping[str, Symbol]) -> tuple[Index, Index] | None:
+    """The numerator and denominator of an expression that f64 computes without rounding."""
+    match node:
+        case ast.Constant(value=float(value)) if (value * _FINEST_FRACTION).is_integer():
+            numerator, denominator = value.as_integer_ratio()
+            return as_index(numerator), as_index(denominator)
+        case ast.Call(func=ast.Name(id="float"), args=[argument]):
+            return _exact(argument, symbols)
+        case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult() as op):
+            left, right = _exact(node.left, symbols), _exact(node.right, symbols)
+            if left is None or right is None:
+                return None
+            terms = (
+                (left[0], right[0]) if isinstance(op, ast.Mult) else (left[0] * right[1], right[0] * left[1])
+            )
+            return _OPERATORS[type(op)](*terms), left[1] * right[1]
+    size = _size(node, symbols)
+    return None if size is None else (size, as_index(1))
 
 
 def _real(node: ast.expr, symbols: Mapping[str, Symbol]) -> Expr:

@@ -182,7 +182,15 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         [
             f"aten.{name}"
-            for name in "view reshape _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze".split()
+            for name in [
+                "view",
+                "reshape",
+                "_unsafe_view",
+                "squeeze",
+                "squeeze.dim",
+                "squeeze.dims",
+                "unsqueeze",
+            ]
         ],
         _reshape,
     ),

@@ -1,5 +1,6 @@
 """Runs samples of PyTorch's op_db through fxkiln and compares them with eager."""
 
+import functools
 import re
 import warnings
 from dataclasses import dataclass
@@ -11,8 +12,14 @@ from torch.utils import _pytree as pytree
 import fxkiln
 from fxkiln._checking.compare import SINGLE_F32_OP_TOLERANCE, TOLERANCES, compare
 from fxkiln._frontend import trees
+from fxkiln._frontend.capture import quietly
+from fxkiln._frontend.complex_numbers import as_pairs
 from fxkiln._frontend.importer import import_graphs
-from fxkiln._frontend.specs import DTYPES, dtype_name
+from fxkiln._frontend.specs import DTYPES as REAL_DTYPES
+from fxkiln._frontend.specs import dtype_name
+from fxkiln._runtime.trees import build
+
+DTYPES = REAL_DTYPES | {"c64": torch.complex64, "c128": torch.complex128}
 
 MATCHES = "matches"
 # The result is random or uninitialised, so only its shapes and dtypes can be compared.
@@ -24,6 +31,8 @@ WRONG = "wrong"
 NOT_EXPORTED = "not exported"
 BEST_FIRST = (NOT_EXPORTED, MATCHES, UNCOMPARABLE, REFUSED, BROKEN, WRONG)
 
+# PyTorch leaves open which of several equal elements these give the index of.
+_ANY_OF_EQUALS = ("topk", "kthvalue", "mode")
 _UNINITIALISED = re.compile(r"(new_)?empty.*|resize(_as)?_")
 
 
@@ -98,12 +107,15 @@ class Trial:
         elif isinstance(error, fxkiln.UnsupportedOpError):
             first = error.ops[0]
             self.outcome = Outcome(REFUSED, f"{first.name}: {first.reason or 'no lowering'}")
+        elif isinstance(error, fxkiln.CaptureError) and "only dense tensors" in str(error):
+            self.outcome = Outcome(REFUSED, str(error))
         else:
             self.outcome = Outcome(BROKEN, f"{type(error).__name__}: {str(error)[:400]} on {self.summary}")
 
     def _is_exported(self):
         try:
-            torch.export.export(self.call, _copies(self.inputs))
+            with quietly():
+                torch.export.export(self.call, _copies(self.inputs))
         except Exception:
             return False
         return True
@@ -120,7 +132,9 @@ class Trial:
             # The reference for half precision is eager in f32; casts and samples with a dtype have none.
             wide = trees.flatten(self.call(*_copies(self.inputs, widen=True)))[0]
             pairs = zip(wide, trees.flatten(self.want)[0], strict=True)
-            problem = self._problem(got, [a.to(b.dtype) if torch.is_tensor(b) else b for a, b in pairs], comparable)
+            problem = self._problem(
+                got, [a.to(b.dtype) if torch.is_tensor(b) else b for a, b in pairs], comparable
+            )
         status = WRONG if problem else MATCHES if comparable else UNCOMPARABLE
         self.outcome = Outcome(status, problem and f"{problem} on {self.summary}")
 
@@ -130,10 +144,20 @@ class Trial:
         for index, (mine, theirs) in enumerate(zip(got, want, strict=True)):
             if not torch.is_tensor(theirs):
                 mine = mine.item() if torch.is_tensor(mine) else mine
-            elif not comparable and torch.is_tensor(mine):
+            elif theirs.is_complex() and torch.is_tensor(mine) and mine.is_complex():
+                mine, theirs = as_pairs(mine), as_pairs(theirs)
+            if (
+                index
+                and self.name in _ANY_OF_EQUALS
+                and self.inputs[0].unique().numel() < self.inputs[0].numel()
+            ):
+                mine, theirs = torch.zeros_like(mine), torch.zeros_like(theirs)
+            if not comparable and torch.is_tensor(theirs) and torch.is_tensor(mine):
                 mine, theirs = torch.zeros_like(mine), torch.zeros_like(theirs)
             kinds = (self.dtype, dtype_name(getattr(theirs, "dtype", None)))
-            tolerance = max(SINGLE_F32_OP_TOLERANCE if kind == "f32" else TOLERANCES.get(kind, 0) for kind in kinds)
+            tolerance = max(
+                SINGLE_F32_OP_TOLERANCE if kind == "f32" else TOLERANCES.get(kind, 0) for kind in kinds
+            )
             comparison = compare(f"result {index}", mine, theirs, tolerance or SINGLE_F32_OP_TOLERANCE)
             if not comparison.ok:
                 return str(comparison)
@@ -150,11 +174,16 @@ def trials(op, dtype, count):
         return [Trial(op, samples[index], dtype) for index in picked if samples]
 
 
+def _evaluate(graph, *tensors):
+    outputs = graph.evaluate([as_pairs(tensor) for tensor in tensors]).outputs
+    return build(graph.signature.output_tree, iter(outputs))
+
+
 def run_in_eager(batch):
     """Runs each graph's primitives in PyTorch, which tests the decompositions alone."""
     for trial in batch:
         if trial.outcome is None:
-            trial.judge(lambda *tensors, graph=trial.graph: graph.evaluate(trees.flatten(tensors)[0]).outputs)
+            trial.judge(functools.partial(_evaluate, trial.graph))
 
 
 def run_compiled(batch, target):

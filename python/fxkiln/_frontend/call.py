@@ -93,7 +93,7 @@ def _per_leaf(tree: Tree, declared: Any, path: str) -> Iterator[Any]:
     if declared is not None and not (isinstance(declared, Mapping) and set(declared) <= set(keys)):
         raise CaptureError(f"{path} is {declared!r}, but the arguments there are {list(keys)}")
     for key, child in zip(keys, tree.children, strict=True):
-        yield from _per_leaf(child, declared and declared.get(key) or None, f"{path}[{key!r}]")
+        yield from _per_leaf(child, (declared and declared.get(key)) or None, f"{path}[{key!r}]")
 
 
 def _is_dynamic(dim: Any) -> bool:

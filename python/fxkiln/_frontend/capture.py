@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import inspect
+import io
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
@@ -19,7 +20,9 @@ from .._graph import Graph
 from .._signature import Size, Tree
 from . import trees
 from .call import Call
+from .complex_numbers import as_pairs
 from .exported import DynamicSizes, Unlifted, input_spec, unlift
+from .python_state import Attributes, Watcher
 from .trace import build_graph
 
 _PREFIX = "captured."
@@ -55,11 +58,14 @@ def capture(
     label = getattr(model, "__qualname__", type(model).__qualname__)
     flat = FlatModel(model, call, dynamic)
     parts = unlift(_export(flat, dynamic, label), label, _PREFIX)
+    if flat.assigned:
+        _check_calls_are_alike(parts, FlatModel(model, call, dynamic, calls=2), dynamic, label)
 
     sizes, traced, inputs = DynamicSizes(), iter(parts.examples), []
     for name, leaf, dims, varies in zip(call.names, call.leaves, dynamic, flat.varying, strict=True):
         inputs.append(input_spec(name, leaf, _sizes(sizes, leaf, dims, next(traced)) if varies else []))
     sizes.add_guards()
+    _add_constant_placeholders(parts.graph, flat.varying)
     return _build(parts, inputs, sizes, call.tree, flat.output_tree, call.leaves, label, flat.notes)
 
 
@@ -70,32 +76,67 @@ def _sizes(sizes: DynamicSizes, leaf: Any, dims: Mapping[int | None, Any], trace
     return [sizes.declared(dims[axis], *pair) if axis in dims else pair[0] for axis, pair in pairs]
 
 
-class FlatModel(nn.Module):
-    """The model as a function from the leaves that vary to flat results, which export always accepts."""
+def _add_constant_placeholders(graph: fx.Graph, varying: Sequence[bool]) -> None:
+    """Export saw only the leaves that vary, but the signature lists them all."""
+    traced = iter(graph.find_nodes(op="placeholder"))
+    with graph.inserting_before(None):
+        start = graph.create_node("get_attr", "start")
+    for index, varies in enumerate(varying):
+        start.prepend(next(traced) if varies else graph.create_node("placeholder", f"constant {index}"))
+    graph.erase_node(start)
 
-    def __init__(self, model: Any, call: Call, dynamic: Sequence[Mapping[int | None, Any]]) -> None:
+
+def _check_calls_are_alike(first: Unlifted, twice: "FlatModel", dynamic: Any, label: str) -> None:
+    """Attributes that a call assigns may be caches or records, but not state that the next call uses."""
+    second = unlift(_export(twice, dynamic, label), label, _PREFIX)
+    if first.fingerprint(0) != second.fingerprint(len(first.examples)):
+        raise CaptureError(
+            f"{label} keeps state between calls in Python attributes ({', '.join(twice.assigned[:5])}), "
+            "which a compiled module would forget\n  try: hold it in a buffer (register_buffer), or pass it "
+            "in and return it"
+        )
+
+
+class FlatModel(nn.Module):
+    """The model as a function from the leaves that vary to flat results, which export always accepts.
+
+    It takes those leaves `calls` times over, calls the model on each set, and returns the last results.
+    """
+
+    def __init__(
+        self, model: Any, call: Call, dynamic: Sequence[Mapping[int | None, Any]], calls: int = 1
+    ) -> None:
         super().__init__()
+        self.calls = calls
         self.captured = _owner(model)
         self.varying = [
             isinstance(leaf, Tensor) or bool(d) for leaf, d in zip(call.leaves, dynamic, strict=True)
         ]
         self.examples = lambda: tuple(
-            leaf for leaf, flag in zip(call.leaves, self.varying, strict=True) if flag
+            leaf.detach() if isinstance(leaf, Tensor) else leaf
+            for _ in range(calls)
+            for leaf, flag in zip(call.leaves, self.varying, strict=True)
+            if flag
         )
         # Export restores a module's attributes after tracing, so the findings live in a closure.
         found: dict[str, Any] = {"notes": []}
         self._found = lambda: found
 
-        def run(varying: Sequence[Any]) -> list[Any]:
+        def run_traced(varying: Sequence[Any]) -> list[Any]:
             given = iter(varying)
-            pairs = zip(call.leaves, self.varying, strict=True)
-            args, kwargs = call.arguments([next(given) if flag else leaf for leaf, flag in pairs])
-            leaves, found["tree"] = trees.flatten(
-                model(*args, **kwargs), lambda o: _opened(o, found["notes"])
-            )
+            attributes = Attributes(self.captured)
+            try:
+                for _ in range(calls):
+                    pairs = zip(call.leaves, self.varying, strict=True)
+                    args, kwargs = call.arguments([next(given) if flag else leaf for leaf, flag in pairs])
+                    with Watcher():
+                        result = model(*args, **kwargs)
+                leaves, found["tree"] = trees.flatten(result, lambda o: _opened(o, found["notes"]))
+            finally:
+                found["assigned"] = attributes.restore()
             return leaves
 
-        self._run = run
+        self._run = run_traced
 
     def forward(self, *varying: Any) -> tuple[Any, ...]:
         return tuple(self._run(varying))
@@ -105,8 +146,13 @@ class FlatModel(nn.Module):
         return self._found()["tree"]
 
     @property
+    def assigned(self) -> list[str]:
+        return self._found()["assigned"]
+
+    @property
     def notes(self) -> list[str]:
-        return list(dict.fromkeys(self._found()["notes"]))
+        lost = [f"calls do not assign the model's {', '.join(self.assigned[:5])}"] if self.assigned else []
+        return [*dict.fromkeys(self._found()["notes"]), *lost]
 
 
 def _owner(model: Any) -> nn.Module:
@@ -146,11 +192,11 @@ def _opened(value: Any, notes: list[str]) -> Any:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Export logs and warns about what it then raises or handles."""
+    """Export logs, warns and prints about what it then raises or handles."""
     previous = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -171,7 +217,7 @@ def _export(flat: FlatModel, dynamic: Sequence[Mapping[int | None, Any]], label:
     try:
         # Without this, export assumes that no dynamic size is 1 and leaves no trace of having done so.
         with quietly(), torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            shapes = (hints,) if any(hints) else None
+            shapes = (hints * flat.calls,) if any(hints) else None
             return torch.export.export(flat, flat.examples(), dynamic_shapes=shapes, strict=False)
     except Error:
         raise
@@ -236,7 +282,9 @@ def _build(
     if len(examples) != len(inputs):
         return graph
     pairs = zip(examples, graph.signature.inputs, strict=True)
-    return dataclasses.replace(graph, example_inputs=tuple(e for e, spec in pairs if spec.kind != "constant"))
+    return dataclasses.replace(
+        graph, example_inputs=tuple(as_pairs(e) for e, spec in pairs if spec.kind != "constant")
+    )
 
 
 def _check_state_is_unshared(graph: Graph) -> None:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
 
-from . import fourier
+from . import fourier, mutation
 from .aliasing import is_view
 from .rules import Refusal, overloads, tracer
 
@@ -33,6 +34,15 @@ def _is_complex(value: Any) -> bool:
     return isinstance(value, complex) or (isinstance(value, torch.dtype) and value.is_complex)
 
 
+def as_pairs(value: Any) -> Any:
+    """A complex tensor as it crosses the boundary of a module. Anything else is unchanged."""
+    return (
+        torch.view_as_real(value.resolve_conj())
+        if isinstance(value, Tensor) and value.is_complex()
+        else value
+    )
+
+
 def involved(op: Any, operands: list[Any]) -> bool:
     return op in _SOURCES or any(map(_is_complex, operands))
 
@@ -40,6 +50,11 @@ def involved(op: Any, operands: list[Any]) -> bool:
 def lower(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if (rule := _RULES.get(op)) is not None:
         return rule(*args, **kwargs)
+    if torch.Tag.inplace_view in op.tags and (functional := mutation.functional_form(op)) is not None:
+        result = functional(*args, **kwargs)
+        tracer().pairs[id(args[0])] = (args[0], tracer().pairs[id(result)][1])
+        with no_dispatch():
+            return args[0].as_strided_(result.shape, result.stride())
     if op._schema.is_mutable:
         raise Refusal("complex tensors cannot be updated in place")
     if op._can_decompose():
@@ -127,7 +142,9 @@ def cat(tensors: list[Tensor], dim: int) -> Tensor:
 @_rule(aten.constant_pad_nd)
 def pad(z: Tensor, amounts: Any, value: Any) -> Tensor:
     fills = complex(value).real, complex(value).imag
-    return joined(*(aten.constant_pad_nd(part, amounts, fill) for part, fill in zip(_parts(z), fills, strict=True)))
+    return joined(
+        *(aten.constant_pad_nd(part, amounts, fill) for part, fill in zip(_parts(z), fills, strict=True))
+    )
 
 
 @_rule(aten.full.default)
@@ -200,6 +217,8 @@ _rule(aten.angle)(lambda z: torch.atan2(*reversed(_parts(z))))
 _rule(aten.exp)(lambda z: torch.polar(_parts(z)[0].exp(), _parts(z)[1]))
 _rule(aten.log)(lambda z: joined(z.abs().log(), z.angle()))
 _rule(aten._assert_tensor_metadata)(lambda *_, **__: None)
+
+_rule(aten.resolve_conj, aten.resolve_neg)(lambda z: z)
 
 _rule(aten._fft_c2c)(lambda z, *options: joined(*fourier.complex_to_complex(_parts(z), *options)))
 _rule(aten._fft_r2c)(lambda x, *options: joined(*fourier.real_to_complex(x, *options)))

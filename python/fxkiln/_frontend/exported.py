@@ -1,6 +1,5 @@
 """An ExportedProgram as the arguments of `build_graph`."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,19 +14,20 @@ from torch.export.graph_signature import InputKind, OutputKind
 from .._errors import CaptureError
 from .._signature import Size, Symbol, TensorType
 from .expressions import InexpressibleError, print_expression
+from .python_state import LIBRARIES, fingerprint
 from .specs import ConstantSpec, InputSpec, IntSpec, Origin, TensorSpec, WeightSpec, dtype_name
 
 aten = torch.ops.aten
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)\n\s*(.*)')
-_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 _UNREACHABLE = 2**62
+_COMPARED = 1024
 
 
 def origin_of(node: fx.Node, label: str) -> Origin:
     """The innermost frame of the model's own code that made `node`."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    own = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
     if not own:
         return Origin(node.name, label, 0)
     file, line, function, code = own[-1]
@@ -67,6 +67,21 @@ class Unlifted:
     values: dict[str, Tensor]
     # The program's own fake value for each user input.
     examples: list[Any]
+
+    def fingerprint(self, first_input: int) -> str:
+        """See `python_state.fingerprint`; the inputs before `first_input` belong to an earlier call."""
+        checkpoint = {name for w in self.weights if w.role == "checkpoint" for name in (w.name, *w.aliases)}
+
+        def name_of(node: fx.Node) -> str:
+            held = self.values.get(
+                str(node.target), getattr(self.graph.owning_module, str(node.target), None)
+            )
+            if node.op == "placeholder" or node.target in checkpoint:
+                return f"{node.op} {node.target}"
+            # Export numbers constants and subgraphs in order of use, so only their contents compare.
+            return str(held.flatten()[:_COMPARED].tolist()) if isinstance(held, Tensor) else "subgraph"
+
+        return fingerprint(self.graph, self.graph.find_nodes(op="placeholder")[first_input:], name_of)
 
 
 def unlift(program: ExportedProgram, label: str, prefix: str = "") -> Unlifted:

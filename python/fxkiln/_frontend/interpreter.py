@@ -11,10 +11,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .._errors import Error, ReadError
 from . import autocast
+from .complex_numbers import as_pairs
 from .cpu_equivalents import cpu_equivalent
 from .rules import Refusal
+from .scalars import depends_on_data
 from .specs import Origin
 from .tracer import Tracer, leaves
+from .trees import Wrapping
 
 aten = torch.ops.aten
 
@@ -131,6 +134,18 @@ class Interpreter:
         items = [self.call(operator.getitem, (value, index)) for index in range(len(parts))]
         return [leaf for item in items for leaf in self.unpack(item)]
 
+    def as_result(self, value: Any) -> tuple[Any, Wrapping | None]:
+        """A result as something that a module can return, and how the runtime turns it back."""
+        traced = self.values(value)
+        if isinstance(traced, Tensor) and traced.is_complex():
+            return self.call(as_pairs, (value,)), "complex"
+        if depends_on_data(traced):
+            tensor = self.tracer.scalars.tensor(traced)
+            return self._add(
+                "call_function", torch.tensor, (value,), {"dtype": tensor.dtype}, tensor
+            ), "number"
+        return value, None
+
     def _run_node(self, root: Any, prefix: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Any = node.target
         if node.op == "get_attr":
@@ -199,7 +214,7 @@ class Interpreter:
             return self.run(module, module.graph, args, prefix)
         names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
         state = {name: self.weights[prefix + name] for name in names if prefix + name in self.weights}
-        return self.call(torch.func.functional_call, (self._hold(module, module), state, args, kwargs))
+        return self.call(run_module, (self._hold(module, module), state, args, kwargs))
 
     def _autocast(self, target: Any, args: Any, kwargs: Any, annotated: Any) -> tuple[Any, Any]:
         region = self._cuda_autocast[-1]
@@ -281,6 +296,10 @@ class Interpreter:
                 yield self._inline(body, [*rows, *shared])
 
         return [self.call(aten.stack.default, (list(rows),)) for rows in zip(*steps(), strict=True)]
+
+
+def run_module(module: Any, state: Any, args: Any, kwargs: Any) -> Any:
+    return torch.func.functional_call(module, dict(state), tuple(args), dict(kwargs))
 
 
 def run_branch(predicate: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> Any:

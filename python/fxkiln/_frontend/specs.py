@@ -23,6 +23,8 @@ DTYPES: dict[str, torch.dtype] = {
     "f64": torch.float64,
 }
 DTYPE_NAMES: dict[torch.dtype, str] = {dtype: name for name, dtype in DTYPES.items()}
+# The dtype of each part of a complex number.
+COMPLEX_PARTS = {"complex32": "f16", "complex64": "f32", "complex128": "f64"}
 
 RANDOM_STATE = "fxkiln.random_state"
 

@@ -14,13 +14,25 @@ from .._errors import Error, ReadError
 from .._graph import Graph
 from .._signature import Input, Output, Signature, Symbol, TensorType, Tree, Weight
 from . import trees
+from .complex_numbers import as_pairs
 from .decompositions.random import advance_random_state
 from .expressions import InexpressibleError, symbols_in
 from .importer import unsupported_ops_error
 from .interpreter import Interpreter, TraceError, live_nodes
 from .recorder import Recorder, first_call
+from .rules import Refusal
 from .sizes import SYMBOLIC_TYPES, Sizes, example_value
-from .specs import DTYPES, RANDOM_STATE, ConstantSpec, InputSpec, IntSpec, Origin, TensorSpec, WeightSpec
+from .specs import (
+    COMPLEX_PARTS,
+    DTYPES,
+    RANDOM_STATE,
+    ConstantSpec,
+    InputSpec,
+    IntSpec,
+    Origin,
+    TensorSpec,
+    WeightSpec,
+)
 from .tracer import Tracer
 
 __all__ = ["TraceError", "build_graph"]
@@ -71,6 +83,8 @@ def build_graph(
         message = f"a size of the inputs or results, {error}, cannot be computed from the inputs' sizes"
         raise unsupported_ops_error(trace.recorder.graph) or ReadError(message, source=source) from error
     known: Any = {} if values is None else values
+    for spec in filter(_is_complex, weights):
+        trace.added_values.update({n: as_pairs(known[n]) for n in (spec.name, *spec.aliases) if n in known})
     return Graph(
         signature=signature,
         module=_LazyGraphModule(trace.recorder.constants, trace.recorder.graph),
@@ -80,6 +94,10 @@ def build_graph(
         assumptions=tuple(assumptions),
         notes=tuple(notes),
     )
+
+
+def _is_complex(spec: InputSpec | WeightSpec) -> bool:
+    return isinstance(spec, TensorSpec | WeightSpec) and spec.type.dtype in COMPLEX_PARTS
 
 
 def _all_symbols(inputs: Sequence[InputSpec], declared: Sequence[Symbol]) -> list[Symbol]:
@@ -117,6 +135,7 @@ class _Trace:
         self.added_values: dict[str, Tensor] = {}
         self._inputs: list[tuple[Any, fx.Node | None]] = []
         self._weights: list[tuple[WeightSpec, Tensor]] = []
+        self._complex: list[fx.Node] = []
         with self.tracer.tracing():
             try:
                 self._run()
@@ -131,6 +150,12 @@ class _Trace:
                 raise TraceError(f"the example sizes do not satisfy {constraint}", recorder.origin)
         result = self.interpreter.run(source.root, source.graph, self._bind_placeholders())
         self.interpreter.close()
+        self._output_tree = trees.flatten(self.interpreter.values(result))[1]
+        parts = [part for leaf in trees.flatten(result)[0] for part in self.interpreter.unpack(leaf)]
+        try:
+            returned = [self.interpreter.as_result(part) for part in parts]
+        except Refusal as refusal:
+            raise self.tracer.refusal("a result", str(refusal)) from refusal
         self.tracer.scalars.assert_assumptions()
         if any(self._mutated(recorder.literal(real)) for real in recorder.constants.values()):
             raise ReadError(
@@ -139,9 +164,9 @@ class _Trace:
         if self.tracer.random_state is not None:
             advance_random_state()
             self._add_weight(RANDOM_STATE, self.tracer.random_state, "seed")
-        self._outputs, self._output_tree = trees.flatten(self.interpreter.values(result))
-        returned = [part for leaf in trees.flatten(result)[0] for part in self.interpreter.unpack(leaf)]
-        self.interpreter.eager.output(tuple(returned))
+        self._outputs = self.interpreter.values([value for value, _ in returned])
+        self._output_wrappings = [wrapping for _, wrapping in returned]
+        self.interpreter.eager.output(tuple(value for value, _ in returned))
         state = [*(value for value, _ in self._inputs), *(tensor for _, tensor in self._weights)]
         tensors = [value for value in self._outputs if isinstance(value, Tensor)]
         recorder.finish([recorder.read(tensor) for tensor in (*tensors, *filter(self._mutated, state))])
@@ -167,10 +192,25 @@ class _Trace:
                 self.recorder.origin = Origin(spec.name, source.label, 0)
                 tensor, _ = self._tensor_placeholder(spec)
                 self._weights.append((spec, tensor))
-                node = self.interpreter.placeholder(spec.name, tensor)
+                node = self._source_placeholder(spec, tensor)
                 self.interpreter.weights.update(dict.fromkeys(names, node))
         self.recorder.origin = Origin("inputs", source.label, 0)
-        return [bound[n] if n in bound else self.interpreter.weights.get(str(n.target)) for n in placeholders]
+        joined = {node: self._as_complex(node) for node in self._complex}
+        weights = self.interpreter.weights
+        weights.update({name: joined[node] for name, node in weights.items() if node in joined})
+        bound.update({n: joined[v] for n, v in bound.items() if isinstance(v, fx.Node) and v in joined})
+        return [bound[n] if n in bound else weights.get(str(n.target)) for n in placeholders]
+
+    def _as_complex(self, pairs: fx.Node) -> fx.Node:
+        # The caller's tensor may be conjugated lazily, and then the module gets a copy.
+        self.recorder.value(self.interpreter.values(pairs)).storage.frozen = True
+        return self.interpreter.call(torch.view_as_complex, (pairs,))
+
+    def _source_placeholder(self, spec: InputSpec | WeightSpec, value: Any) -> fx.Node:
+        node = self.interpreter.placeholder(spec.name, value)
+        if _is_complex(spec):
+            self._complex.append(node)
+        return node
 
     def _bind_input(self, placeholder: fx.Node, spec: InputSpec) -> Any:
         self.recorder.origin = placeholder.meta.get("fxkiln") or Origin(spec.name, self.source.label, 0)
@@ -183,9 +223,11 @@ class _Trace:
         else:
             value, node = self._tensor_placeholder(spec)
         self._inputs.append((value, node))
-        return self.interpreter.placeholder(spec.name, value)
+        return self._source_placeholder(spec, value)
 
     def _tensor_placeholder(self, spec: TensorSpec | WeightSpec) -> tuple[Tensor, fx.Node]:
+        if _is_complex(spec):
+            spec = TensorSpec(spec.name, TensorType(COMPLEX_PARTS[spec.type.dtype], (*spec.type.shape, 2)))
         if spec.type.dtype not in DTYPES:
             raise self.tracer.refusal(spec.name, f"inputs and weights cannot be {spec.type.dtype}")
         shape = [self.sizes.parse(size) for size in spec.type.shape]
@@ -233,8 +275,10 @@ class _Trace:
         return Signature(
             inputs=tuple(self._input(spec.name, value, node) for spec, (value, node) in pairs),
             outputs=tuple(self._output(value) for value in self._outputs),
-            input_tree=input_tree,
-            output_tree=output_tree or self._output_tree,
+            input_tree=trees.wrapped(
+                input_tree, ("complex" if _is_complex(spec) else None for spec in self.source.inputs)
+            ),
+            output_tree=trees.wrapped(output_tree or self._output_tree, iter(self._output_wrappings)),
             weights=tuple(
                 Weight(spec.name, self._type(tensor), self._mutated(tensor), spec.aliases, spec.role)
                 for spec, tensor in self._weights

@@ -1,8 +1,8 @@
 """The dispatch mode that turns PyTorch operations into primitives, in one pass.
 
 It sits below autograd, so composite operations arrive whole. Each is, in order of preference:
-rewritten by one of our rules, made functional, recorded as a primitive, decomposed by PyTorch's
-table or by its composite kernel, or recorded as unsupported.
+rewritten by one of our rules, made functional, recorded as a primitive, decomposed by its composite
+kernel or by PyTorch's table, or recorded as unsupported.
 """
 
 import contextlib
@@ -36,6 +36,11 @@ _NO_RESULT_TYPE = (
     fake_tensor.DataDependentOutputException,
     NotImplementedError,
 )
+_ENUMERATIONS: dict[str, dict[int, Any]] = {
+    "ScalarType": {4: torch.int64, 6: torch.float32},
+    "Layout": {0: torch.strided},
+    "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format},
+}
 _DATA_DEPENDENT = "its output size depends on tensor values"
 
 
@@ -52,7 +57,16 @@ def _is_primitive(op: Any) -> bool:
 
 @functools.cache
 def _parameters(op: Any) -> tuple[tuple[str, bool, Any], ...]:
-    return tuple((a.name, a.kwarg_only, a.default_value) for a in op._schema.arguments)
+    return tuple((a.name, a.kwarg_only, _default(a)) for a in op._schema.arguments)
+
+
+def _default(argument: Any) -> Any:
+    """A schema holds the default of a dtype, layout or memory format as a number."""
+    if type(argument.default_value) is int:
+        for kind, values in _ENUMERATIONS.items():
+            if kind in str(argument.real_type):
+                return values[argument.default_value]
+    return argument.default_value
 
 
 def with_defaults(op: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -93,6 +107,9 @@ class Tracer(TorchDispatchMode):
         log = logging.getLogger(fake_tensor.__name__)
         was_disabled, log.disabled = log.disabled, True
         token = ACTIVE.set(self)
+        # Composite kernels, such as LSTM's, would otherwise call oneDNN.
+        had_mkldnn = torch._C._get_mkldnn_enabled()
+        torch._C._set_mkldnn_enabled(False)
         try:
             with (
                 torch.inference_mode(),
@@ -102,6 +119,7 @@ class Tracer(TorchDispatchMode):
             ):
                 yield
         finally:
+            torch._C._set_mkldnn_enabled(had_mkldnn)
             ACTIVE.reset(token)
             log.disabled = was_disabled
 
@@ -176,7 +194,8 @@ class Tracer(TorchDispatchMode):
             return mutation.apply(op, functional, *with_defaults(op, args, kwargs))
         if _is_primitive(op):
             return self.emit(op, *args, **kwargs)
-        if (decomposition := decomposition_table.get(op)) is not None:
+        # For a composite, the table may hold a Python function whose parameters are not the schema's.
+        if not _is_composite(op) and (decomposition := decomposition_table.get(op)) is not None:
             result = self._decompose(decomposition, op, args, kwargs, operands)
             if result is not NotImplemented:
                 return result
@@ -219,7 +238,7 @@ class Tracer(TorchDispatchMode):
         for operand in operands:
             if isinstance(operand, SYMBOLIC_TYPES) or getattr(operand, "_has_symbolic_sizes_strides", False):
                 return None
-        if op in _UNRELIABLE_META or torch.Tag.data_dependent_output in op.tags:
+        if torch.Tag.data_dependent_output in op.tags:
             return None
         try:
             return self.infer(op, *args, **kwargs)
@@ -246,7 +265,10 @@ class Tracer(TorchDispatchMode):
             result = self.infer(op, *args, **kwargs)
         except Exception as error:
             raise self.refusal(str(op), reason) from error
-        if op._schema.is_mutable or not all(isinstance(part, Tensor | None) for part in leaves(result)):
+        usable = (
+            part is None or (isinstance(part, Tensor) and not part.is_complex()) for part in leaves(result)
+        )
+        if op._schema.is_mutable or not all(usable):
             raise self.refusal(str(op), reason)
         return self.recorder.record(op, args, kwargs, result, reason)
 
@@ -272,5 +294,3 @@ _QUERIES = {
     aten.is_contiguous.memory_format,
     aten.sym_is_contiguous.default,
 }
-
-_UNRELIABLE_META: set[Any] = set()

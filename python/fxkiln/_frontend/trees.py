@@ -4,9 +4,11 @@ import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from .._signature import Tree
+
+Wrapping = Literal["complex", "number"]
 
 
 def flatten(value: Any, opened: Callable[[Any], Any] = lambda leaf: leaf) -> tuple[list[Any], Tree]:
@@ -42,11 +44,20 @@ def _field_names(item: tuple[Any, ...]) -> tuple[str, ...]:
 
 def leaf_names(tree: Tree, prefix: str = "") -> Iterator[str]:
     """A dotted path for each leaf."""
-    if tree.kind == "leaf":
+    if tree.kind in ("leaf", "complex", "number"):
         yield prefix
+        return
     for index, child in enumerate(tree.children):
         key = tree.keys[index] if tree.keys else index
         yield from leaf_names(child, f"{prefix}.{key}" if prefix else str(key))
+
+
+def wrapped(tree: Tree, kinds: Iterator[Wrapping | None]) -> Tree:
+    """`tree` with each leaf inside a node of the next of `kinds`, unless that is None."""
+    if tree.kind != "leaf":
+        return dataclasses.replace(tree, children=tuple(wrapped(child, kinds) for child in tree.children))
+    kind = next(kinds)
+    return tree if kind is None else Tree(kind, (tree,))
 
 
 def refill(example: Any, leaves: Iterator[Any]) -> Any:

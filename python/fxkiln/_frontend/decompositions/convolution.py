@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..aliasing import dense_strides, memory_order
 from ..rules import rule, tracer
 from .common import along, aten, is_known, pad_dim, per_axis, windows
 
@@ -40,7 +41,11 @@ def convolution(
     if any(x.shape[2 + a] + 2 * padding[a] < spans[a] for a in range(axes)):
         raise RuntimeError(f"a kernel of {spans} is larger than the padded input {list(x.shape[2:])}")
     sizes = [(x.shape[2 + a] + 2 * padding[a] - spans[a]) // stride[a] + 1 for a in range(axes)]
-    result = tracer().recorder.blank([x.shape[0], weight.shape[0], *sizes], x.dtype)
+    shape, channels_last = [x.shape[0], weight.shape[0], *sizes], [0, *range(2, x.dim()), 1]
+    follows = axes > 1 and any(
+        memory_order(t) == channels_last and is_known(t.shape[1] > 1) for t in (x, weight)
+    )
+    result = tracer().recorder.blank(shape, x.dtype, dense_strides(shape, channels_last if follows else None))
     arguments = (x, weight, bias, stride, padding, dilation, False, [0] * axes, groups)
     return tracer().recorder.record(aten.convolution.default, arguments, {}, result)
 

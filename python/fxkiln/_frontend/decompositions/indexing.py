@@ -159,6 +159,11 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     ).view(x.shape)
 
 
+rule(aten.take)(
+    lambda x, index: aten.index(x.flatten(), [index]) if index.numel() else x.new_zeros(index.shape)
+)
+
+
 @rule(aten.put)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     return aten.index_put(x.flatten(), [index.flatten()], source.flatten(), accumulate).view(x.shape)

@@ -58,7 +58,9 @@ def _checked(info: Tensor, name: str, check: bool) -> Tensor:
 
 def _swap_rows(a: Tensor, row: int, other: Tensor) -> Tensor:
     rows = _rows(a)
-    return a.gather(-2, torch.where(rows == row, other, torch.where(rows == other, row, rows)).expand(a.shape))
+    return a.gather(
+        -2, torch.where(rows == row, other, torch.where(rows == other, row, rows)).expand(a.shape)
+    )
 
 
 @rule(aten.linalg_lu_factor_ex)
@@ -100,12 +102,16 @@ def _with_batch_of(b: Tensor, a: Tensor) -> Tensor:
 
 
 @rule(aten.linalg_solve_triangular)
-def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
+def solve_triangular(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
     if not left:
         return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
     b, rows = _with_batch_of(b, a), _rows(a)
     for k in reversed(_steps(a)) if upper else _steps(a):
-        solved = b[..., k : k + 1, :] if unitriangular else b[..., k : k + 1, :] / a[..., k : k + 1, k : k + 1]
+        solved = (
+            b[..., k : k + 1, :] if unitriangular else b[..., k : k + 1, :] / a[..., k : k + 1, k : k + 1]
+        )
         remaining = rows < k if upper else rows > k
         b = torch.where(remaining, b - a[..., k : k + 1] * solved, torch.where(rows == k, solved, b))
     return b
@@ -133,7 +139,12 @@ def solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False
     factors, pivots, info = lu_factor(a)
     vectors = b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
     solution = lu_solve(factors, pivots, b.unsqueeze(-1) if vectors else b, left=left)
-    return solution.squeeze(-1) if vectors else solution, factors, pivots, _checked(info, "linalg.solve", check_errors)
+    return (
+        solution.squeeze(-1) if vectors else solution,
+        factors,
+        pivots,
+        _checked(info, "linalg.solve", check_errors),
+    )
 
 
 @rule(aten.linalg_inv_ex.default)

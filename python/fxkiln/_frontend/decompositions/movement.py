@@ -207,9 +207,24 @@ def _copying(view: Any) -> Any:
     return lambda *args, **kwargs: view(*args, **kwargs)
 
 
-for _name in (
-    "alias as_strided detach diagonal expand permute select slice split split_with_sizes squeeze t "
-    "transpose unbind unfold unsqueeze view"
-).split():
+for _name in [
+    "alias",
+    "as_strided",
+    "detach",
+    "diagonal",
+    "expand",
+    "permute",
+    "select",
+    "slice",
+    "split",
+    "split_with_sizes",
+    "squeeze",
+    "t",
+    "transpose",
+    "unbind",
+    "unfold",
+    "unsqueeze",
+    "view",
+]:
     for _overload in overloads(getattr(aten, f"{_name}_copy")):
         rule(_overload)(_copying(getattr(aten, _name)))

@@ -72,6 +72,8 @@ def _bits(shape: Any, key: Key | None = None) -> Tensor:
 def uniform(shape: Any, dtype: Any = None, key: Key | None = None) -> Tensor:
     """Values in [0, 1), each exact in `dtype`, so that none rounds up to 1."""
     dtype = dtype or torch.get_default_dtype()
+    if not dtype.is_floating_point:
+        raise Refusal(f"it draws real numbers into a tensor of {dtype}")
     if dtype == torch.float64:
         return uniform(shape, torch.float32).double() + uniform(shape, torch.float32).double() * 2.0**-24
     digits = 1 - round(math.log2(torch.finfo(dtype).eps))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..rules import rule, tracer
-from .common import aten, is_known, lowest, pad_dim, positions, widened, wrap_dim
+from .common import aten, highest, is_known, lowest, pad_dim, positions, widened, wrap_dim
 
 
 def all_dims(x: Tensor, dims: Any) -> list[int]:
@@ -184,7 +184,20 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = No
 def topk(x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) -> Any:
     if x.dim() and largest and is_known(k == 1):
         return tuple(x.max(dim, keepdim=True))
+    if x.dim() and isinstance(k, int) and isinstance(x.shape[dim], int) and x.shape[dim] > 8 * max(k, 16):
+        finalists, places = _best_of_each_group(x.movedim(dim, -1), k, largest)
+        values, chosen = topk(finalists, k, -1, largest, is_sorted)
+        return values.movedim(-1, dim), places.gather(-1, chosen).movedim(-1, dim)
     return tuple(part.narrow(dim, 0, k) if x.dim() else part for part in sort(x, dim, largest))
+
+
+def _best_of_each_group(x: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """Sorting is quadratic in the length, so a long row is first thinned to a quarter or less."""
+    width = 4 * max(k, 16)
+    last = lowest(x.dtype) if largest else math.nan if x.is_floating_point() else highest(x.dtype)
+    groups = pad_dim(x, -1, 0, -x.shape[-1] % width, last).unflatten(-1, (-1, width))
+    values, places = (part[..., :k] for part in sort(groups, -1, largest))
+    return values.flatten(-2), (places + width * positions(groups, -2)).flatten(-2)
 
 
 def _ranked(x: Tensor, dim: int, keepdim: bool, rank: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:

@@ -37,7 +37,9 @@ def _fit(function: Function, low: float, high: float) -> Function:
 
     def approximation(x: Tensor) -> Tensor:
         sizes = np.abs(series())
-        terms = series()[: np.flatnonzero(sizes > sizes.max() * torch.finfo(x.dtype).eps / 2)[-1] + 1].tolist()
+        terms = series()[
+            : np.flatnonzero(sizes > sizes.max() * torch.finfo(x.dtype).eps / 2)[-1] + 1
+        ].tolist()
         twice = (x - (low + high) / 2) * (4 / (high - low))
         current: Any = 0.0
         previous: Any = 0.0
@@ -67,7 +69,9 @@ _lgamma_excess = _fit(lambda t: (1 / t).lgamma() - _stirling(1 / t), 0, 1 / 3)
 @_unary(aten.lgamma, prims.lgamma)
 def lgamma(x: Tensor) -> Tensor:
     y = torch.where(x < 0.5, 1 - x, x)
-    value = torch.where(y < 3, (y - 1) * (y - 2) * _lgamma_near_roots(y), _stirling(y) + _lgamma_excess(1 / y))
+    value = torch.where(
+        y < 3, (y - 1) * (y - 2) * _lgamma_near_roots(y), _stirling(y) + _lgamma_excess(1 / y)
+    )
     reflected = math.log(math.pi) - torch.sin(math.pi * (x - x.round())).abs().log() - value
     return torch.where(x.isinf(), math.inf, torch.where(x < 0.5, reflected, value))
 
@@ -121,7 +125,9 @@ def polygamma(n: int, x: Tensor) -> Tensor:
     if n == 0:
         return aten.digamma(x)
     wide = widened(floating(x))
-    return (_zeta(wide.new_full((), n + 1), wide) * (math.factorial(n) * (-1.0) ** (n + 1))).to(floating(x).dtype)
+    return (_zeta(wide.new_full((), n + 1), wide) * (math.factorial(n) * (-1.0) ** (n + 1))).to(
+        floating(x).dtype
+    )
 
 
 def _quantile_ratio(w: Tensor) -> Tensor:
@@ -140,7 +146,9 @@ def _scaled_quantile(x: Tensor, w: Tensor) -> Tensor:
 
 
 _unary(aten.erfinv, prims.erf_inv)(lambda x: _scaled_quantile(x, -((1 - x) * (1 + x)).log()))
-_unary(aten.special_ndtri, prims.ndtri)(lambda p: math.sqrt(2) * _scaled_quantile(2 * p - 1, -(4 * p * (1 - p)).log()))
+_unary(aten.special_ndtri, prims.ndtri)(
+    lambda p: math.sqrt(2) * _scaled_quantile(2 * p - 1, -(4 * p * (1 - p)).log())
+)
 
 _erfcx_series = _fit(lambda t: special.erfcx(3 / t - 3) / t, 0, 1)
 
@@ -167,7 +175,9 @@ def _scaled_bessel_i(order: int, exact: Function) -> Function:
 i0e = _unary(aten.special_i0e, prims.bessel_i0e)(_scaled_bessel_i(0, special.i0e))
 i1e = _unary(aten.special_i1e, prims.bessel_i1e)(_scaled_bessel_i(1, special.i1e))
 i0 = _unary(aten.i0, prims.bessel_i0, aten.special_modified_bessel_i0)(lambda x: x.abs().exp() * i0e(x))
-i1 = _unary(aten.special_i1, prims.bessel_i1, aten.special_modified_bessel_i1)(lambda x: x.abs().exp() * i1e(x))
+i1 = _unary(aten.special_i1, prims.bessel_i1, aten.special_modified_bessel_i1)(
+    lambda x: x.abs().exp() * i1e(x)
+)
 
 
 def _bessel_k(order: int, first_kind: Function) -> None:
@@ -180,8 +190,12 @@ def _bessel_k(order: int, first_kind: Function) -> None:
     def small(x: Tensor) -> Tensor:
         return torch.where(x == 0, math.inf, near(x) / x**order + sign * (x / 2).log() * first_kind(x))
 
-    _unary(getattr(aten, f"special_{name}"))(lambda x: torch.where(x <= 2, small(x), far(1 / x) * x.rsqrt() * (-x).exp()))
-    _unary(getattr(aten, f"special_scaled_{name}"))(lambda x: torch.where(x <= 2, small(x) * x.exp(), far(1 / x) * x.rsqrt()))
+    _unary(getattr(aten, f"special_{name}"))(
+        lambda x: torch.where(x <= 2, small(x), far(1 / x) * x.rsqrt() * (-x).exp())
+    )
+    _unary(getattr(aten, f"special_scaled_{name}"))(
+        lambda x: torch.where(x <= 2, small(x) * x.exp(), far(1 / x) * x.rsqrt())
+    )
 
 
 _bessel_k(0, i0)
@@ -193,8 +207,12 @@ def _bessel_j_and_y(order: int) -> None:
     near_j = _fit(lambda x: exact_j(x) / x**order, 0, 5)
     near_y = _fit(lambda x: (exact_y(x) - 2 / math.pi * x.log() * exact_j(x)) * x**order, 0, 5)
     # Far out, J + iY is a slowly varying amplitude times exp(ix) / sqrt(x).
-    real = _fit(lambda t: (exact_j(1 / t) * (1 / t).cos() + exact_y(1 / t) * (1 / t).sin()) / t.sqrt(), 0, 1 / 5)
-    imaginary = _fit(lambda t: (exact_y(1 / t) * (1 / t).cos() - exact_j(1 / t) * (1 / t).sin()) / t.sqrt(), 0, 1 / 5)
+    real = _fit(
+        lambda t: (exact_j(1 / t) * (1 / t).cos() + exact_y(1 / t) * (1 / t).sin()) / t.sqrt(), 0, 1 / 5
+    )
+    imaginary = _fit(
+        lambda t: (exact_y(1 / t) * (1 / t).cos() - exact_j(1 / t) * (1 / t).sin()) / t.sqrt(), 0, 1 / 5
+    )
 
     @_unary(getattr(aten, f"special_bessel_j{order}"), getattr(prims, f"bessel_j{order}"))
     def first_kind(x: Tensor) -> Tensor:

@@ -1,0 +1,122 @@
+"""What a model does in Python while it is traced, which a compiled graph would not do again."""
+
+import hashlib
+import linecache
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from .._errors import CaptureError
+
+LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+
+_PLAIN = (bool, int, float, str)
+# Export itself follows assignments to buffers, and refuses those to parameters.
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_DEEPEST = 4
+
+
+class Watcher(TorchFunctionMode):
+    """Gives each operation the line that called it, and refuses `backward()`.
+
+    Export's own locations name only functions called `forward`, and cost a whole traceback for each node.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.backward or func is torch.autograd.backward:
+            raise CaptureError(
+                "the model calls backward(), and a captured graph keeps neither gradients nor an optimiser's "
+                "updates\n  try: fxkiln.compile_step(model, loss_fn, optimizer, batch)"
+            )
+        if torch.compiler.is_dynamo_compiling():  # As it is for the branches of a `cond`.
+            return func(*args, **(kwargs or {}))
+        with fx.traceback.preserve_node_meta():
+            fx.traceback.set_stack_trace([_calling_line()])
+            return func(*args, **(kwargs or {}))
+
+
+def _calling_line() -> str:
+    """The innermost frame of the model's own code, as a traceback prints it."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
+        if frame.f_code.co_name == "run_traced":
+            break  # The model is one of PyTorch's own.
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return f'File "{file}", line {line}, in {frame.f_code.co_name}\n{linecache.getline(file, line)}'
+
+
+class Attributes:
+    """A snapshot of the plain attributes of a module, its children, and the objects that they hold."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._saved: dict[int, tuple[str, Any, Any]] = {}
+        for name, module in root.named_modules():
+            self._save(name, vars(module), 0)
+
+    def _save(self, path: str, value: Any, depth: int) -> None:
+        if id(value) in self._saved or depth > _DEEPEST or isinstance(value, Tensor) or callable(value):
+            return
+        if isinstance(value, dict | list | tuple):
+            self._saved[id(value)] = (path, value, dict(value) if isinstance(value, dict) else list(value))
+            for key, item in _entries(value).items():
+                if not isinstance(item, _PLAIN) and key not in _MODULE_INTERNALS:
+                    self._save(_joined(path, key), item, depth + 1)
+        elif hasattr(value, "__dict__") and type(value).__module__ not in ("builtins", "logging"):
+            self._save(path, vars(value), depth)
+
+    def restore(self) -> list[str]:
+        """Undoes every change since the snapshot, and names the attributes that had changed."""
+        changed = []
+        for path, container, saved in self._saved.values():
+            before, after = _entries(saved), _entries(container)
+            keys = [key for key in {**before, **after} if not _same(before.get(key), after.get(key))]
+            changed += [_joined(path, key) for key in keys]
+            if keys:
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(saved)
+        return changed
+
+
+def _entries(container: Any) -> Mapping[Any, Any]:
+    return container if isinstance(container, dict) else dict(enumerate(container))
+
+
+def _joined(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def _same(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) and isinstance(first, _PLAIN) and first == second)
+
+
+def fingerprint(graph: fx.Graph, inputs: Sequence[fx.Node], name_of: Callable[[fx.Node], str]) -> str:
+    """Equal for graphs whose results are the same expressions of `inputs` and of weights.
+
+    Sizes and in-place updates are left out: the graph itself accounts for those.
+    """
+    positions = {node: f"input {index}" for index, node in enumerate(inputs)}
+    digests: dict[fx.Node, str] = {}
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if node in positions or node.op in ("placeholder", "get_attr"):
+            digests[node] = positions.get(node) or name_of(node)
+        elif isinstance(node.meta.get("val"), torch.SymInt):
+            digests[node] = "size"
+        elif schema is not None and schema.is_mutable and _is_weight(node.args[0], positions):
+            digests[node] = digests[node.args[0]]  # type: ignore[index]
+        else:
+            operands = fx.map_arg((node.args, node.kwargs), digests.__getitem__)
+            digests[node] = hashlib.sha256(f"{node.target}{operands}".encode()).hexdigest()
+    return digests[graph.output_node()]
+
+
+def _is_weight(value: Any, inputs: Mapping[fx.Node, str]) -> bool:
+    while isinstance(value, fx.Node) and getattr(getattr(value.target, "_schema", None), "is_mutable", False):
+        value = value.args[0]
+    return isinstance(value, fx.Node) and value.op == "get_attr" and value not in inputs

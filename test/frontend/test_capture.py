@@ -1,0 +1,165 @@
+"""What capture accepts, what it records, and how it refuses."""
+
+import pytest
+import torch
+from small_programs import Holding
+from torch import nn, randn
+from torch.export import Dim
+
+import fxkiln
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3)
+        self.register_buffer("seen", torch.zeros(3))
+
+    def forward(self, x, *, scale, square=False):
+        y = self.layer(x) * scale
+        self.seen += y.sum(0)
+        return {"y": y * y if square else y}
+
+
+def test_keyword_arguments_and_constraints(matches_eager):
+    options = {"square": True, "scale": randn(3)}
+    shapes = {"x": {0: Dim("rows", min=2, max=6)}, "scale": None, "square": None}
+    module = matches_eager(
+        Scaled(), randn(2, 4), kwargs=options, also=[(randn(6, 4),)], dynamic_shapes=shapes
+    )
+    state = module.get_state()["seen"]
+    for rows in (1, 7):
+        with pytest.raises(fxkiln.CallError, match="rows"):
+            module(randn(rows, 4), **options)
+    with pytest.raises(fxkiln.CallError, match="square was fixed at True"):
+        module(randn(2, 4), scale=randn(3), square=False)
+    assert (module.get_state()["seen"] == state).all()
+
+
+@pytest.mark.parametrize("form", ["program", "functional", "file"])
+def test_exported_programs(form, tmp_path, assert_close):
+    model, scale = Scaled(), randn(3)
+    shapes = {"x": {0: Dim("rows")}, "scale": None}
+    program = torch.export.export(model, (randn(2, 4),), {"scale": scale}, dynamic_shapes=shapes)
+    if form == "file":
+        torch.export.save(program, tmp_path / "model.pt2")
+        graph = fxkiln.read(tmp_path / "model.pt2")
+    else:
+        graph = fxkiln.capture(program.run_decompositions() if form == "functional" else program)
+    assert graph.signature.input_tree.keys == ("x", "scale")
+    x = randn(5, 4)
+    got = graph.evaluate([x, scale])
+    assert_close(got.outputs[0], model(x, scale=scale)["y"])
+    assert_close(got.weights["seen"], model.seen)
+
+
+def test_tied_weights_are_stored_once():
+    model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5, bias=False))
+    model[1].weight = model[0].weight
+    (weight,) = fxkiln.capture(model, (torch.tensor([1]),)).signature.weights
+    assert {weight.name, *weight.aliases} == {"0.weight", "1.weight"}
+
+
+def test_a_decision_on_a_size_becomes_a_constraint():
+    def function(x):
+        return x.sin() if x.shape[0] % 2 else x.cos()
+
+    module = fxkiln.compile(function, (randn(3),), dynamic_shapes=({0: Dim("n")},))
+    torch.testing.assert_close(module(torch.ones(5)), torch.ones(5).sin())
+    with pytest.raises(fxkiln.CallError, match="n % 2"):
+        module(torch.ones(4))
+
+
+def test_capture_leaves_the_model_as_it_was():
+    def forward(self, x):
+        self.total += x
+        self.latest = x
+        self.history.append(x)
+        return self.total * 2
+
+    model = Holding(forward, total=torch.zeros(2))
+    model.history = []
+    graph = fxkiln.capture(model, (torch.ones(2),))
+    assert model.total.tolist() == [0, 0]
+    assert model.history == []
+    assert not hasattr(model, "latest")
+    assert "latest" in graph.notes[0]
+
+
+def _recurrence(self, x):
+    self.state = x if self.state is None else self.state + x
+    return self.state * 2
+
+
+def _first_input(self, x):
+    self.state = x if self.state is None else self.state
+    return x - self.state
+
+
+def _counter(self, x):
+    self.state = (self.state or 0) + 1
+    return x * self.state
+
+
+@pytest.mark.parametrize("forward", [_recurrence, _first_input, _counter])
+def test_state_in_python_attributes_is_refused(forward):
+    model = Holding(forward)
+    model.state = None
+    with pytest.raises(fxkiln.CaptureError, match=r"(?s)attributes \(state\).*register_buffer"):
+        fxkiln.capture(model, (randn(2),))
+    assert model.state is None
+
+
+@pytest.mark.parametrize("steps", [False, True])
+def test_training_inside_forward_is_refused(steps):
+    def forward(self, x):
+        with torch.enable_grad():
+            loss = self.layer(x).tanh().sum()
+            loss.backward()
+        if steps:
+            optimizer.step()
+        return loss.detach()
+
+    model = Holding(forward, layer=nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with pytest.raises(fxkiln.CaptureError, match=r"fxkiln\.compile_step"):
+        fxkiln.capture(model, (randn(2),))
+
+
+def test_every_unsupported_operation_is_named_with_its_line():
+    def function(x):
+        values = torch.linalg.eigvalsh(x)
+        return values, torch.linalg.matrix_exp(x)
+
+    with pytest.raises(fxkiln.UnsupportedOpError) as caught:
+        fxkiln.compile(function, (randn(3, 3),))
+    first, second = caught.value.ops
+    assert "eigh" in first.name
+    assert "matrix_exp" in second.name
+    assert f"test_capture.py:{function.__code__.co_firstlineno + 1}" in first.location
+
+
+def test_a_size_that_depends_on_values_is_refused():
+    with pytest.raises(fxkiln.UnsupportedOpError, match="depends on tensor values"):
+        fxkiln.compile(lambda x: x[x > 0].sum(), (randn(4),))
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "shapes", "message"),
+    [
+        (3, (), None, "expected a module"),
+        (torch.neg, randn(2), None, "must be a tuple"),
+        (lambda x: x, (randn(2), randn(2)), None, "do not fit the model"),
+        (lambda x: x, (object(),), None, "argument x is a object"),
+        (lambda x: x, (randn(2).to_sparse(),), None, "sparse"),
+        (lambda x: x, (randn(2),), {"y": {0: Dim("n")}}, "the arguments there are"),
+        (lambda x: x, (randn(2),), ({1: Dim("n")},), "names dimension 1"),
+        (lambda x: x, (randn(9),), ({0: Dim("n", max=4)},), "does not fit"),
+        (lambda x: x if x.sum() > 0 else -x, (randn(2),), None, "could not trace"),
+        (lambda x: object(), (randn(2),), None, "returns a object"),
+    ],
+)
+def test_bad_requests_are_explained(model, args, shapes, message, capfd):
+    with pytest.raises(fxkiln.CaptureError, match=message):
+        fxkiln.capture(model, args, dynamic_shapes=shapes)
+    assert capfd.readouterr() == ("", "")
