@@ -1,6 +1,8 @@
 """The dumps in examples/ are what examples/print_dumps.py prints, and compute its model."""
 
+import re
 import runpy
+import shlex
 import shutil
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 from fxkiln._readers import read
+from fxkiln.tools.cli import main
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -30,3 +33,12 @@ def test_each_computes_the_model(name, assert_close):
     }.get(name)
     graph = read(EXAMPLES / name, weights=weights)
     assert_close(graph.evaluate([x] if weights else [x, *parameters]).outputs, model(x))
+
+
+def test_the_examples_of_the_manual(monkeypatch, capsys):
+    monkeypatch.chdir(EXAMPLES.parent)
+    blocks = dict(re.findall(r"(?s)```(sh|python)\n(.*?)```", Path("docs/dumps.md").read_text()))
+    for command in blocks["sh"].splitlines():
+        assert main(shlex.split(command)[1:]) == 0
+    exec(blocks["python"], {})
+    assert "shape=(32, 64)" in capsys.readouterr().out

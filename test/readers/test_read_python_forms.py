@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from dump_printers import aten, dynamo
 from torch import nn
+from torch_mlir import fx
 
 import fxkiln
 from fxkiln._readers import read_text
@@ -367,6 +368,8 @@ def test_decomposed_quantisation(assert_close):
     text = readable(aten(round_trip, args))
     assert "quantized_decomposed.quantize_per_channel" in text
     assert_close(run(text, *args), round_trip(*args))
+    mlir = fx.export_and_import(torch.export.export(aten(round_trip, args), args))
+    assert_close(run(str(mlir), *args), round_trip(*args))
 
 
 def test_profiler_marks_are_dropped(assert_close):

@@ -23,7 +23,7 @@ _ALIAS = re.compile(r"\s*+[#!](?!loc)[\w.]++ = ")
 _RESOURCE = re.compile(r'\s*+"?([^\s":]++)"?: "0x')
 _TRAILING_LOCATION = re.compile(_STRING + r"|\bloc\(|[()]")
 _ATEN_OP = re.compile(
-    r"(\s*+(?:%[^=]++= )?)torch\.((?:valsem\.|pseudo\.)?(?:aten|prims)\.[\w.]++)"
+    r"(\s*+(?:%[^=]++= )?)torch\.((?:valsem\.|pseudo\.)?(?:aten|prims|quantized_decomposed)\.[\w.]++)"
     r"\s*+([^:{]*+)(?:\{[^{}]*+\}\s*+)?:(.*+)"
 )
 _NESTED_TYPE = re.compile(r"!torch\.|->|[<>]")

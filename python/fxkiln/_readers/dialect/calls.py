@@ -80,6 +80,11 @@ def call_for(op: str, operands: list[Any], takes_tensors: bool, gives_tensors: b
         )
     target = f"torch.ops.{namespace}.{name}.{overload or 'default'}"
     function = targets.function(target)
+    if namespace == "quantized_decomposed" and function is not None:
+        count = 5 + name.endswith("channel")
+        dtypes = [_decode("ScalarType", code, line) for code in operands[count:]]
+        options = {"out_dtype": dtypes.pop()} if len(dtypes) == 2 else {}
+        return "call_function", target, (*operands[:count], *dtypes), options
     if isinstance(function, torch._ops.OpOverloadPacket):
         # The overload is gone, or was never PyTorch's: take the first that has room for the operands.
         fitting = (getattr(function, other) for other in function.overloads())

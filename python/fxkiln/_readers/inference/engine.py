@@ -239,7 +239,7 @@ class Inference:
             if args[1] == 0 and ("native_" in producer or producer.endswith(("with_indices", "batch_norm"))):
                 name, args = "clone", args[:1]
         if (rule := rule_for(name)) and (out.scalar is None or name in ("size", "sym_size")):
-            rule(Call(self._solver, name, args, kwargs, out, guess))
+            rule(Call(self._solver, name.removesuffix("_copy"), args, kwargs, out, guess))
 
     def _layer_call(
         self, layer: Any, source: Slot, *others: Any

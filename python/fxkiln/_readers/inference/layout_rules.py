@@ -7,7 +7,7 @@ from .rules import Call, rule
 from .unknowns import Cell
 
 
-@rule("view reshape _unsafe_view _reshape_alias view_copy")
+@rule("view reshape _unsafe_view _reshape_alias")
 def _view(call: Call) -> None:
     solver, source = call.solver, call.args[0]
     sizes = call.sizes(1)
@@ -122,6 +122,13 @@ def _concatenate(call: Call) -> None:
         else:
             axis = call.arg(1, "dim", 0) % len(model.dims)
             call.solver.shape(part, [None if i == axis else dim for i, dim in enumerate(model.dims)])
+
+
+@rule("getitem select squeeze repeat unflatten")
+def _same_elements(call: Call) -> None:
+    # An integer subscript may pick from a tuple, whose parts need not share a dtype.
+    if call.name != "getitem" or isinstance(call.args[1], tuple | slice):
+        call.same_dtype(call.args[0])
 
 
 @rule("expand")

@@ -66,6 +66,8 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 def rule_for(name: str) -> Rule | None:
     if name in _RULES:
         return _RULES[name]
+    if name.endswith("_copy"):
+        return _RULES.get(name.removesuffix("_copy"))
     packet = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
     is_pointwise = any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
