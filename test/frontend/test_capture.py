@@ -70,6 +70,26 @@ def test_a_decision_on_a_size_becomes_a_constraint():
         module(torch.ones(4))
 
 
+@pytest.mark.parametrize("example", [1, 3])
+def test_size_one_is_allowed_only_if_the_model_treats_it_alike(example):
+    def alike(x, causal=False):
+        return x.cumsum(0) if x.shape[0] > 1 and causal else x.softmax(0)
+
+    def special(x):
+        return x.cumsum(0) if x.shape[0] > 1 else -x
+
+    shapes = ({0: Dim("n")},)
+    graphs = {
+        f.__name__: fxkiln.capture(f, (randn(example),), dynamic_shapes=shapes) for f in (alike, special)
+    }
+    module = fxkiln.compile(graphs)
+    for size in (1, 4):
+        torch.testing.assert_close(module["alike"](torch.ones(size)), torch.ones(size) / size)
+    assert module["special"](torch.ones(2)).tolist() == [1, 2]
+    with pytest.raises(fxkiln.CallError):
+        module["special"](torch.ones(1))
+
+
 def test_capture_leaves_the_model_as_it_was():
     def forward(self, x):
         self.total += x
@@ -156,6 +176,7 @@ def test_a_size_that_depends_on_values_is_refused():
         (lambda x: x, (randn(2),), ({1: Dim("n")},), "names dimension 1"),
         (lambda x: x, (randn(9),), ({0: Dim("n", max=4)},), "does not fit"),
         (lambda x: x if x.sum() > 0 else -x, (randn(2),), None, "could not trace"),
+        (lambda x: x.logcumsumexp(0), (randn(3),), ({0: Dim("n")},), "holds only where it is 3"),
         (lambda x: object(), (randn(2),), None, "returns a object"),
     ],
 )

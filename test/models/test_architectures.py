@@ -45,7 +45,7 @@ def test_matches_eager(name, assert_close):
     model = build(name)
     if model.main_input_name == "input_ids":
         calls = [padded_text(model.config, *size) for size in ((2, 9), (1, 1), (3, 20))]
-        shapes = dict.fromkeys(calls[0], {0: BATCH, 1: Dim("length", max=512)})
+        shapes = [{0: BATCH, 1: Dim("length", max=512)}] * 2
     else:
         calls, shapes = [{"pixel_values": torch.randn(2, 3, 32, 32)} for _ in range(3)], None
     module = fxkiln.compile(model, (), calls[0], dynamic_shapes=shapes)

@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 import fxkiln
 from fxkiln._checking.compare import SINGLE_F32_OP_TOLERANCE, TOLERANCES, compare
 from fxkiln._frontend import trees
-from fxkiln._frontend.capture import quietly
 from fxkiln._frontend.complex_numbers import as_pairs
+from fxkiln._frontend.flat_model import quietly
 from fxkiln._frontend.importer import import_graphs
 from fxkiln._frontend.specs import DTYPES as REAL_DTYPES
 from fxkiln._frontend.specs import dtype_name

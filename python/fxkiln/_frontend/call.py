@@ -73,7 +73,6 @@ def _leaf(name: str, value: Any) -> Any:
             raise CaptureError(
                 f"argument {name} is sparse, nested or quantised; only dense tensors are supported"
             )
-        # A new object per leaf: export would take one tensor passed twice for one input.
         return value.detach()
     if not isinstance(value, _CONSTANTS):
         raise CaptureError(

@@ -14,14 +14,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 from .._errors import CaptureError
 from .._signature import Size, Symbol, TensorType
 from .expressions import InexpressibleError, print_expression
-from .python_state import LIBRARIES, fingerprint
+from .python_state import LIBRARIES
 from .specs import ConstantSpec, InputSpec, IntSpec, Origin, TensorSpec, WeightSpec, dtype_name
 
 aten = torch.ops.aten
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)\n\s*(.*)')
 _UNREACHABLE = 2**62
-_COMPARED = 1024
 
 
 def origin_of(node: fx.Node, label: str) -> Origin:
@@ -67,21 +66,6 @@ class Unlifted:
     values: dict[str, Tensor]
     # The program's own fake value for each user input.
     examples: list[Any]
-
-    def fingerprint(self, first_input: int) -> str:
-        """See `python_state.fingerprint`; the inputs before `first_input` belong to an earlier call."""
-        checkpoint = {name for w in self.weights if w.role == "checkpoint" for name in (w.name, *w.aliases)}
-
-        def name_of(node: fx.Node) -> str:
-            held = self.values.get(
-                str(node.target), getattr(self.graph.owning_module, str(node.target), None)
-            )
-            if node.op == "placeholder" or node.target in checkpoint:
-                return f"{node.op} {node.target}"
-            # Export numbers constants and subgraphs in order of use, so only their contents compare.
-            return str(held.flatten()[:_COMPARED].tolist()) if isinstance(held, Tensor) else "subgraph"
-
-        return fingerprint(self.graph, self.graph.find_nodes(op="placeholder")[first_input:], name_of)
 
 
 def unlift(program: ExportedProgram, label: str, prefix: str = "") -> Unlifted:
@@ -152,7 +136,8 @@ class DynamicSizes:
 
     symbols: dict[str, Symbol] = field(default_factory=dict)
     constraints: list[str] = field(default_factory=list)
-    _texts: dict[Any, str] = field(default_factory=dict)
+    # For each of the program's symbols, our size.
+    texts: dict[Any, str] = field(default_factory=dict)
     _stated: list[tuple[Size, Any]] = field(default_factory=list)
     _env: Any = None
 
@@ -170,7 +155,7 @@ class DynamicSizes:
         if not fits or (example - offset) % scale or self.symbols.setdefault(name, symbol) != symbol:
             raise CaptureError(f"an example size of {example} does not fit the dynamic dimension {dim!r}")
         text = name if root is dim else f"({scale}*{name} + {offset})"
-        self._note(text, traced)
+        self.note(text, traced)
         return text
 
     def inferred(self, traced: Any, ranges: Mapping[Any, Any]) -> Size:
@@ -178,8 +163,8 @@ class DynamicSizes:
         if not isinstance(traced, torch.SymInt):
             return traced
         self._env = traced.node.shape_env
-        for symbol in sorted(traced.node.expr.free_symbols - self._texts.keys(), key=str):
-            name = self._texts[symbol] = self._fresh_name()
+        for symbol in sorted(traced.node.expr.free_symbols - self.texts.keys(), key=str):
+            name = self.texts[symbol] = self._fresh_name()
             bounds = next((r for key, r in ranges.items() if str(key) == str(symbol)), None)
             bounds = bounds or self._env.var_to_range[symbol]
             minimum = int(max(bounds.lower, 1))
@@ -190,12 +175,13 @@ class DynamicSizes:
             )
         return self._print(traced.node.expr)
 
-    def _note(self, text: str, traced: Any) -> None:
+    def note(self, text: str, traced: Any) -> None:
+        """Records that the program traced our size `text` as `traced`."""
         if isinstance(traced, torch.SymInt):
             self._env = traced.node.shape_env
             traced = traced.node.expr
-            if traced.is_Symbol and traced not in self._texts:
-                self._texts[traced] = text
+            if traced.is_Symbol and traced not in self.texts:
+                self.texts[traced] = text
                 return
         self._stated.append((text, sympy.sympify(traced)))
 
@@ -206,7 +192,7 @@ class DynamicSizes:
 
     def _print(self, expr: Any) -> str:
         try:
-            return print_expression(expr, self._texts)
+            return print_expression(expr, self.texts)
         except InexpressibleError as error:
             raise CaptureError(
                 f"the model depends on its input sizes through {expr}, which cannot be checked"
@@ -221,7 +207,7 @@ class DynamicSizes:
         for guard in (*self._env.guards, *deferred):
             expr = self._env.replace(guard.expr)
             reachable = all(abs(number) < _UNREACHABLE for number in expr.atoms(sympy.Integer))
-            if expr.free_symbols and expr.free_symbols <= self._texts.keys() and reachable:
+            if expr.free_symbols and expr.free_symbols <= self.texts.keys() and reachable:
                 self.constraints.append(self._print(expr))
 
 

@@ -11,7 +11,8 @@ from torch.export import ExportedProgram
 
 from .._errors import CaptureError, Error, ReadError
 from .._graph import Graph
-from .capture import from_program, quietly
+from .capture import from_program
+from .flat_model import quietly
 
 
 def capture_pt2(path: str | Path) -> Graph:

@@ -1,10 +1,9 @@
 """What a model does in Python while it is traced, which a compiled graph would not do again."""
 
-import hashlib
 import linecache
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -93,30 +92,3 @@ def _joined(path: str, key: Any) -> str:
 
 def _same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and isinstance(first, _PLAIN) and first == second)
-
-
-def fingerprint(graph: fx.Graph, inputs: Sequence[fx.Node], name_of: Callable[[fx.Node], str]) -> str:
-    """Equal for graphs whose results are the same expressions of `inputs` and of weights.
-
-    Sizes and in-place updates are left out: the graph itself accounts for those.
-    """
-    positions = {node: f"input {index}" for index, node in enumerate(inputs)}
-    digests: dict[fx.Node, str] = {}
-    for node in graph.nodes:
-        schema = getattr(node.target, "_schema", None)
-        if node in positions or node.op in ("placeholder", "get_attr"):
-            digests[node] = positions.get(node) or name_of(node)
-        elif isinstance(node.meta.get("val"), torch.SymInt):
-            digests[node] = "size"
-        elif schema is not None and schema.is_mutable and _is_weight(node.args[0], positions):
-            digests[node] = digests[node.args[0]]  # type: ignore[index]
-        else:
-            operands = fx.map_arg((node.args, node.kwargs), digests.__getitem__)
-            digests[node] = hashlib.sha256(f"{node.target}{operands}".encode()).hexdigest()
-    return digests[graph.output_node()]
-
-
-def _is_weight(value: Any, inputs: Mapping[fx.Node, str]) -> bool:
-    while isinstance(value, fx.Node) and getattr(getattr(value.target, "_schema", None), "is_mutable", False):
-        value = value.args[0]
-    return isinstance(value, fx.Node) and value.op == "get_attr" and value not in inputs

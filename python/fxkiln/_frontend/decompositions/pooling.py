@@ -62,7 +62,7 @@ class Windows:
         for a in range(self.axes):
             offset = tap // math.prod(self.kernel[a + 1 :]) % self.kernel[a]
             place = self.starts(a) + offset * self.dilation[a]
-            # Padding wins only where the whole window is the lowest value; eager then names its first element.
+            # Padding wins only where the whole window is the lowest value; eager names its first element.
             index = index * self.sizes[a] + torch.where(place < 0, place % self.dilation[a], place)
         return index
 

@@ -25,7 +25,7 @@ _BERNOULLI = [
 
 
 def _fit(function: Function, low: float, high: float) -> Function:
-    """An approximation of `function`, which must be smooth on [low, high], as exact as its argument's dtype."""
+    """Approximates `function`, which must be smooth on [low, high], as exactly as the dtype allows."""
 
     @functools.cache
     def series() -> np.ndarray:
