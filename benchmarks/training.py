@@ -137,9 +137,8 @@ def _own_peak_bytes(name: str, variant: str, threads: int) -> int:
 def _report(name: str, timings: dict[str, Timing], options: Any) -> None:
     ours = timings["fxkiln"].median_seconds
     for variant, timing in timings.items():
-        print(
-            f"{name:14} {variant:32} {timing.median_seconds * 1e3:8.1f} ms {timing.median_seconds / ours:6.2f}x"
-        )
+        seconds = timing.median_seconds
+        print(f"{name:14} {variant:32} {seconds * 1e3:8.1f} ms {seconds / ours:6.2f}x")
     if options.memory:
         eager = [variant for variant in timings if variant.startswith("eager fused")]
         for variant in ("fxkiln", *eager):

@@ -39,7 +39,7 @@ class Progress:
             fields = json.loads(text)
             if fields["version"] != FORMAT_VERSION:
                 raise LoadError(
-                    f"{source} has training format {fields['version']}, and this fxkiln reads {FORMAT_VERSION}"
+                    f"{source} has training format {fields['version']}, and fxkiln reads {FORMAT_VERSION}"
                 )
             recipe = _codec.decode(Recipe, json.dumps(fields["recipe"]).encode())
             groups, extra = _untagged(fields["param_groups"]), _untagged(fields["extra"])

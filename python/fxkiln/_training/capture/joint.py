@@ -1,6 +1,7 @@
 """Traces the loss function and its backward pass into one graph of ATen calls."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +18,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..._errors import CaptureError, Error
 from ..._frontend import trees
 from ..._frontend.aliasing import dense_strides
-from ..._frontend.capture import quietly
+from ..._frontend. import quietly
 from ..._signature import Tree
 from .batch import Batch
 from .modes import Calls, Origins, RepeatedDraws, Writes, assign
+from .substitutes import averages_cumulatively, cumulative_batch_norm
 from .tensors import Held, Inventory
 
 
@@ -149,6 +151,8 @@ class _Trace:
         for held in self._inventory.held:
             for place, key in held.places:
                 place[key] = self._stand_in(held.tensor)
+        for module in filter(averages_cumulatively, self._inventory.modules):
+            module.forward = functools.partial(cumulative_batch_norm, module)
 
     def _gradients(self, loss: Tensor, seed: Tensor) -> dict[str, Tensor]:
         leaves = [self._stand_in(held.tensor) for held in self._trainable]

@@ -48,7 +48,8 @@ class Origins:
         frame: Any = sys._getframe(1)
         while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
             frame = frame.f_back
-        if frame is None:
+        # The backward pass, and make_fx's own wrapper, have no frame of the user's.
+        if frame is None or (frame.f_code.co_filename == "<string>" and frame.f_code.co_name == "<lambda>"):
             return self._place
         return frame.f_code.co_filename, frame.f_lineno, f"in {frame.f_code.co_name}"
 

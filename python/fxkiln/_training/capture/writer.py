@@ -21,7 +21,9 @@ class Writer(fx.proxy.GraphAppendingTracer):
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)
-        node.meta["fxkiln"] = Origin(node.name, self._label, 0, self.doing)
+        node.meta["fxkiln"] = Origin(
+            node.name, f"{self._label}, {self.doing}" if self.doing else self._label, 0
+        )
         return node
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:

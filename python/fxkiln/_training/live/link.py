@@ -66,7 +66,8 @@ class Link:
             for group, members in zip(groups, self._members, strict=True)
         ):
             raise UsageError(
-                "parameters were added, frozen or unfrozen since the step was compiled: call compile_step again"
+                "parameters were added, frozen or unfrozen since the step was compiled: "
+                "call compile_step again"
             )
 
     def take_changes(self) -> None:

@@ -1,0 +1,50 @@
+"""Twenty steps of whole models follow eager's, and compile for a GPU."""
+
+import copy
+
+import pytest
+import torch
+from training_cases import MODELS, OPTIMIZERS, Eager, bert
+
+import fxkiln
+
+QUICK = {("bert", "adamw"), ("gpt2", "adam"), ("convnet", "nesterov")}
+
+
+def follows_eager(case, optimizer, **options):
+    eager = Eager(case, lambda model: OPTIMIZERS[optimizer](model.parameters()))
+    own = OPTIMIZERS[optimizer](case.model.parameters())
+    step = fxkiln.compile_step(case.model, case.loss_fn, own, case.batch(4), threads=2, **options)
+    for size in [4] * 9 + [3] + [4] * 9 + [1]:
+        batch = case.batch(size)
+        assert float(step(*batch)) == pytest.approx(float(eager(*batch)), rel=1e-4)
+    eager.assert_same_updates(case.model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer"),
+    [
+        pytest.param(model, optimizer, marks=[] if (model, optimizer) in QUICK else [pytest.mark.slow])
+        for model in MODELS
+        for optimizer in OPTIMIZERS
+    ],
+)
+def test_on_the_cpu(model, optimizer):
+    follows_eager(MODELS[model](), optimizer)
+
+
+@pytest.mark.parametrize("layers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_bert_on_lavapipe(vulkan, layers):
+    follows_eager(bert(layers=layers), "adamw", target=vulkan)
+
+
+@pytest.mark.parametrize(
+    "model", ["convnet", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bert", "gpt2"))]
+)
+def test_compiles_for_cuda_without_a_device(model, tmp_path):
+    case = MODELS[model]()
+    optimizer, before = OPTIMIZERS["adamw"](case.model.parameters()), copy.deepcopy(case.model.state_dict())
+    step = fxkiln.compile_step(case.model, case.loss_fn, optimizer, case.batch(4), target="cuda:sm_80")
+    step.save(tmp_path / "step.vmfb")
+    assert b".target sm_80" in (tmp_path / "step.vmfb").read_bytes()
+    assert all(torch.equal(value, before[name]) for name, value in case.model.state_dict().items())
