@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..._errors import CaptureError, Error
 from ..._frontend import trees
 from ..._frontend.aliasing import dense_strides
-from ..._frontend. import quietly
+from ..._frontend.flat_model import quietly
 from ..._signature import Tree
 from .batch import Batch
 from .modes import Calls, Origins, RepeatedDraws, Writes, assign
