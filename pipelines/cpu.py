@@ -28,7 +28,9 @@ def parse(processor: str) -> Target:
         features = tuple(host.present_features())
         return Target("cpu", platform.machine(), features, (), "host", _host_cache_bytes())
     processor = {"arm64": "aarch64", "x86_64": "x86-64"}.get(processor, processor)
-    for architecture in _ARCHITECTURES if re.fullmatch(r"[\w.-]+", processor) else ():
+    # A family's name stands for LLVM's "generic", which every architecture has.
+    families = (processor,) if processor in _ARCHITECTURES else _ARCHITECTURES
+    for architecture in families if re.fullmatch(r"[\w.-]+", processor) else ():
         if (known := _features_of(Target("cpu", architecture, processor=processor))) is not None:
             cache = _LEAST_AVX512_CACHE_BYTES if "avx512f" in known else _LEAST_CACHE_BYTES
             return Target("cpu", architecture, known, (), processor, cache)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..codegen.backend import Kernel, Site
 from ..loops.nodes import Attention, Check, Contraction, Map, Node, Rows, Scan, Scatter
 from ..loops.program import Program
-from . import algorithms, winograd
+from . import algorithms, filter_gradient, winograd
 from .attention import emit_attention
 from .elementwise import emit_map
 from .emitter import CpuEmitter
@@ -29,6 +29,7 @@ class CpuBackend:
         for node in program.nodes:
             if isinstance(node, Contraction) and not node.at_load:
                 transformed = winograd.transform(node, producers) if self.uses_winograd else None
+                transformed = transformed or filter_gradient.restate(node, producers, self.uses_winograd)
                 nodes += transformed or algorithms.restate(node)
             else:
                 nodes.append(node)

@@ -5,7 +5,7 @@ from functools import reduce
 
 from ..codegen.writer import Value
 from ..loops.domain import volume
-from ..loops.expr import TRUE, Expr, Rewriter, load, walk
+from ..loops.expr import TRUE, Expr, Rewriter, load, substitute, walk
 from ..loops.index import Index, Var, as_index, ceil_div
 from ..loops.nodes import Store
 from .arrangement import Flattener, accesses, arrange, is_scattered, lane_cost, operations, vector_width
@@ -16,6 +16,7 @@ _LONGEST_RUN = 2048
 _TRANSPOSED_ROWS, _TRANSPOSED_COLUMNS = 16, 128
 _MOST_TRANSPOSED = 4
 _MOST_SEGMENTS = 9
+_WINDOW_COUNTS = (6, 4, 7, 5)
 
 
 def emit_map(e: CpuEmitter, variables: Sequence[Var], stores: Sequence[Store], shared: bool = False) -> None:
@@ -36,6 +37,9 @@ def emit_map(e: CpuEmitter, variables: Sequence[Var], stores: Sequence[Store], s
     outer += blocks.values()
 
     cycles = volume(loops) * (work + 2) // e.machine.lanes
+    if shared and not lengths and outer and _slides(stores, outer[-1], inner):
+        _emit_windows(e, outer, inner, stores, cycles)
+        return
     with e.shared_nest(outer, cycles) if shared else e.nest(outer):
         parts = {v: e.variable("part", e.block(blocks[v].index, n, v.extent)) for v, n in lengths.items()}
         place = Rewriter({v: blocks[v].index * n + parts[v].index for v, n in lengths.items()})
@@ -71,8 +75,54 @@ def _choose_lanes(
     return min(options, key=lambda option: option[0])[1:]
 
 
-def _emit_line(e: CpuEmitter, inner: Var, stores: Sequence[Store], work: int) -> None:
-    """Away from the borders of a padded window no guard fails, so that case gets a loop with none."""
+def _slides(stores: Sequence[Store], loop: Var, inner: Var) -> bool:
+    """Whether the next iteration of `loop` reads much of what this one does."""
+    loads = {found for store in stores for found in store.value.loads if inner in found.variables}
+    moved = {substitute(found, {loop: loop.index + 1}) for found in loads}
+    return (
+        len(stores) <= 2
+        and len(loads) >= 9
+        and 2 * len(loads & moved) >= len(loads)
+        and loop.extent.example >= 4
+    )
+
+
+def _emit_windows(
+    e: CpuEmitter, outer: Sequence[Var], inner: Var, stores: Sequence[Store], cycles: Index
+) -> None:
+    """Computes neighbouring windows together, which share their weights and much of their input."""
+    *others, loop = outer
+    count = next((n for n in _WINDOW_COUNTS if loop.extent % n == 0), _WINDOW_COUNTS[0])
+    group, rest = e.variable("group", loop.extent // count), e.variable("rest", loop.extent % count)
+    together = [s.rewritten(Rewriter({loop: group.index * count + n})) for n in range(count) for s in stores]
+    with e.shared_nest(others, cycles):
+        if group.extent != 0:
+            with e.nest([group]):
+                _emit_line(e, inner, together, None)
+        if rest.extent != 0:
+            with e.nest([rest]):
+                alone = Rewriter({loop: group.extent * count + rest.index})
+                _emit_line(e, inner, [store.rewritten(alone) for store in stores], None, versioned=False)
+
+
+def _interleave(e: CpuEmitter, values: Sequence[Expr]) -> None:
+    """Emits several chains of arithmetic in step, so that what they share is soon out of the registers."""
+    depths = dict.fromkeys(values, 0)
+    for expr in sorted(walk(values), key=lambda expr: -expr.serial):
+        if expr in depths and expr.op != "guarded":
+            depths |= {arg: max(depths.get(arg, 0), depths[expr] + 1) for arg in expr.args}
+    for expr in sorted(depths, key=lambda expr: -depths[expr]):
+        if expr.op in ("add", "select"):
+            e.value(expr)
+
+
+def _emit_line(
+    e: CpuEmitter, inner: Var, stores: Sequence[Store], work: int | None, versioned: bool = True
+) -> None:
+    """Away from the borders of a padded window no guard fails, so that case gets a loop with none.
+
+    Without `work`, the stores are neighbouring windows.
+    """
     guards = [x.args[0] for x in walk(store.value for store in stores) if x.op == "guarded"]
     fixed = list(dict.fromkeys(test for test in guards if inner not in test.variables and not test.loads))
 
@@ -83,12 +133,16 @@ def _emit_line(e: CpuEmitter, inner: Var, stores: Sequence[Store], work: int) ->
 
             def body(position: Index, segment: Var = segment, part: list[Store] = part) -> None:
                 rewrite = Rewriter({segment: position})
-                e.store_all([store.rewritten(rewrite) for store in part])
+                placed = [store.rewritten(rewrite) for store in part]
+                if work is None:
+                    _interleave(e, [store.value for store in placed])
+                e.store_all(placed)
 
-            e.vectors(length, vector_width(length, e.machine.lanes, work), body)
+            lanes = e.machine.lanes
+            e.vectors(length, lanes if work is None else vector_width(length, lanes, work), body)
         return []
 
-    if len(fixed) < 3:
+    if len(fixed) < 3 or not versioned:
         run(stores)
         return
     inside = Rewriter(exprs=dict.fromkeys(fixed, TRUE))

@@ -46,7 +46,7 @@ class OutputTransform(Product):
         return self.batch, self.m, self.n
 
 
-def _matrices(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def matrices(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The transforms of the input, the filter and the output, by interpolation at `_POINTS` and infinity."""
     points = np.array(_POINTS[size], float)
 
@@ -72,7 +72,7 @@ def _combined(weights: Sequence[float], terms: Sequence[Expr]) -> Expr:
     return reduce(Expr.__add__, [found[1] * float(found[0]) for found in (part(0), part(1)) if found])
 
 
-def _transformed(matrix: np.ndarray, square: Sequence[Sequence[Expr]]) -> list[Expr]:
+def transformed(matrix: np.ndarray, square: Sequence[Sequence[Expr]]) -> list[Expr]:
     """matrix @ square @ matrix.T, row by row."""
     half = [[_combined(row, column) for column in zip(*square, strict=True)] for row in matrix]
     return [_combined(row, line) for line in half for row in matrix]
@@ -109,7 +109,7 @@ def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> list[Node]
     size = _best_size(node, all(found.buffer.is_constant for found in node.rhs.loads))
     if size is None:
         return None
-    of_input, of_filter, of_output = _matrices(size)
+    of_input, of_filter, of_output = matrices(size)
     images = node.m.extent // product(node.output_size)
     tiles = (
         Var("image", images),
@@ -127,7 +127,7 @@ def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> list[Node]
 
     square = [[_input(node, tiles, size, (y, x)) for x in range(size + 2)] for y in range(size + 2)]
     inputs = spread(
-        [*tiles, channel], [tile, channel.index], [row.extent, channel.extent], _transformed(of_input, square)
+        [*tiles, channel], [tile, channel.index], [row.extent, channel.extent], transformed(of_input, square)
     )
 
     window = [
@@ -135,7 +135,7 @@ def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> list[Node]
         for y in range(3)
     ]
     pair = (channel, node.n)
-    filters = spread(pair, indices_of(pair), extents_of(pair), _transformed(of_filter, window))
+    filters = spread(pair, indices_of(pair), extents_of(pair), transformed(of_filter, window))
     hoist_if_constant(filters)
 
     sums = _by_point(point, [row.extent, node.n.extent])
@@ -156,7 +156,7 @@ def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> list[Node]
         [load(sums, [as_index(y * (size + 2) + x), tile, node.n.index]) for x in range(size + 2)]
         for y in range(size + 2)
     ]
-    values = _transformed(of_output, square)
+    values = transformed(of_output, square)
     outputs = OutputTransform(
         node.batch,
         node.m,
@@ -171,13 +171,13 @@ def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> list[Node]
     )
     outputs.origins = node.origins
     for source in inputs.reads:
-        if isinstance(padding := producers.get(source), Map) and _only_pads(padding):
+        if isinstance(padding := producers.get(source), Map) and only_pads(padding):
             inline_into(inputs, padding)
             inline_into(outputs, padding)
     return [filters, inputs, products, outputs]
 
 
-def _only_pads(node: Map) -> bool:
+def only_pads(node: Map) -> bool:
     value = node.stores[0].value
     return (
         len(node.stores) == 1

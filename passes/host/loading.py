@@ -175,7 +175,7 @@ def _read(w: CommandWriter, places: dict[Buffer, Place]) -> None:
             gathers.setdefault(resource, []).append(entry)
         elif buffer.role == "literal":
             data = f'dense<"0x{buffer.data.hex()}"> : vector<{len(buffer.data)}xi8>'
-            source = w.named(f"util.buffer.constant {{alignment = 64 : index}} : !util.buffer = {data}")
+            source = w.named(f"util.buffer.constant <alignment = 64> : !util.buffer = {data}")
             whole = f"{source}[{w.constant(0)} for {length}] : !util.buffer{{{length}}}"
             file = w.named(f"stream.file.constant {ON} {whole} -> !stream.file")
             transfer = f"{file}[{w.constant(0, 'i64')}], {resource.name}[{offset}], {length}"

@@ -6,6 +6,7 @@ value and after every guard. Otherwise a copy at the end does, so a failed guard
 
 from ..loops.buffer import Buffer
 from ..loops.domain import indices_of, same_index, variables_for
+from ..loops.dtypes import is_float
 from ..loops.expr import load
 from ..loops.index import flatten, unflatten
 from ..loops.nodes import Check, Map, Node, Product, Store
@@ -43,11 +44,17 @@ def plan_updates(program: Program) -> None:
 
 
 def _run_guards_early(program: Program) -> None:
+    """With the integer work that they read: a late guard would hold back every update, and its operands."""
     producers = program.producers()
-    places = {node: float(place) for place, node in enumerate(program.nodes)}
+    early: set[Node] = set()
+    for node in reversed(program.nodes):
+        if isinstance(node, Check) or node in early:
+            sources = (producers[buffer] for buffer in node.reads if buffer in producers)
+            early |= {node, *(s for s in sources if not any(is_float(b.dtype) for b in s.writes))}
+    places = {node: place for place, node in enumerate(program.nodes)}
     for node in program.nodes:
-        if isinstance(node, Check):
-            places[node] = max((places[producers[b]] for b in node.reads if b in producers), default=-1) + 0.5
+        if node in early:
+            places[node] = max((places[producers[b]] for b in node.reads if b in producers), default=-1)
     program.nodes.sort(key=places.__getitem__)
 
 

@@ -75,11 +75,11 @@ def _is_worth_inlining(node: Map, all_readers: Mapping[Buffer, Sequence[Node]]) 
     if any(isinstance(reader, Product) for reader in readers):
         limit = 0 if node.at_load else 1
         return len(value.loads) == 1 and work <= limit and not is_guarded and not absorbable
+    uses = [found for reader in readers for found in reader.loads if found.buffer is store.buffer]
     if len(value.loads) == 1 and work == 0:
-        return len(readers) == 1 or not absorbable
+        return not absorbable or (len(readers) == 1 and (len(uses) == 1 or is_guarded or value.op == "load"))
     if len(readers) > 1 or node.at_load != readers[0].at_load:
         return False
-    uses = [found for found in readers[0].loads if found.buffer is store.buffer]
     # A concatenation or padding visits more points than it reads.
     spread = all(loop in uses[0].variables or loop.extent == 1 for loop in readers[0].loops) if uses else True
     allowance = 4 if spread and len(uses) == 1 and isinstance(readers[0], Map) else 1

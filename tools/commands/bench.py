@@ -10,6 +10,8 @@ from .. import sources, terminal, values
 
 if TYPE_CHECKING:
     from ..._bench.benchmark import Entry, Result
+    from ..._bench.profile import KernelTime, Profile
+    from ..._bench.subject import Workload
 
 _BUILT_IN_PEERS = ("eager", "inductor")
 _OPTIONAL_PEERS = ("onnxruntime", "openvino")
@@ -32,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let peers run a half-precision graph only in f32, not also as written",
     )
+    parser.add_argument("--profile", action="store_true", help="time each kernel, in place of the peers")
     parser.add_argument("--json", action="store_true", help="print the measurements as JSON")
 
 
@@ -54,6 +57,8 @@ def main(arguments: argparse.Namespace) -> int:
     workload = Workload(
         graph, values.inputs_for_graph(arguments, graph), weights, source.model, source.keyword_names
     )
+    if arguments.profile:
+        return _profile(workload, arguments, options)
     result = benchmark(
         workload,
         against=_peers(arguments.against),
@@ -69,6 +74,41 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         print_result(result)
     return 1 if result.fxkiln.problem else 0
+
+
+def _profile(workload: "Workload", arguments: argparse.Namespace, options: dict[str, Any]) -> int:
+    from ..._bench.profile import profile
+
+    settings = {name: getattr(arguments, name) for name in ("threads", "seconds", "iree_flags")}
+    timed = profile(workload.graph, workload.inputs, workload.weights, **settings, **options)
+    if arguments.json:
+        described = dataclasses.asdict(timed)
+        for entry, kernel in zip(described["kernels"], timed.kernels, strict=True):
+            entry["share_of_peak"] = timed.share_of_peak(kernel)
+        terminal.say_json(described)
+    else:
+        print_profile(timed)
+    return 0
+
+
+def print_profile(timed: "Profile") -> None:
+    launches: dict[str, list[KernelTime]] = {}
+    for kernel in timed.kernels:
+        launches.setdefault(kernel.dispatch.kernel, []).append(kernel)
+    rows = [["kernel", "launches", "ms", "of call", "rate", "of peak", "source ops"]]
+    for name, group in sorted(launches.items(), key=lambda item: -sum(k.seconds for k in item[1])):
+        seconds, work = max(sum(kernel.seconds for kernel in group), 1e-9), group[0].dispatch
+        mean = dataclasses.replace(group[0], seconds=seconds / len(group))
+        rate = f"{(work.flops or work.bytes_moved) / mean.seconds / 1e9:.1f} {'GFLOP/s' if work.flops else 'GB/s'}"
+        ops = " ".join(dict.fromkeys(op.op.split(".")[1] for op in work.ops))
+        shares = f"{seconds / timed.call_seconds:.0%}", f"{timed.share_of_peak(mean):.0%}"
+        place = f" ({work.ops[0].location})" if work.ops else ""
+        rows.append([name, str(len(group)), f"{seconds * 1e3:.3f}", shares[0], rate, shares[1], ops + place])
+    terminal.say_table(rows, right=(1, 2, 3, 4, 5))
+    terminal.say(
+        f"a call takes {timed.call_seconds * 1e3:.3f} ms; the peaks are {timed.fma_peak_flops / 1e9:.0f} GFLOP/s "
+        f"and {timed.bandwidth_bytes / 1e9:.0f} GB/s from main memory"
+    )
 
 
 def as_json(result: "Result") -> dict[str, Any]:

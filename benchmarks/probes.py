@@ -1,0 +1,134 @@
+"""Measurements of single properties: matmul rate, decoding, dynamic sizes, and how costs grow."""
+
+import copy
+import runpy
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import suite
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+import fxkiln
+from fxkiln._bench.peak import fma_contestant
+from fxkiln._bench.profile import profile
+from fxkiln._bench.timing import Contestant, interleave
+from fxkiln._runtime import host
+
+Record = dict[str, Any]
+
+_MATMULS = ((128, 384, 1536), (128, 1024, 4096), (197, 1536, 384), (4900, 512, 2048), (2048, 2048, 2048))
+_GENERATOR = Path(__file__).parents[1] / "examples" / "text_generation" / "build.py"
+_CONTEXT, _PROMPT, _STEPS = 128, 32, 16
+
+
+def _verify(got: Tensor, want: Tensor) -> None:
+    if not (got - want).abs().max() <= 1e-3 * want.abs().max():
+        raise SystemExit("a result does not match eager")
+
+
+def _medians(calls: dict[str, Callable[[], Any] | Contestant], seconds: float) -> dict[str, float]:
+    contestants = {
+        name: call if isinstance(call, Contestant) else Contestant(call) for name, call in calls.items()
+    }
+    return {name: timing.median_seconds for name, timing in interleave(contestants, seconds).items()}
+
+
+def _matmul(rows: int, depth: int, columns: int, seconds: float) -> dict[str, float]:
+    layer, x = torch.nn.Linear(depth, columns, bias=False), torch.randn(rows, depth)
+    packed, plain = fxkiln.compile(layer, (x,)), fxkiln.compile(functional.linear, (x, layer.weight))
+    _verify(packed(x), layer(x))
+    _verify(plain(x, layer.weight), layer(x))
+    peak, peak_flops = fma_contestant(host.core_count())
+    calls = {"weights packed": lambda: packed(x), "weights as an argument": lambda: plain(x, layer.weight)}
+    times = _medians({**calls, "eager": lambda: layer(x), "FMA peak": peak}, seconds)
+    return {
+        name: (peak_flops if name == "FMA peak" else 2 * rows * depth * columns) / t
+        for name, t in times.items()
+    }
+
+
+def matmuls(seconds: float) -> Record:
+    """FLOP/s by M x K x N."""
+    return {" x ".join(map(str, shape)): _matmul(*shape, seconds) for shape in _MATMULS}
+
+
+def decoding(seconds: float) -> Record:
+    """Seconds for each token, after a prompt. Eager runs with the better of a static and a growing cache."""
+    example = runpy.run_path(str(_GENERATOR))
+    model = transformers.LlamaForCausalLM(suite.llama_config()).eval()
+    model.config.use_cache = True
+    prompt = torch.randint(model.config.vocab_size, (1, _PROMPT))
+    tokens = torch.randint(model.config.vocab_size, (_STEPS, 1, 1))
+    module = example["compile_generator"](model, _CONTEXT, "cpu")
+    eager, compiled = (example["Generator"](copy.deepcopy(model), _CONTEXT) for _ in range(2))
+    cache = transformers.DynamicCache(config=model.config)
+
+    def restart(prompt: Tensor) -> None:
+        nonlocal cache
+        cache = model(prompt).past_key_values
+
+    def contestant(prefill: Callable[[Tensor], Any], decode: Callable[[Tensor], Tensor]) -> Contestant:
+        return Contestant(lambda: [decode(token) for token in tokens][-1], lambda: prefill(prompt))
+
+    contestants = {
+        "fxkiln": contestant(module["prefill"], module["decode"]),
+        "eager": contestant(eager.prefill, eager.decode),
+        "eager, growing cache": contestant(
+            restart, lambda token: model(token, past_key_values=cache).logits[0, -1]
+        ),
+        "inductor": contestant(compiled.prefill, torch.compile(compiled.decode, dynamic=False)),
+    }
+    want = model(torch.cat([prompt, tokens.view(1, -1)], 1)).logits[0, -1]
+    with torch._inductor.config.patch(freezing=True):
+        for each in contestants.values():
+            each.reset()
+            _verify(each.call(), want)
+    return {name: total / _STEPS for name, total in _medians(dict(contestants), 3 * seconds).items()}
+
+
+def dynamic_sizes(seconds: float) -> Record:
+    """Seconds of MiniLM-L6 at 1 x 128, compiled for that size and for every batch and length."""
+    model, (x,) = suite.minilm()
+    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
+    static, dynamic = (
+        fxkiln.compile(model, (x,)),
+        fxkiln.compile(model, (x.repeat(2, 1),), dynamic_shapes=(sizes,)),
+    )
+    _verify(dynamic(x), model(x))
+    return _medians({"static": lambda: static(x), "dynamic": lambda: dynamic(x)}, seconds)
+
+
+def growth(seconds: float) -> Record:
+    """Compile seconds by layers, and the workspace bytes of attention by tokens."""
+    compile_seconds, workspace = {}, {}
+    for layers in (1, 6, 60):
+        model = transformers.LlamaModel(suite.llama_config(layers)).eval()
+        start = time.perf_counter()
+        fxkiln.capture(model, (torch.zeros(1, 64, dtype=torch.int64),)).lower(cache=False).compile()
+        compile_seconds[layers] = time.perf_counter() - start
+    for tokens in (512, 5120):
+        layer = torch.nn.TransformerEncoderLayer(256, 4, 512, batch_first=True).eval()
+        graph = fxkiln.capture(layer, (torch.randn(1, tokens, 256),))
+        workspace[tokens] = graph.lower().report.workspace_bytes
+    del compile_seconds[1]  # It only warms the imports up.
+    return {"compile_seconds": compile_seconds, "workspace_bytes": workspace}
+
+
+def guards(seconds: float) -> Record:
+    """The share of a call that the kernels which check indices take, for the models that have any."""
+    shares = {}
+    for name in ("MiniLM-L6", "GPT-2"):
+        model, arguments = suite.MODELS[name]()
+        timed = profile(fxkiln.capture(model, arguments), arguments, seconds=seconds)
+        shares[name] = (
+            sum(k.seconds for k in timed.kernels if k.dispatch.kind == "guard") / timed.call_seconds
+        )
+    return shares
+
+
+PROBES = {probe.__name__: probe for probe in (matmuls, decoding, dynamic_sizes, growth, guards)}

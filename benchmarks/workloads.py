@@ -1,0 +1,93 @@
+"""Measures one model, dump or training step beside its peers."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import suite
+import torch
+import training
+
+import fxkiln
+from fxkiln._bench.benchmark import benchmark
+from fxkiln._bench.subject import Subject, Workload
+from fxkiln._bench.timing import interleave
+from fxkiln._checking.ranges import samples
+from fxkiln._checking.sampling import RandomWeights, random_inputs
+from fxkiln._runtime import host
+
+Record = dict[str, Any]
+
+
+def _workload(name: str, dumps: Path | None) -> tuple[Workload, float]:
+    """With the seconds that it took to read or capture."""
+    torch.manual_seed(0)
+    if factory := (suite.MODELS | suite.OTHER_MODELS).get(name):
+        model, arguments = factory()
+        start = time.perf_counter()
+        return Workload(fxkiln.capture(model, arguments), arguments, {}, model), time.perf_counter() - start
+    assert dumps is not None
+    start = time.perf_counter()
+    graph = fxkiln.read(dumps / name)
+    seconds = time.perf_counter() - start
+    signature, ranges = graph.signature, samples(graph)
+    missing = [weight.name for weight in signature.weights if weight.name not in graph.weights]
+    return Workload(
+        graph, random_inputs(signature, ranges), dict(RandomWeights(signature, ranges, missing))
+    ), seconds
+
+
+def inference(
+    name: str, dumps: Path | None, against: Sequence[str], seconds: float, half_peers: bool
+) -> Record:
+    workload, reading = _workload(name, dumps)
+    result = benchmark(workload, against=against, seconds=seconds, half_peers=half_peers)
+    own = result.fxkiln
+    if own.timing is None:
+        raise SystemExit(f"{name}: fxkiln {own.problem}")
+    peers = {peer: result.best(peer) for peer in against}
+    inductor = [entry.compile_seconds for entry in result.peers if entry.name == "inductor"]
+    return {
+        "seconds": {"fxkiln": own.timing.median_seconds}
+        | {peer: entry.timing.median_seconds for peer, entry in peers.items() if entry and entry.timing},
+        "problems": {entry.label: entry.problem for entry in result.peers if entry.problem},
+        "share_of_peak": result.share_of_peak,
+        # Only Inductor's first compile is cold.
+        "compile_seconds": {
+            "fxkiln": reading + (own.compile_seconds or 0),
+            "inductor": next(iter(inductor), None),
+        },
+        "peak_bytes": {"fxkiln": result.run_peak_bytes, "eager": _eager_peak_bytes(workload)},
+    }
+
+
+def _eager_peak_bytes(workload: Workload) -> int:
+    """A lower bound: a process with torch imported, the tensors, and what a call adds to them."""
+    probe = "import torch; from fxkiln._runtime import host; print(host.peak_resident_bytes())"
+    idle = int(subprocess.run([sys.executable, "-c", probe], capture_output=True, check=True).stdout)
+    subject = Subject(workload, widen=False)
+    inputs = subject.fresh_inputs()
+    held = sum(tensor.nbytes for tensor in (*subject.parameters(), *subject.buffers(), *inputs))
+    if workload.uses_half:  # Too slow to run on a CPU without f16 arithmetic, and the bound holds without it.
+        return idle + held
+    Path("/proc/self/clear_refs").write_text("5")  # Restarts the high-water mark.
+    before = host.peak_resident_bytes()
+    with torch.no_grad():
+        subject(*inputs)
+    return idle + held + host.peak_resident_bytes() - before
+
+
+def training_step(name: str, against: Sequence[str], seconds: float) -> Record:
+    threads, peers = host.core_count(), [peer for peer in against if peer in ("eager", "inductor")]
+    timings = interleave(training.contestants(name, peers, threads), seconds)
+    best: dict[str, float] = {}
+    for variant, timing in sorted(timings.items(), key=lambda item: item[1].median_seconds):
+        best.setdefault(variant.split()[0], timing.median_seconds)
+    variants = {"fxkiln": "fxkiln", "eager": "eager fused"}
+    return {
+        "seconds": best,
+        "peak_bytes": {who: training.peak_bytes(name, v, threads) for who, v in variants.items()},
+    }
