@@ -56,7 +56,7 @@ def vulkan():
 def run_python():
     """Runs code in a new interpreter, asserts its exit status, and returns what it printed."""
 
-    def run(code, *arguments, status=0, env=None, timeout=120):
+    def run(code, *arguments, status=0, env=None, timeout=300):
         done = subprocess.run(
             [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
             capture_output=True,

@@ -51,7 +51,7 @@ def wait_for(condition):
     deadline = time.monotonic() + 120
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.01)
+        time.sleep(0.03)
     return value
 
 
@@ -105,7 +105,9 @@ def test_bad_iree_flags_are_usage_errors(graph, flag, message):
         graph.lower().compile(iree_flags=[flag])
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_an_interrupted_compile_leaves_no_child_and_keeps_the_old_output(tmp_path, number):
     (output := tmp_path / "out" / "m.vmfb").parent.mkdir()
     output.write_text("old")

@@ -100,13 +100,17 @@ def test_arguments_by_name(affine, assert_close):
     assert_close(affine(X, y=Y), X @ Y + 1)
 
 
-def test_results_are_writable_and_outlive_later_calls_and_the_module(assert_close):
-    module = fxkiln.compile(lambda x: x + 1, (torch.zeros(64, 64),), threads=2)
-    rows = [module(np.full((64, 64), n, np.float32))[3] for n in range(8)]
-    rows[0] += 100
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_results_are_writable_and_outlive_later_calls_and_the_module(convert, threads):
+    # The second result is large enough to come from the device's pool.
+    module = fxkiln.compile(lambda x: (x[:4] + 1, x + 1), (torch.zeros(256, 256),), threads=threads)
+    rows = [[y[3] for y in module(convert(np.full((256, 256), n, np.float32)))] for n in range(8)]
+    for row in rows[0]:
+        row += 100
     del module
     gc.collect()
-    assert [row[0] for row in rows] == [101, 2, 3, 4, 5, 6, 7, 8]
+    assert [(small[0], large[0]) for small, large in rows] == [(n, n) for n in (101, 2, 3, 4, 5, 6, 7, 8)]
 
 
 @pytest.mark.parametrize(
@@ -140,12 +144,49 @@ def test_the_same_memory_under_another_shape_is_refused(affine):
         affine(X.reshape(37, 5), Y)
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_a_repeated_call_sees_new_values_and_layouts_at_the_same_address(convert):
+    module = fxkiln.compile(lambda x: x * 2, (torch.zeros(3, 3),))
+    array = np.arange(9, dtype=np.float32).reshape(3, 3)
+    for view in (array, array, array, array.T, array, array.T, array.T):
+        array += 1
+        np.testing.assert_array_equal(module(convert(view)), view * 2)
+    with pytest.raises(fxkiln.CallError, match=r"got i32\[3, 3\]"):
+        module(convert(array.view(np.int32)))
+
+
+def test_a_refused_call_is_refused_again(lookup):
+    ids, total = np.array([1, 2, 3]), np.zeros((3, 4), np.float32)
+    for _ in range(2):
+        lookup(ids, total)
+    for _ in range(2):
+        with pytest.raises(fxkiln.CallError, match="must be"):
+            lookup(ids[:2], total)
+    total.flags.writeable = False
+    with pytest.raises(fxkiln.CallError, match="cannot be written"):
+        lookup(ids, total)
+
+
+def test_an_unused_input_gives_its_sizes_and_a_returned_input_is_a_copy():
+    example, rows = (torch.zeros(5), torch.ones(2), torch.ones(9, 9)), torch.export.Dim("rows")
+    module = fxkiln.compile(
+        lambda x, y, unused: (y, y + x.shape[0]), example, dynamic_shapes=({0: rows}, None, None)
+    )
+    y = torch.ones(2)
+    for x, unused in [(torch.zeros(7), example[2]), (np.zeros(9, "f"), None), (torch.zeros(8)[::2], None)]:
+        same, shifted = module(x, y, unused)
+        assert (same.tolist(), shifted.tolist()) == ([1, 1], [len(x) + 1] * 2)
+        assert same.data_ptr() != y.data_ptr()
+    with pytest.raises(fxkiln.CallError, match=r"unused: expected f32\[9, 9\]"):
+        module(y, y, y)
+
+
 def test_every_dtype_keeps_its_type_and_values():
     arrays = [np.array([0, 1, 100]).astype(dtype) for dtype in dtypes.NUMPY.values()]
     arrays[list(dtypes.NUMPY).index("u8")][2] = 200
     tensors = [torch.tensor(a.tolist(), dtype=getattr(torch, a.dtype.name)) for a in arrays]
     module = fxkiln.compile(lambda items: [torch.cat([item, item]) for item in items], (tensors,))
-    for given in (arrays, tensors):
+    for given in (arrays, arrays, tensors, tensors):
         for got, array in zip(module(given), arrays, strict=True):
             assert as_array(got).dtype == array.dtype
             assert got.tolist() == array.tolist() * 2

@@ -2,11 +2,14 @@
 
 import dataclasses
 import platform
+import resource
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import fxkiln
 from fxkiln._runtime import host
@@ -15,6 +18,7 @@ from fxkiln._runtime.program import Program
 PRELUDE = """
 import os, sys, threading, time
 import numpy as np, fxkiln
+from fxkiln._runtime import host
 module = fxkiln.load(sys.argv[1], threads=2)
 def call(ids=(1, 2), rows=None):
     return module(np.array(ids), np.zeros((rows or len(ids), 4), np.float32))
@@ -59,6 +63,35 @@ def test_an_index_out_of_range_changes_nothing(child):
     assert printed.count("CallError") == printed.count("out of range") == 4
 
 
+def test_every_kind_of_index_is_guarded_on_both_sides(child, tmp_path):
+    kinds = {
+        "embedding": lambda x, i: torch.nn.functional.embedding(i, x),
+        "index": lambda x, i: x[i],
+        "index_select": lambda x, i: x.index_select(1, i),
+        "gather": lambda x, i: x.gather(0, i[None]),
+        "scatter": lambda x, i: x.scatter(0, i[None], 5.0),
+        "scatter_add": lambda x, i: x.scatter_add_(1, i[None], torch.ones(1, 2)),
+        "index_put": lambda x, i: x.index_put_((i,), torch.tensor(5.0)),
+        "index_add": lambda x, i: x.index_add_(0, i, torch.ones(2, 6)),
+        "into_matmul": lambda x, i: x[i] @ x,
+    }
+    example = torch.ones(6, 6), torch.tensor([0, 5])
+    graphs = {name: fxkiln.capture(function, example) for name, function in kinds.items()}
+    fxkiln.compile(graphs).save(path := tmp_path / "indices.vmfb")
+    printed = child(
+        """
+        for name in module.entry_points:
+            x = np.ones((6, 6), np.float32)
+            for bad in (6, -7, 2**32 + 1, 2**62, -2**63):
+                print(refusal(module[name], x, np.array([0, bad])))
+                assert (x == 1).all(), name
+            assert module[name](x, np.array([0, 5])).max() >= 1
+        """,
+        path,
+    )
+    assert printed.count("CallError") == printed.count("out of range") == 5 * len(kinds)
+
+
 def test_a_uint8_result_keeps_its_sign():
     result = fxkiln.compile(lambda x: x.to(torch.uint8), (torch.zeros(2),))(np.array([200, 3], np.float32))
     assert (result.dtype, result.tolist()) == (np.uint8, [200, 3])
@@ -76,12 +109,13 @@ def test_a_module_for_another_cpu_is_refused_at_load(saved):
         fxkiln.load(saved)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 CPU")
-def test_a_module_records_the_features_of_its_cpu(lookup_graph):
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names CPUs that an x86 machine is not")
+@pytest.mark.parametrize(("cpu", "lack"), [("bdver4", "xop|fma4"), ("aarch64", "aarch64 instruction set")])
+def test_a_module_records_what_it_needs_of_a_cpu(cpu, lack):
     if not host.missing_features(["xop"]):
         pytest.skip("this CPU has XOP")
-    with pytest.raises(fxkiln.DeviceError, match=r"lacks .*(xop|fma4)"):
-        fxkiln.compile(lookup_graph, target="cpu:bdver4")
+    with pytest.raises(fxkiln.DeviceError, match=f"lacks .*({lack})"):
+        fxkiln.compile(lambda x: x + 1, (torch.zeros(2),), target=f"cpu:{cpu}")
 
 
 def test_files_overwritten_in_place_do_not_disturb_a_loaded_module(child):
@@ -109,6 +143,22 @@ def test_a_mapped_weight_file_may_be_replaced_but_is_refused_once_overwritten(ch
         path,
     )
     assert "table.irpa was overwritten" in printed
+
+
+def test_weights_that_are_not_aligned_in_their_file_are_held_once(child, tmp_path):
+    table = torch.nn.Embedding(16000, 1024)
+    fxkiln.compile(table, (torch.tensor([1, 2]),)).save(path := tmp_path / "table.vmfb")
+    save_file({"weight": -table.weight.detach()}, other := tmp_path / "table.safetensors")
+    assert (other.stat().st_size - table.weight.nbytes) % 64
+    child(
+        """
+        ids, before = np.array([7, 15999]), host.peak_resident_bytes()
+        negated = fxkiln.load(sys.argv[1], weights=sys.argv[1].replace(".vmfb", ".safetensors"))
+        assert (negated(ids) == -module(ids)).all()
+        assert host.peak_resident_bytes() - before < 1.3 * 16000 * 1024 * 4
+        """,
+        path,
+    )
 
 
 def test_threads_lose_no_updates(child):
@@ -187,14 +237,24 @@ def test_contiguous_inputs_are_used_in_place_at_any_alignment(tmp_path, child):
     fxkiln.compile(lambda x: x.sum(), (torch.zeros(1 << 24),)).save(path := tmp_path / "sum.vmfb")
     child(
         """
-        from fxkiln._runtime.host import peak_resident_bytes
         x = np.ones((1 << 24) + 1, np.float32)
-        before = peak_resident_bytes()
+        before = host.peak_resident_bytes()
         assert module(x[1:]) == module(x[:-1]) == 1 << 24
-        assert peak_resident_bytes() - before < x.nbytes / 4
+        assert host.peak_resident_bytes() - before < x.nbytes / 4
         """,
         path,
     )
+
+
+def test_memory_is_flat_over_large_results_of_changing_sizes():
+    rows = torch.export.Dim("rows")
+    module = fxkiln.compile(lambda x: x + 1, (torch.zeros(8, 1024),), dynamic_shapes=({0: rows},), threads=2)
+    x, resident = torch.ones(1024, 1024), []
+    for _ in range(3):
+        for count in range(32, 1024, 3):
+            assert module(x[:count])[-1, -1] == module(x[:count].numpy())[-1, -1] == 2
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize())
+    assert resident[-1] - resident[0] < 4 * x.nbytes
 
 
 def test_memory_is_flat_over_many_calls_and_loads(child):

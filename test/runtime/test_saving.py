@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import os
+import platform
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -18,6 +19,7 @@ from safetensors.torch import save_file
 import fxkiln
 from fxkiln._runtime import archive, dtypes
 from fxkiln._runtime.program import FORMAT_VERSION, Program
+from fxkiln._runtime.weights import in_memory
 from fxkiln._signature import TensorType
 
 IDS = torch.tensor([3, 0, 7])
@@ -175,6 +177,21 @@ def test_the_module_format_is_version_1_and_round_trips(saved, lookup_graph):
     assert program.manifest.entry_points == {"main": lookup_graph.signature}
     program.write(again := io.BytesIO())
     assert again.getvalue() == saved.read_bytes()
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_files_of_every_released_version_still_open(version):
+    """The folders hold `Lookup` as that version saved it for cpu:x86-64. Never make them again."""
+    path = Path(__file__).with_name("Inputs") / f"format_{version}" / "lookup.vmfb"
+    assert [spec.name for spec in Program.read(path).manifest.entry_points["main"].inputs] == ["ids", "total"]
+    stored = archive.index(archive.WeightFile.open(path.with_suffix(".irpa")))
+    table, matrix, bias = (in_memory(stored[n]) for n in ("table.weight", "project.weight", "project.bias"))
+    if platform.machine() != "x86_64":
+        pytest.skip("the files were read, but the module holds x86 code")
+    module, total = fxkiln.load(path), np.ones((3, 4), np.float32)
+    want = table[IDS + 1] @ matrix.T + bias + np.arange(4)
+    np.testing.assert_allclose([module(IDS.numpy(), total), total - 1], [want, want], atol=1e-5)
+    assert module.get_state() == {"calls": 1}
 
 
 @given(

@@ -24,7 +24,7 @@ _HEADER = struct.Struct("<4sHH4Q6Q")
 _ENTRY = struct.Struct("<QIQ2Q2QQ2Q")
 _DATA_ENTRY = 2
 _ENTRY_ALIGNMENT = 16
-_DATA_ALIGNMENT = 64
+DATA_ALIGNMENT = 64
 _METADATA_VERSION = 1
 _CHUNK_BYTES = 1 << 20
 _MAX_INDEX_BYTES = 1 << 28
@@ -101,7 +101,7 @@ def write(
     file: BinaryIO, types: Mapping[str, TensorType], contents: Callable[[str], Iterable[Any]]
 ) -> dict[str, int]:
     """Writes an archive one tensor at a time, index last, and returns each tensor's CRC-32."""
-    storage_start = _align(_HEADER.size, _DATA_ALIGNMENT)
+    storage_start = _align(_HEADER.size, DATA_ALIGNMENT)
     file.write(bytes(storage_start))
     checksums: dict[str, int] = {}
     entries, strings, offset = bytearray(), bytearray(), 0
@@ -112,16 +112,16 @@ def write(
             file.write(chunk)
         checksums[name] = crc
         length = dtypes.byte_count(tensor_type)
-        file.write(bytes(-length % _DATA_ALIGNMENT))
+        file.write(bytes(-length % DATA_ALIGNMENT))
 
         key = name.encode()
         facts = {"fxkiln": _METADATA_VERSION, "dtype": tensor_type.dtype, "shape": tensor_type.shape}
         metadata = json.dumps({**facts, "crc32": crc}).encode()
         ranges = (len(strings), len(key), len(strings) + len(key), len(metadata))
-        entries += _ENTRY.pack(_ENTRY.size, _DATA_ENTRY, 0, *ranges, _DATA_ALIGNMENT, offset, length)
+        entries += _ENTRY.pack(_ENTRY.size, _DATA_ENTRY, 0, *ranges, DATA_ALIGNMENT, offset, length)
         entries += bytes(-len(entries) % _ENTRY_ALIGNMENT)
         strings += key + metadata
-        offset += _align(length, _DATA_ALIGNMENT)
+        offset += _align(length, DATA_ALIGNMENT)
 
     file.write(entries + strings)
     entry_start = storage_start + offset

@@ -1,6 +1,7 @@
 """An open device, and moving bytes to and from it."""
 
 import ctypes
+import functools
 import os
 import threading
 from typing import Any
@@ -26,12 +27,14 @@ ELEMENT_TYPES: dict[str, Any] = {
 IREE_ERRORS = (RuntimeError, ValueError, IndexError)
 
 _BYTE = np.dtype(np.uint8)
-_HOST_MEMORY = _Memory.DEVICE_LOCAL | _Memory.HOST_VISIBLE
-_HOST_USAGE = _Usage.DEFAULT | _Usage.MAPPING
+_HOST_MEMORY = int(_Memory.DEVICE_LOCAL | _Memory.HOST_VISIBLE)
+_HOST_USAGE = int(_Usage.DEFAULT | _Usage.MAPPING)
 _STAGING_MEMORY = _Memory.HOST_LOCAL | _Memory.DEVICE_VISIBLE
 _STAGING_USAGE = _Usage.TRANSFER | _Usage.MAPPING
 _WORKER_STACK_BYTES = 8 << 20
 _WORKER_SCRATCH_BYTES = 2 << 20
+# IREE imports memory through the buffer protocol, and a slice of this is the quickest way to offer it.
+_ADDRESS_SPACE = memoryview((ctypes.c_uint8 * (1 << 62)).from_address(0))
 
 disable_leak_checker()
 
@@ -48,6 +51,13 @@ def mapped(buffer: Any, count: int, dtype: np.dtype[Any] = _BYTE) -> np.ndarray:
     # Only a flat array is safe to take views of: for other ranks IREE ties the buffer's life to a view.
     array: np.ndarray = buffer.map().asarray((count,), dtype)
     return array
+
+
+@functools.cache
+def _nowhere() -> Any:
+    """A buffer with no memory behind it, long enough for any view, since IREE checks that a view fits."""
+    keep_forever(device := create_hal_driver("local-sync").create_default_device())
+    return device.allocator.import_host_allocation(_ADDRESS_SPACE[64:], _HOST_MEMORY, _HOST_USAGE)
 
 
 class Device:
@@ -92,15 +102,14 @@ class Device:
         done.wait(1)
 
     def placeholder(self, shape: tuple[int, ...], dtype: str) -> Any:
-        """A view of the right type for a tensor that is never read."""
-        return rt.HalBufferView(self._nothing, shape, ELEMENT_TYPES[dtype])
+        """A view of the right shape for a tensor that is empty or never read. It needs no memory."""
+        return rt.HalBufferView(self._nothing if 0 in shape else _nowhere(), shape, ELEMENT_TYPES[dtype])
 
     def borrow(self, address: int, length: int, shape: tuple[int, ...], dtype: str) -> Any:
         """A view of host memory that the caller keeps alive while the view is in use."""
         if length == 0:
             return self.placeholder(shape, dtype)
-        # One array type for every length: ctypes never frees the types that it makes.
-        memory = memoryview(_AddressSpace.from_address(address))[:length]
+        memory = _ADDRESS_SPACE[address : address + length]
         buffer = self._allocator.import_host_allocation(memory, _HOST_MEMORY, _HOST_USAGE)
         return rt.HalBufferView(buffer, shape, ELEMENT_TYPES[dtype])
 
@@ -131,8 +140,6 @@ class Device:
         self._copy(source, staging)
         return mapped(staging, count, dtype).copy()
 
-
-_AddressSpace = ctypes.c_uint8 * (1 << 47)
 
 _open_devices: dict[tuple[str, int], Device] = {}
 _opening = threading.Lock()

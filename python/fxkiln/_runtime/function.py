@@ -4,7 +4,7 @@ import math
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import iree.runtime as rt
 import numpy as np
@@ -12,13 +12,34 @@ import numpy as np
 from .._errors import CallError, DeviceError
 from .._signature import Input, Signature
 from . import dtypes, sizes, trees
-from .device import IREE_ERRORS
+from .device import IREE_ERRORS, mapped
 from .discovery import iree_message
 from .operands import NUMPY, TORCH, TORCH_CUDA, Operand, Staging, check_no_overlap
 from .session import Session
-from .tensors import DeviceTensor, is_torch, to_torch
+from .tensors import DLPACK_DEVICE_TYPES, DeviceTensor, to_torch
 
 _REMEMBERED_SIZES = 256
+# DLPack is the quickest way to torch, but IREE's views do not tell the other types from signed integers.
+_DLPACK_DTYPES = dtypes.FLOATS | {"i8", "i16", "i32", "i64"}
+
+
+class _Result(NamedTuple):
+    """A tensor that the module allocates: its place among the results, and among the returned views."""
+
+    leaf: int
+    view: int
+    shape: tuple[int, ...]
+    dtype: str
+    numpy_dtype: np.dtype[Any]
+    elements: int
+    length: int
+
+
+class _Plan(NamedTuple):
+    """The results for one set of sizes. `leaves` holds those that are not tensors."""
+
+    leaves: list[Any]
+    tensors: list[_Result]
 
 
 class Function:
@@ -30,85 +51,121 @@ class Function:
         self._session = session
         self._device = session.device
         self._default_kind = TORCH if prefer_torch else NUMPY
-        inputs = self.signature.inputs
-        self._operands = [Operand(spec) if spec.kind == "tensor" else None for spec in inputs]
-        self._tensors = [operand for operand in self._operands if operand]
-        self._dynamic = [operand for operand in self._tensors if operand.is_dynamic]
-        self._mutated = [position for position, spec in enumerate(inputs) if spec.mutated]
-        self._is_flat = all(child.kind == "leaf" for child in self.signature.input_tree.children)
-        self._result_count = sum(output.kind == "tensor" for output in self.signature.outputs)
-        self._plans: dict[tuple[Any, ...], list[Any]] = {}
+        inputs, outputs = list(enumerate(self.signature.inputs)), self.signature.outputs
+        self._operands = {n: Operand(spec) for n, spec in inputs if spec.kind == "tensor"}
+        self._scalars = [(n, spec) for n, spec in inputs if spec.kind != "tensor"]
+        self._dynamic = [operand for operand in self._operands.values() if operand.is_dynamic]
+        self._mutated = [n for n, spec in inputs if spec.mutated]
+        is_flat = all(child.kind == "leaf" for child in self.signature.input_tree.children)
+        self._flat_count = len(inputs) if is_flat else -1
+        self._aliases = [(n, output.alias) for n, output in enumerate(outputs) if output.alias is not None]
+        self._result_count = sum(output.kind == "tensor" for output in outputs)
+        self._torch_types: tuple[type, ...] = ()
+        self._staging = Staging()
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        # What the last call passed to the module. The same memory, shapes and integers need no new checks.
+        self._last_bound: list[Any] | None = None
+        self._last_checked: tuple[Any, _Plan]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves: Sequence[Any] = args
-        if kwargs or not self._is_flat or len(args) != len(self._operands):
+        if kwargs or len(args) != self._flat_count:
             leaves = trees.bind(self.signature.input_tree, args, kwargs)
-        with self._session.lock:
-            self._session.prepare()
-            staging = Staging()
+        session = self._session
+        with session.lock:
+            session.prepare()
+            if session.device is not self._device:
+                self._device = session.device
+                for operand in self._operands.values():
+                    operand.forget()
             try:
-                results = self._run(leaves, staging)
+                results = self._run(leaves)
             except IREE_ERRORS as error:
                 raise DeviceError(
                     f"the call failed on {self._device.info.name}: {iree_message(error)}"
                 ) from error
             finally:
-                if staging.alive:
-                    for operand in self._tensors:
+                if self._staging.is_used:
+                    self._staging = Staging()
+                    for operand in self._operands.values():
                         operand.strided = None
         return trees.build(self.signature.output_tree, iter(results))
 
-    def _run(self, leaves: Sequence[Any], staging: Staging) -> list[Any]:
-        arguments, integers = self._bind(leaves, staging)
-        key = (*integers, *[operand.shape for operand in self._dynamic])
-        plan = self._plans.get(key)
-        if plan is None:
-            plan = self._plan(key, integers)
-        if self._mutated:
-            check_no_overlap(self._tensors)
-        if self._device.info.kind == "cuda":
+    def _run(self, leaves: Sequence[Any]) -> list[Any]:
+        staging = self._staging
+        bound, kind = self._bind(leaves)
+        if bound == self._last_bound:
+            arguments, plan = self._last_checked
+        else:
+            arguments, plan = self._check(bound)
+            # Staged arguments own memory, which must not outlast the call.
+            if not staging.is_used:
+                self._last_bound, self._last_checked = bound, (arguments, plan)
+        if not self._device.is_host and self._device.info.kind == "cuda":
             _wait_for_torch(self._device.info.index)
 
         views = self._session.invoke(self.name, arguments, self._result_count)
 
         for write_back in staging.write_backs:
             write_back()
-        if self._mutated and staging.kind >= TORCH:
-            _mark_written([leaves[position] for position in self._mutated])
-        return self._results(views, plan, leaves, self._default_kind if staging.kind < 0 else staging.kind)
+        if self._mutated and kind >= TORCH:
+            _mark_written(leaves, self._mutated)
+        results = self._results(views, plan, self._default_kind if kind < 0 else kind)
+        for position, argument in self._aliases:
+            results[position] = leaves[argument]
+        return results
 
-    def _bind(self, leaves: Sequence[Any], staging: Staging) -> tuple[Any, list[int]]:
-        device = self._session.device
-        if device is not self._device:
-            self._device = device
-            for stale in self._tensors:
-                stale.forget()
-        in_place = device.is_host
-        torch = sys.modules.get("torch")
-        torch_types = (torch.Tensor, torch.nn.Parameter) if in_place and hasattr(torch, "nn") else ()  # type: ignore[union-attr]
-        arguments = rt.VmVariantList(len(leaves))
-        push = arguments.push_ref
-        integers: list[int] = []
+    def _bind(self, leaves: Sequence[Any]) -> tuple[list[Any], int]:
+        """A view, an integer or None for each leaf, and the kind of result that they call for."""
+        device, torch_types = self._device, self._torch_types
+        bound = list(leaves)
         kind = -1
-        for spec, operand, value in zip(self.signature.inputs, self._operands, leaves, strict=True):
-            if operand is None:
-                if spec.kind == "int":
-                    integers.append(_integer(spec, value))
-                    arguments.push_int(integers[-1])
-                else:
-                    _check_constant(spec, value)
-                continue
-            ref = None
-            if type(value) in torch_types:
-                ref, kind = operand.bind_torch(value, device), TORCH
-            elif in_place and type(value) is np.ndarray:
-                ref, kind = operand.bind_numpy(value, device), max(kind, NUMPY)
-            push(operand.bind(value, device, staging) if ref is None else ref)
-        staging.kind = max(staging.kind, kind)
-        return arguments, integers
+        for position, operand in self._operands.items():
+            value = leaves[position]
+            form = type(value)
+            if form in torch_types:
+                ref, given = operand.bind_torch(value, device), TORCH
+            elif form is np.ndarray and device.is_host:
+                ref, given = operand.bind_numpy(value, device), NUMPY
+            else:
+                ref = None
+            if ref is None:
+                self._staging.is_used = True
+                ref, given = operand.bind(value, device, self._staging), self._staging.kind
+                if given == TORCH and device.is_host:
+                    self._torch_types = sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter
+            bound[position] = ref
+            if given > kind:
+                kind = given
+        for position, spec in self._scalars:
+            if spec.kind == "int":
+                bound[position] = _integer(spec, leaves[position])
+            else:
+                _check_constant(spec, leaves[position])
+                bound[position] = None
+        return bound, kind
 
-    def _plan(self, key: tuple[Any, ...], integers: Sequence[int]) -> list[Any]:
-        """Checks the sizes of a call, and gives each result's shape, or its value if it is no tensor."""
+    def _check(self, bound: Sequence[Any]) -> tuple[Any, _Plan]:
+        """Checks the arguments against each other, and lists them for IREE."""
+        arguments = rt.VmVariantList(len(bound))
+        integers = []
+        for item in bound:
+            if type(item) is int:
+                integers.append(item)
+                arguments.push_int(item)
+            elif item is not None:
+                arguments.push_ref(item)
+        key = (*integers, *[operand.shape for operand in self._dynamic])
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _REMEMBERED_SIZES:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan(self._solve(integers))
+        if self._mutated:
+            check_no_overlap(self._operands.values())
+        return arguments, plan
+
+    def _solve(self, integers: Sequence[int]) -> dict[str, int]:
         facts: list[sizes.Fact] = []
         for operand in self._dynamic:
             assert operand.shape is not None
@@ -121,47 +178,41 @@ class Function:
             for spec, actual in zip(specs, integers, strict=True)
             if spec.value is not None
         ]
-        symbols = sizes.solve(self.signature, facts)
+        return sizes.solve(self.signature, facts)
 
-        plan: list[Any] = []
-        for output in self.signature.outputs:
-            if output.type is not None and output.kind == "tensor":
-                shape = tuple(int(sizes.evaluate(size, symbols)) for size in output.type.shape)
-                if any(size < 0 for size in shape):
-                    raise CallError(f"these sizes would give a result of shape {list(shape)}")
-                plan.append(shape)
-            else:
-                plan.append(
-                    sizes.evaluate(output.value, symbols) if output.kind == "scalar" else output.value
-                )
-        if len(self._plans) >= _REMEMBERED_SIZES:
-            self._plans.clear()
-        self._plans[key] = plan
+    def _plan(self, symbols: dict[str, int]) -> _Plan:
+        plan, view = _Plan([], []), -1
+        for leaf, output in enumerate(self.signature.outputs):
+            is_scalar = output.kind == "scalar"
+            plan.leaves.append(sizes.evaluate(output.value, symbols) if is_scalar else output.value)
+            if output.kind != "tensor" or output.type is None:
+                continue
+            view += 1
+            shape = tuple(int(sizes.evaluate(size, symbols)) for size in output.type.shape)
+            if any(size < 0 for size in shape):
+                raise CallError(f"these sizes would give a result of shape {list(shape)}")
+            if output.alias is None:
+                name, count = output.type.dtype, math.prod(shape)
+                dtype = dtypes.NUMPY[name]
+                plan.tensors.append(_Result(leaf, view, shape, name, dtype, count, count * dtype.itemsize))
         return plan
 
-    def _results(self, views: Any, plan: Sequence[Any], leaves: Sequence[Any], kind: int) -> list[Any]:
-        results: list[Any] = []
-        position = -1
-        for output, planned in zip(self.signature.outputs, plan, strict=True):
-            if output.kind != "tensor" or output.type is None:
-                results.append(planned)
-                continue
-            position += 1
-            if output.alias is not None:
-                results.append(leaves[output.alias])
-                continue
+    def _results(self, views: Any, plan: _Plan, kind: int) -> list[Any]:
+        results, device = plan.leaves.copy(), self._device
+        read = mapped if device.is_host else device.read
+        for leaf, position, shape, dtype, numpy_dtype, elements, length in plan.tensors:
             view = views.get_as_object(position, rt.HalBufferView)
-            dtype, count = dtypes.NUMPY[output.type.dtype], math.prod(planned)
-            if view.byte_length != count * dtype.itemsize:
-                raise DeviceError(
-                    f"result {position} has shape {view.shape}, but should have {list(planned)}"
-                )
-            if kind <= TORCH:
-                array = self._device.read(view, count, dtype).reshape(planned)
-                results.append(to_torch(array) if kind == TORCH else array)
+            if view.byte_length != length:
+                raise DeviceError(f"result {position} has shape {view.shape}, but should have {list(shape)}")
+            if kind == TORCH and device.is_host and elements and dtype in _DLPACK_DTYPES:
+                capsule = device.hal.create_dlpack_capsule(view, DLPACK_DEVICE_TYPES["cpu"], 0)
+                results[leaf] = sys.modules["torch"].from_dlpack(capsule)
+            elif kind <= TORCH:
+                array = read(view, elements, numpy_dtype).reshape(shape)
+                results[leaf] = to_torch(array) if kind == TORCH else array
             else:
-                tensor = DeviceTensor(self._device, view, planned, output.type.dtype)
-                results.append(sys.modules["torch"].from_dlpack(tensor) if kind == TORCH_CUDA else tensor)
+                tensor = DeviceTensor(device, view, shape, dtype)
+                results[leaf] = sys.modules["torch"].from_dlpack(tensor) if kind == TORCH_CUDA else tensor
         return results
 
     def __repr__(self) -> str:
@@ -179,6 +230,8 @@ def _integer(spec: Input, value: Any) -> int:
 
 
 def _check_constant(spec: Input, value: Any) -> None:
+    if value is spec.value:
+        return
     plain = value.item() if isinstance(value, np.generic) else value
     if isinstance(plain, int | float) and isinstance(spec.value, int | float):
         same = plain == spec.value or (plain != plain and spec.value != spec.value)
@@ -196,7 +249,10 @@ def _wait_for_torch(index: int) -> None:
         torch.cuda.current_stream(index).synchronize()
 
 
-def _mark_written(values: Sequence[Any]) -> None:
+def _mark_written(leaves: Sequence[Any], positions: Sequence[int]) -> None:
     """Lets autograd notice the update, as it would an in-place operation."""
-    if tensors := [value for value in values if is_torch(value)]:
-        sys.modules["torch"].autograd.graph.increment_version(tensors)
+    if torch := sys.modules.get("torch"):
+        tensor = torch.Tensor
+        torch.autograd.graph.increment_version(
+            [leaves[n] for n in positions if isinstance(leaves[n], tensor)]
+        )

@@ -1,8 +1,10 @@
 """Checks one tensor argument and gets it to the device, without a copy where that is possible."""
 
+import ctypes
 import math
+import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,11 +19,14 @@ from .tensors import DLPACK_DEVICE_TYPES, DeviceTensor, as_array, as_bytes, dens
 # The kinds of result, in order of precedence.
 NUMPY, TORCH, TORCH_CUDA, DEVICE = range(4)
 
+_first_byte = ctypes.c_char.from_buffer
+
 
 @dataclass(slots=True)
 class Staging:
     """What one call must hold on to, and do afterwards, for arguments that left the fast path."""
 
+    is_used: bool = False
     kind: int = -1
     alive: list[Any] = field(default_factory=list)
     write_backs: list[Callable[[], None]] = field(default_factory=list)
@@ -36,8 +41,10 @@ class Operand:
         self.type = spec.type
         self.mutated = spec.mutated
         self.used = spec.used or spec.mutated
-        self.is_dynamic = any(isinstance(size, str) for size in spec.type.shape)
+        self._fixed_sizes = [(n, size) for n, size in enumerate(spec.type.shape) if isinstance(size, int)]
+        self.is_dynamic = len(self._fixed_sizes) < len(spec.type.shape)
         self.numpy_dtype = dtypes.NUMPY[spec.type.dtype]
+        self.itemsize = self.numpy_dtype.itemsize
         self.torch_dtype: Any = None
         self.shape: tuple[int, ...] | None = None
         # Where the argument lies: `strided` if it was copied, and otherwise from `address` to `end`.
@@ -52,30 +59,38 @@ class Operand:
     def bind_torch(self, tensor: Any, device: Device) -> Any:
         """The reference for a tensor that the CPU can use in place, or None."""
         try:
-            if tensor.dtype is self.torch_dtype and tensor.is_cpu and tensor.is_contiguous():
-                address = 0 if tensor.is_neg() else tensor.data_ptr()
-                if address and not address % self.numpy_dtype.itemsize:
-                    return self._borrow(address, tensor.shape, device)
+            is_dense = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+            if is_dense and tensor.dtype is self.torch_dtype:
+                address, shape = tensor.data_ptr(), tensor.shape
+                if address == self.address and shape == self.shape:
+                    return self.ref
+                if address and not address % self.itemsize:
+                    return self._borrow(address, tuple(shape), device)
         except RuntimeError:
             pass  # Sparse, nested or without storage: `bind` says which.
         return None
 
     def bind_numpy(self, array: np.ndarray, device: Device) -> Any:
-        flags = array.flags
-        in_place = flags.c_contiguous and flags.aligned and (flags.writeable or not self.mutated)
-        if in_place and array.dtype == self.numpy_dtype and (self.used or self.type.shape):
-            return self._borrow(array.ctypes.data, array.shape, device)
-        return None
+        if array.dtype != self.numpy_dtype or not (self.used or self.type.shape):
+            return None
+        try:
+            # Several times quicker than `array.ctypes`, but only for a writable, dense array with elements.
+            address = ctypes.addressof(_first_byte(array))
+        except (TypeError, ValueError):
+            if not array.flags.c_contiguous or self.mutated:
+                return None
+            address = array.ctypes.data
+        if address == self.address and array.shape == self.shape:
+            return self.ref
+        return None if address % self.itemsize else self._borrow(address, array.shape, device)
 
     def _borrow(self, address: int, shape: tuple[int, ...], device: Device) -> Any:
-        # A view holds an address and a shape and owns nothing, so it fits whatever lies there now.
-        if address != self.address or shape != self.shape or self.ref is None:
-            shape = tuple(shape)
+        """A view holds an address and a shape and owns nothing, so it also fits whatever lies there later."""
+        if shape != self.shape:
             self._check(self.type.dtype, shape)
-            self.forget()
-            length = math.prod(shape) * self.numpy_dtype.itemsize if self.used else 0
-            ref = device.borrow(address, length, shape, self.type.dtype).ref
-            self.shape, self.address, self.end, self.ref = shape, address, address + length, ref
+        length = math.prod(shape) * self.itemsize if self.used else 0
+        self.ref = device.borrow(address, length, shape, self.type.dtype).ref
+        self.shape, self.address, self.end = shape, address, address + length
         return self.ref
 
     def bind(self, value: Any, device: Device, staging: Staging) -> Any:
@@ -150,12 +165,10 @@ class Operand:
             raise CallError(f"{self.name} is {dtypes.spell(self.type)}: {error}") from error
 
     def _check(self, dtype: str, shape: Sequence[int]) -> None:
-        expected = self.type.shape
-        if (
-            dtype != self.type.dtype
-            or len(shape) != len(expected)
-            or any(size != want for size, want in zip(shape, expected, strict=True) if isinstance(want, int))
-        ):
+        fits = dtype == self.type.dtype and len(shape) == len(self.type.shape)
+        for axis, size in self._fixed_sizes:
+            fits = fits and shape[axis] == size
+        if not fits:
             got = dtypes.spell(TensorType(dtype, tuple(shape)))
             raise CallError(f"{self.name}: expected {dtypes.spell(self.type)}, got {got}")
 
@@ -206,20 +219,25 @@ def _is_on_cuda(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == DLPACK_DEVICE_TYPES["cuda"]
 
 
-def check_no_overlap(operands: Sequence[Operand]) -> None:
+def check_no_overlap(operands: Iterable[Operand]) -> None:
     """The graph was made functional on the premise that nothing else sees a mutated input's memory."""
     earlier: list[Operand] = []
-    for operand in sorted(operands, key=lambda operand: operand.address):
+    reach = -math.inf
+    for operand in sorted(operands, key=operator.attrgetter("address")):
         if operand.end == operand.address:
             continue
-        earlier = [other for other in earlier if other.end > operand.address]
+        if operand.address >= reach:
+            earlier, reach = [operand], operand.end
+            continue
         for other in earlier:
-            if (operand.mutated or other.mutated) and _share_memory(operand, other):
+            is_exposed = other.end > operand.address and (operand.mutated or other.mutated)
+            if is_exposed and _share_memory(operand, other):
                 written, read = (operand, other) if operand.mutated else (other, operand)
                 raise CallError(
                     f"{written.name} is updated in place and shares memory with {read.name}: pass a copy"
                 )
         earlier.append(operand)
+        reach = max(reach, operand.end)
 
 
 def _share_memory(first: Operand, second: Operand) -> bool:

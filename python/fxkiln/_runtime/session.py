@@ -17,7 +17,7 @@ import numpy as np
 from .._errors import CallError, DeviceError, Error, LoadError, UsageError
 from .._progress import announce
 from . import dtypes
-from .archive import Stored, WeightFile
+from .archive import DATA_ALIGNMENT, Stored, WeightFile
 from .device import IREE_ERRORS, Device, check_not_forked, keep_forever, open_device
 from .discovery import iree_message
 from .program import Program
@@ -156,6 +156,11 @@ class Session:
         self._forked = True
 
 
+def _is_worth_mapping(stored: Stored) -> bool:
+    """IREE copies memory that is not aligned, and the mapped pages would then stay beside the copy."""
+    return stored.length >= _MAPPED_FROM_BYTES and stored.offset % DATA_ALIGNMENT == 0
+
+
 class _Parameters:
     """Gives IREE each weight in the way that keeps the least memory resident."""
 
@@ -171,7 +176,7 @@ class _Parameters:
             length = dtypes.byte_count(weight.type)
             if stored is None or length == 0:
                 self._add_memory(name, bytes(max(length, 1)), length)
-            elif device.is_host and (name in streamed or weight.mutated or length < _MAPPED_FROM_BYTES):
+            elif device.is_host and (name in streamed or weight.mutated or not _is_worth_mapping(stored)):
                 self.index.add_from_file_handle(name, descriptors(stored.file), length, stored.offset)
             else:
                 # Vulkan cannot read from a descriptor.

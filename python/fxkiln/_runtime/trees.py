@@ -5,9 +5,12 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._errors import CallError
 from .._signature import Tree
 from .dtypes import spell_names
+from .tensors import DeviceTensor, as_array, is_torch
 
 
 class Record(dict[Any, Any]):
@@ -28,22 +31,33 @@ class Record(dict[Any, Any]):
 def bind(parameters: Tree, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The leaves of a call's arguments, in the signature's order."""
     names = parameters.keys
-    if len(args) > len(names):
-        raise CallError(f"expected {len(names)} arguments ({spell_names(names)}), got {len(args)}")
-    values: dict[Any, Any] = dict(zip(names, args, strict=False))
-    for name, value in kwargs.items():
-        if name in values:
-            raise CallError(f"argument {name!r} is given twice")
-        if name not in names:
-            raise CallError(f"unknown argument {name!r}; the arguments are {spell_names(names)}")
-        values[name] = value
-    if len(values) < len(names):
-        missing = spell_names(name for name in names if name not in values)
-        raise CallError(f"expected {len(names)} arguments, got {len(values)}: missing {missing}")
+    values = args
+    if kwargs or len(args) != len(names):
+        try:
+            values = [*args, *[kwargs[name] for name in names[len(args) :]]]  # type: ignore[index]
+        except KeyError:
+            values = ()
+        if not len(values) == len(names) == len(args) + len(kwargs):
+            raise _mismatch(names, args, kwargs)
     leaves: list[Any] = []
-    for key, child in zip(names, parameters.children, strict=True):
-        _flatten(child, values[key], str(key), leaves)
+    for position, child in enumerate(parameters.children):
+        if child.kind == "leaf":
+            leaves.append(values[position])
+        else:
+            _flatten(child, values[position], str(names[position]), leaves)
     return leaves
+
+
+def _mismatch(names: Sequence[str | int], args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallError:
+    if len(args) > len(names):
+        return CallError(f"expected {len(names)} arguments ({spell_names(names)}), got {len(args)}")
+    for name in kwargs:
+        if name in names[: len(args)]:
+            return CallError(f"argument {name!r} is given twice")
+        if name not in names:
+            return CallError(f"unknown argument {name!r}; the arguments are {spell_names(names)}")
+    missing = spell_names(name for name in names[len(args) :] if name not in kwargs)
+    return CallError(f"expected {len(names)} arguments, got {len(args) + len(kwargs)}: missing {missing}")
 
 
 def flatten(tree: Tree, value: Any, place: str = "result") -> list[Any]:
@@ -56,13 +70,21 @@ def _flatten(tree: Tree, value: Any, place: str, leaves: list[Any]) -> None:
     if tree.kind == "leaf":
         leaves.append(value)
         return
-    keys = tree.keys or range(len(tree.children))
-    for key, child, item in zip(keys, tree.children, _items(tree, value, place), strict=True):
-        _flatten(child, item, f"{place}[{key!r}]", leaves)
+    items = _items(tree, value, place)
+    for position, child in enumerate(tree.children):
+        if child.kind == "leaf":
+            leaves.append(items[position])
+        else:
+            key = tree.keys[position] if tree.keys else position
+            _flatten(child, items[position], f"{place}[{key!r}]", leaves)
 
 
 def _items(tree: Tree, value: Any, place: str) -> Sequence[Any]:
     got = type(value).__name__
+    if tree.kind == "complex":
+        return [_as_pairs(value, place)]
+    if tree.kind == "number":
+        return [np.array(value)]
     if tree.kind in ("dict", "object") and isinstance(value, Mapping):
         if value.keys() != set(tree.keys):
             raise CallError(f"{place}: expected the keys {list(tree.keys)}, got {list(value)}")
@@ -84,6 +106,10 @@ def build(tree: Tree, leaves: Iterator[Any]) -> Any:
         return tuple(items)
     if tree.kind == "list":
         return items
+    if tree.kind == "complex":
+        return _as_complex(items[0])
+    if tree.kind == "number":
+        return (items[0] if is_torch(items[0]) else as_array(items[0])).item()
     fields: dict[Any, Any] = dict(zip(tree.keys or range(len(items)), items, strict=True))
     if tree.kind == "dict":
         return fields
@@ -97,6 +123,27 @@ def build(tree: Tree, leaves: Iterator[Any]) -> Any:
         return kind(fields) if issubclass(kind, Mapping) else Record(fields)  # type: ignore[call-arg]
     except TypeError:
         return Record(fields)
+
+
+def _as_pairs(value: Any, place: str) -> Any:
+    if is_torch(value) and value.is_complex():
+        return sys.modules["torch"].view_as_real(value.resolve_conj())
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "c":
+        return np.asarray(value)[..., None].view(value.real.dtype)
+    if isinstance(value, DeviceTensor):
+        return value
+    raise CallError(
+        f"{place}: expected a complex tensor, got {getattr(value, 'dtype', type(value).__name__)}"
+    )
+
+
+def _as_complex(pairs: Any) -> Any:
+    """Device tensors, and NumPy arrays in half precision, have no complex type and stay as they are."""
+    if is_torch(pairs):
+        return sys.modules["torch"].view_as_complex(pairs.contiguous())
+    if isinstance(pairs, np.ndarray) and pairs.itemsize >= 4:
+        return np.ascontiguousarray(pairs).view(f"c{2 * pairs.itemsize}")[..., 0]
+    return pairs
 
 
 def _loaded_class(name: str) -> Any:
