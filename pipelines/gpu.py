@@ -42,9 +42,10 @@ _PTX_VERSIONS = {"sm_89": "+ptx78", "sm_120": "+ptx87"}
 
 VULKAN = {
     "nvidia": Device("vulkan", 48 << 10, 72, 32),
-    "amd": Device("vulkan", 64 << 10, 60, 32),
+    "amd": Device("vulkan", 32 << 10, 60, 32),
     "mobile": Device("vulkan", 32 << 10, 8, 1, most_threads=256, floats=("f16", "f32")),
-    "llvmpipe": Device("vulkan", 32 << 10, 2, 4, most_threads=256),
+    # Lavapipe takes long to compile unrolled loops.
+    "llvmpipe": Device("vulkan", 32 << 10, 2, 4, most_threads=256, unrolled_fmas=64),
     "portable": Device("vulkan", 16 << 10, 32, 1, most_threads=256, floats=("f32",)),
 }
 # IREE's names for Vulkan devices, and the profile of each.
@@ -67,7 +68,9 @@ _VULKAN_INTEGERS = (
 def _vulkan_device(arch: str) -> Device | None:
     if arch.startswith(_STAND_IN) and (cuda := CUDA.get(arch.removeprefix(_STAND_IN))):
         # With few processors, shapes small enough for lavapipe reach every size of tile.
-        return replace(cuda, api="vulkan", processors=4, subgroup=VULKAN["llvmpipe"].subgroup)
+        return replace(
+            cuda, api="vulkan", processors=4, unrolled_fmas=64, subgroup=VULKAN["llvmpipe"].subgroup
+        )
     family = next((name for name, pattern in _VULKAN_FAMILIES.items() if re.fullmatch(pattern, arch)), arch)
     return VULKAN.get(family)
 
@@ -101,7 +104,7 @@ def parse(kind: str, arch: str) -> Target:
         raise UsageError(f"unknown or unsupported CUDA architecture {arch!r}; use {', '.join(CUDA)}")
     if arch in _OLDER_PTX:
         notes.append(
-            f"IREE has no {arch}: the module holds {_OLDER_PTX[arch]} PTX, which the driver translates at load"
+            f"IREE has no {arch}: the module holds {_OLDER_PTX[arch]} PTX, which the driver translates"
         )
     return Target(kind, arch, notes=tuple(notes))
 

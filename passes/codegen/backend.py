@@ -45,10 +45,17 @@ class Backend(Protocol):
     def parallelism(self) -> int:
         """How many independent rows it takes to keep the device busy."""
 
+    @property
+    def products_pad(self) -> bool:
+        """Whether a product reads a padded operand as fast as it would a copy that holds the padding."""
+
     def choose_algorithms(self, program: Program) -> None:
         """Replaces nodes, once layouts are known and before epilogues are fused."""
 
     def prepare_operands(self, program: Program) -> None:
         """Adds nodes that pack operands, once fusion is done."""
+
+    def group_kernels(self, program: Program) -> None:
+        """Lets independent nodes share a launch, once their order is final."""
 
     def generate(self, node: Node, site: Site) -> Kernel: ...

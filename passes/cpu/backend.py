@@ -21,6 +21,7 @@ class CpuBackend:
     machine: Machine
     uses_winograd: bool = True
     device = "local"
+    products_pad = False
     parallelism = 16
 
     def choose_algorithms(self, program: Program) -> None:
@@ -44,6 +45,9 @@ class CpuBackend:
             else:
                 nodes.append(node)
         program.nodes = nodes
+
+    def group_kernels(self, program: Program) -> None:
+        """A launch costs the CPU little."""
 
     def generate(self, node: Node, site: Site) -> Kernel:
         e = CpuEmitter(self.machine, site)

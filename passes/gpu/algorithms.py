@@ -9,10 +9,10 @@ from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, volume
 from ..loops.expr import Expr, Rewriter, cast, const, guarded, index_value, load, lookup, nonneg, substitute
 from ..loops.index import Var, ceil_div, flatten, unflatten
-from ..loops.nodes import Attention, Contraction, Map, Node, Reduce, Scatter, Store
+from ..loops.nodes import Attention, Contraction, Map, Node, Product, Reduce, Scatter, Store
 from ..schedule.phases import is_static
 from .device import Device
-from .matmul import operands_of, plan_for
+from .matmul import choose_plans, operands_of
 from .precision import is_exact_in, multiplied_as
 from .scatter import MOST_ORDERED, colliding_loops
 
@@ -29,6 +29,7 @@ def restated(node: Node, device: Device, tf32: bool) -> list[Node]:
         return _last_update_wins(node)
     if isinstance(node, Attention):
         _move_scales_to_scores(node)
+        node.queries, node.keys, node.values = _rounded(node, device, node.queries, node.keys, node.values)
     if not isinstance(node, Contraction):
         return [node]
     first = node.stores[0]
@@ -38,12 +39,16 @@ def restated(node: Node, device: Device, tf32: bool) -> list[Node]:
         return [
             Reduce((node.batch, node.n), node.k, "add", store, origins=node.origins, at_load=node.at_load)
         ]
-    if (half := first.buffer.dtype) in device.tensor_cores:
-        # Arithmetic that was fused into an operand is rounded, as it is in eager.
-        node.lhs, node.rhs = (
-            side if is_exact_in(side, half) else cast(side, half) for side in (node.lhs, node.rhs)
-        )
+    node.lhs, node.rhs = _rounded(node, device, node.lhs, node.rhs)
     return _split_depth(node, device, tf32)
+
+
+def _rounded(node: Product, device: Device, *operands: Expr) -> list[Expr]:
+    """Arithmetic that was fused into an operand in half precision is rounded again, as it is in eager."""
+    half = node.operand_dtype
+    return [
+        cast(o, half) if half in device.tensor_cores and not is_exact_in(o, half) else o for o in operands
+    ]
 
 
 def _move_scales_to_scores(node: Attention) -> None:
@@ -66,7 +71,7 @@ def _move_scales_to_scores(node: Attention) -> None:
 
 def _split_depth(node: Contraction, device: Device, tf32: bool) -> list[Node]:
     """A deep product with few tiles runs in parts side by side, which the next kernel adds up."""
-    busy = math.prod(size.example for size in plan_for(node, device, tf32).workgroups(node))
+    busy = math.prod(size.example for size in choose_plans([node], device, tf32)[0].workgroups(node))
     depth = volume(node.k)
     parts = min(2 * device.processors // max(busy, 1), depth.example // _SHORTEST_PART, _MOST_PARTS)
     if parts < 4 or node.at_load:

@@ -14,7 +14,8 @@ from .device import Device, Refusal
 from .elementwise import generate_check, generate_map
 from .emitter import GpuEmitter
 from .engines import Engine, MmaEngine
-from .matmul import generate_matmul
+from .groups import Group, grouped
+from .matmul import generate_matmuls
 from .rows import generate_rows
 from .scan import generate_scan
 from .scatter import generate_scatter
@@ -26,6 +27,7 @@ from .vulkan import VulkanEmitter
 class GpuBackend:
     gpu: Device
     tf32: bool = False
+    products_pad = True
 
     @property
     def device(self) -> str:
@@ -47,39 +49,42 @@ class GpuBackend:
             nodes.append(node)
         program.nodes = nodes
 
+    def group_kernels(self, program: Program) -> None:
+        program.nodes = grouped(program.nodes, self.gpu, self.tf32)
+
     def generate(self, node: Node, site: Site) -> Kernel:
+        members = node.members if isinstance(node, Group) else [node]
         vulkan = StandInEmitter if self.gpu.tensor_cores else VulkanEmitter
-        g = (CudaEmitter if self.gpu.api == "cuda" else vulkan)(
-            self.gpu, site.status if node.in_place else None
-        )
+        emitter = CudaEmitter if self.gpu.api == "cuda" else vulkan
+        g = emitter(self.gpu, site.status if node.in_place else None, is_group=len(members) > 1)
         try:
-            return g.kernel(self._emit(g, node, site))
+            return g.kernel(self._emit(g, members, site))
         except Refusal as refusal:
             ops = [UnsupportedOp(op.op, op.location, str(refusal)) for op in node.origins[:1]]
             raise UnsupportedOpError(ops or [UnsupportedOp("a copy", "a result", str(refusal))]) from None
 
-    def _emit(self, g: GpuEmitter, node: Node, site: Site) -> str:
-        """Returns the kind of the kernel."""
-        match node:
-            case Contraction():
-                return _named(
-                    "matmul" if len(node.k) == 1 else "convolution", generate_matmul(g, node, self.tf32)
-                )
-            case Attention():
-                return _named("attention", generate_attention(g, node))
-            case Map():
-                generate_map(g, node)
-            case Check():
-                generate_check(g, node, site)
-            case Rows():
-                generate_rows(g, node)
-            case Scan():
-                generate_scan(g, node)
-            case Scatter():
-                generate_scatter(g, node)
-            case _:
-                raise NotImplementedError(f"no GPU kernel for {type(node).__name__}")
-        return type(node).__name__.lower()
+    def _emit(self, g: GpuEmitter, members: list[Node], site: Site) -> str:
+        """Returns the kind of the kernel. The members are of one type."""
+        if products := [node for node in members if isinstance(node, Contraction)]:
+            kind = "convolution" if any(len(node.k) > 1 for node in products) else "matmul"
+            return _named(kind, generate_matmuls(g, products, self.tf32))
+        for node in members:
+            match node:
+                case Attention():
+                    return _named("attention", generate_attention(g, node))
+                case Map():
+                    generate_map(g, node)
+                case Check():
+                    generate_check(g, node, site)
+                case Rows():
+                    generate_rows(g, node)
+                case Scan():
+                    generate_scan(g, node)
+                case Scatter():
+                    generate_scatter(g, node)
+                case _:
+                    raise NotImplementedError(f"no GPU kernel for {type(node).__name__}")
+        return "elementwise" if isinstance(members[0], Map) else type(members[0]).__name__.lower()
 
 
 def _named(kind: str, engine: Engine) -> str:

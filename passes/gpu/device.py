@@ -11,6 +11,7 @@ class Device:
     processors: int  # Of a typical device of the kind: how many workgroups make one wave.
     subgroup: int  # How many neighbouring threads are sure to be able to exchange registers.
     most_threads: int = 512
+    unrolled_fmas: int = 512  # In one turn of a product's inner loop.
     floats: tuple[str, ...] = ("f16", "f32", "f64")  # Those with instructions. Halves need none.
     tensor_cores: tuple[str, ...] = ()  # Operand types: f16, bf16 and tf32.
     async_copy: bool = False

@@ -17,7 +17,7 @@ _THREADS = 256
 @contextmanager
 def thread_for_each(g: GpuEmitter, count: Index) -> Iterator[Index]:
     # Small workgroups spread a small kernel over more processors.
-    threads = min(max(power_of_two(count // g.device.processors), 64), _THREADS)
+    threads = 128 if g.is_group else min(max(power_of_two(count // g.device.processors), 64), _THREADS)
     g.require_narrow(count)
     with g.workgroups(ceil_div(count, threads), threads) as workgroup:
         number = workgroup * threads + g.thread

@@ -25,7 +25,7 @@ _NATIVE = frozenset({"sqrt", "floor", "ceil", "trunc", "round", "fma", "abs"})
 class GpuEmitter(PositionEmitter, ABC):
     binding_space = ", #hal.descriptor_type<storage_buffer>"
 
-    def __init__(self, device: Device, skip_if_set: Buffer | None) -> None:
+    def __init__(self, device: Device, skip_if_set: Buffer | None, is_group: bool = False) -> None:
         super().__init__()
         self.device = device
         self.native_halves = ("f16",) if "f16" in device.floats else ()
@@ -33,25 +33,23 @@ class GpuEmitter(PositionEmitter, ABC):
         self.thread = ZERO
         self.scratch: dict[object, Shared] = {}
         self._skip_if_set = skip_if_set
-        self._grid = (ONE, ONE, ONE)
+        self.is_group = is_group
+        self._count_so_far = ZERO
         self._active: Value | None = None  # Whether a load that is emitted now may touch its address.
 
     @contextmanager
     def workgroups(self, count: Index, threads: int) -> Iterator[Index]:
-        """The kernel's body. Yields the number of the workgroup."""
-        self.require_narrow(count)
+        """The body of one node, on the next `count` workgroups. Yields the number of one among those."""
+        assert self._count_so_far == 0 or threads == self.threads
+        first, self._count_so_far = self._count_so_far, self._count_so_far + count
+        self.require_narrow(self._count_so_far)
         self.threads = threads
         self.thread = self._builtin("gpu.thread_id x", threads)
-        if count.static and count.static <= _GRID_WIDTH:
-            self._grid = (count, ONE, ONE)
-            number = self._builtin("stream.dispatch.workgroup.id[0] : index", count)
-        else:
-            # CUDA takes an empty grid as an error.
-            wide, high = (maximum(n, 1) for n in (minimum(count, _GRID_WIDTH), ceil_div(count, _GRID_WIDTH)))
-            self._grid = (wide, high, ONE)
-            x = self._builtin("stream.dispatch.workgroup.id[0] : index", _GRID_WIDTH)
-            number = self._builtin("stream.dispatch.workgroup.id[1] : index", high) * _GRID_WIDTH + x
-        runs = nonneg(count - 1 - number)
+        is_exact = not self.is_group and 0 < (count.static or 0) <= _GRID_WIDTH
+        x = self._builtin("stream.dispatch.workgroup.id[0] : index", count if is_exact else _GRID_WIDTH)
+        y = ZERO if is_exact else self._builtin("stream.dispatch.workgroup.id[1] : index", _GRID_WIDTH)
+        number = y * _GRID_WIDTH + x - first
+        runs = nonneg(number) & nonneg(count - 1 - number)
         if self._skip_if_set is not None:
             runs &= self.wrap(self.read(self._skip_if_set, ZERO)).equals(0)
         with self.where(runs):
@@ -59,15 +57,16 @@ class GpuEmitter(PositionEmitter, ABC):
 
     def _builtin(self, text: str, extent: IndexLike) -> Index:
         variable = self.variable("id", extent)
-        self.known[variable] = convert(self, self.op(text, "index"), "i32")
+        self.known[variable] = convert(self, self.early(text, "index"), "i32")
         return variable.index
 
     def kernel(self, kind: str) -> Kernel:
         self.pass_bounds()
+        count = self._count_so_far
+        # CUDA takes an empty grid as an error.
+        grid = [maximum(size, 1) for size in (minimum(count, _GRID_WIDTH), ceil_div(count, _GRID_WIDTH), ONE)]
         as_written = f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{self.threads}, 1, 1]"
-        return self.finish(
-            kind, self._grid, f"translation_info = #iree_codegen.translation_info<{as_written}>"
-        )
+        return self.finish(kind, grid, f"translation_info = #iree_codegen.translation_info<{as_written}>")
 
     @contextmanager
     def where(self, test: Expr) -> Iterator[None]:

@@ -10,8 +10,6 @@ from .emitter import GpuEmitter
 from .lanes import WIDTH
 from .tiles import Placed, Tile
 
-_UNROLLED_FMAS = 512
-
 
 @dataclass(frozen=True)
 class Engine(ABC):
@@ -54,6 +52,11 @@ class Engine(ABC):
     def word(self) -> str:
         """The element type of the shared memory that tiles lie in."""
 
+    @property
+    @abstractmethod
+    def block(self) -> tuple[int, int]:
+        """The rows and columns after which the pattern of who holds which sum repeats."""
+
     @abstractmethod
     def own_rows(self, thread: Index) -> list[Index]: ...
 
@@ -92,6 +95,10 @@ class FmaEngine(Engine):
     def word(self) -> str:
         return self.dtype
 
+    @property
+    def block(self) -> tuple[int, int]:
+        return WIDTH * self.thread_rows, WIDTH * self.thread_columns
+
     def own_slice(self, thread: Index) -> Index:
         return thread // (self.thread_rows * self.thread_columns)
 
@@ -113,7 +120,7 @@ class FmaEngine(Engine):
     def multiply(self, g: GpuEmitter, lhs: Placed, rhs: Placed, sums: list[Value]) -> list[Value]:
         depth = lhs.tile.depth // self.slices
         unrolled = max(
-            n for n in (1, 2, 4, 8, 16) if depth % n == 0 and n * len(sums) * WIDTH <= _UNROLLED_FMAS
+            n for n in (1, 2, 4, 8, 16) if depth % n == 0 and n * len(sums) * WIDTH <= g.device.unrolled_fmas
         )
         stretch = g.variable("stretch", depth // unrolled)
 
@@ -152,13 +159,17 @@ class MmaEngine(Engine):
     def word(self) -> str:
         return "i32"
 
+    @property
+    def block(self) -> tuple[int, int]:
+        return 16 * self.warp_rows, 16 * self.warp_columns
+
     def _row_blocks(self, thread: Index) -> list[Index]:
-        share = self.rows // self.warp_rows
-        return [thread // (32 * self.warp_columns) * share + block for block in range(0, share, 16)]
+        first = thread // (32 * self.warp_columns) * 16
+        return [first + block for block in range(0, self.rows, self.block[0])]
 
     def _column_blocks(self, thread: Index) -> list[Index]:
-        share = self.columns // self.warp_columns
-        return [thread // 32 % self.warp_columns * share + block for block in range(0, share, 16)]
+        first = thread // 32 % self.warp_columns * 16
+        return [first + block for block in range(0, self.columns, self.block[1])]
 
     def own_rows(self, thread: Index) -> list[Index]:
         return [block + thread % 32 // 4 + half for block in self._row_blocks(thread) for half in (0, 8)]
@@ -191,7 +202,7 @@ class MmaEngine(Engine):
     def multiply(
         self, g: GpuEmitter, lhs: Placed | Sequence[Value], rhs: Placed, sums: list[Value]
     ) -> list[Value]:
-        """`lhs` may be the sums of another product with the same rows, which then never leave their registers."""
+        """`lhs` may be the sums of another product with the same rows, which then stay in registers."""
         rows = [[g.elements(vector) for vector in row] for row in self.by_row(sums)]
         pairs = zip(rows[::2], rows[1::2], strict=True)
         totals = [

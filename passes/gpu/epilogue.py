@@ -1,7 +1,10 @@
-"""Runs a product's stores. The sums pass through shared memory, so the code for the stores is emitted
-once, and threads write neighbouring elements whichever axis is contiguous.
+"""Runs a product's stores, one rectangle of the tile at a time.
+
+The sums pass through shared memory, so the code for the stores is emitted once, and threads write
+neighbouring elements whichever axis is contiguous.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial, reduce
 
@@ -15,16 +18,25 @@ from .lanes import WIDTH, is_multiple
 from .shared import Shared
 from .tiles import Operand
 
-_FEWEST_ROWS = 8
+
+def _pitch(engine: Engine, columns: int) -> int:
+    return columns + (8 if engine.width == 2 else 4)
 
 
-def _pitch(engine: Engine) -> int:
-    return engine.columns + (8 if engine.width == 2 else 4)
+def epilogue_words(engine: Engine, rectangle: tuple[int, int] | None = None) -> int:
+    rows, columns = rectangle or engine.block
+    return _pitch(engine, columns) * rows * engine.slices
 
 
-def epilogue_words(engine: Engine, rows: int = _FEWEST_ROWS) -> int:
-    """The shared memory that it takes to pass on `rows` at a time."""
-    return _pitch(engine) * rows * engine.slices
+def _largest_rectangle(engine: Engine, words: int) -> tuple[int, int]:
+    heights, widths = (
+        [size for size in range(unit, whole + 1, unit) if whole % size == 0]
+        for unit, whole in zip(engine.block, (engine.rows, engine.columns), strict=True)
+    )
+    return max(
+        ((rows, columns) for rows in heights for columns in widths),
+        key=lambda shape: (epilogue_words(engine, shape) <= words, shape[0] * shape[1], shape[1]),
+    )
 
 
 def run_stores(
@@ -37,44 +49,48 @@ def run_stores(
 ) -> None:
     """`corner` is the tile's batch, first row and first column."""
     batch, first_row, first_column = corner
-    rows, pitch = engine.rows, _pitch(engine)
-    while epilogue_words(engine, rows) > memory.length:
-        rows //= 2
+    rows, columns = _largest_rectangle(engine, memory.length)
+    pitch, across = _pitch(engine, columns), engine.columns // columns
     along_n = Operand(node.stores[0].target, node.m, node.n).along_k
     width = WIDTH if is_multiple((node.n if along_n else node.m).extent, WIDTH) else 1
-    runs_in_line, runs = (engine.columns if along_n else rows) // width, rows * engine.columns // width
+    runs_in_line, runs = (columns if along_n else rows) // width, rows * columns // width
+
+    # A rectangle is made of whole blocks, so a sum falls in the same one for every thread.
+    held: defaultdict[Index, list[tuple[Index, Value]]] = defaultdict(list)
+    for row, vectors in zip(engine.own_rows(g.thread), engine.by_row(sums), strict=True):
+        for column, vector in zip(engine.own_columns(g.thread), vectors, strict=True):
+            position = (engine.own_slice(g.thread) * rows + row % rows) * pitch + column % columns
+            held[row // rows * across + column // columns].append((position, vector))
 
     def total(position: Index) -> Value:
         if along_n:
             return memory.load(position, width, engine.dtype)
         return g.from_elements([memory.load(position + n * pitch, 1, engine.dtype) for n in range(width)])
 
-    def finish(band: Index, turn: Index) -> None:
+    def finish(rectangle: Index, turn: Index) -> None:
         run = turn * g.threads + g.thread
         line, element = run // runs_in_line, run % runs_in_line * width
         row, column = (line, element) if along_n else (element, line)
-        m, n = first_row + band * rows + row, first_column + column
+        m = first_row + rectangle // across * rows + row
+        n = first_column + rectangle % across * columns + column
         with g.where(nonneg(runs - 1 - run) & nonneg(node.m.extent - 1 - m) & nonneg(node.n.extent - 1 - n)):
             parts = [total((row + part * rows) * pitch + column) for part in range(engine.slices)]
             g.known[node.result] = reduce(partial(g.combine, "add"), parts)
-            if along_n:
-                m, n = g.let("m", m, node.m.extent), _vector(g, n, node.n.extent, width)
-            else:
-                m, n = _vector(g, m, node.m.extent, width), g.let("n", n, node.n.extent)
+            m = _vector(g, m, node.m.extent, 1 if along_n else width)
+            n = _vector(g, n, node.n.extent, width if along_n else 1)
             here = Rewriter({node.batch: batch, node.m: m, node.n: n})
             g.store_all([store.rewritten(here) for store in node.stores])
 
-    def pass_on(band: Index) -> None:
+    def pass_on(rectangle: Index) -> None:
         g.barrier()
-        for row, vectors in zip(engine.own_rows(g.thread), engine.by_row(sums), strict=True):
-            with g.where(nonneg(row // rows - band) & nonneg(band - row // rows)):
-                start = (engine.own_slice(g.thread) * rows + row % rows) * pitch
-                for column, vector in zip(engine.own_columns(g.thread), vectors, strict=True):
-                    memory.store(start + column, vector)
+        for number, vectors in held.items():
+            with g.where(nonneg(number - rectangle) & nonneg(rectangle - number)):
+                for position, vector in vectors:
+                    memory.store(position, vector)
         g.barrier()
-        g.each(-(-runs // g.threads), partial(finish, band))
+        g.each(-(-runs // g.threads), partial(finish, rectangle))
 
-    g.each(engine.rows // rows, pass_on)
+    g.each(engine.rows // rows * across, pass_on)
 
 
 def _vector(g: GpuEmitter, first: Index, extent: Index, width: int) -> Index:

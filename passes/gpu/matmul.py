@@ -1,7 +1,8 @@
 """Matrix products and convolutions: tiles of both operands stream through shared memory."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..codegen.writer import Value
@@ -68,7 +69,7 @@ def _shapes(kind: str, are_copied: bool) -> Iterator[tuple[Engine, int, float]]:
     yield MmaEngine(16, 64, kind, 1, 4), 32, 0.25
 
 
-def plan_for(node: Contraction, device: Device, tf32: bool) -> Plan:
+def _plans(node: Contraction, device: Device, tf32: bool) -> list[Plan]:
     operands = operands_of(node)
     kind = multiplied_as([operand.value for operand in operands], device, tf32)
     stored = "f32" if kind == "tf32" else kind
@@ -86,18 +87,39 @@ def plan_for(node: Contraction, device: Device, tf32: bool) -> Plan:
         plans += [plan for plan in options if plan.words <= room][:1]
     if not plans:
         raise Refusal("no tile fits in the target's shared memory")
-
-    def time(plan: Plan) -> float:
-        count = math.prod(size.example for size in plan.workgroups(node))
-        depth = plan.tiles[0].depth
-        work = plan.engine.rows * plan.engine.columns * math.ceil(volume(node.k).example / depth) * depth
-        return math.ceil(count / device.processors) * work / plan.speed
-
-    return min(plans, key=time)
+    return plans
 
 
-def generate_matmul(g: GpuEmitter, node: Contraction, tf32: bool) -> Engine:
-    plan = plan_for(node, g.device, tf32)
+def _time(plan: Plan, node: Contraction, processors: int) -> float:
+    count = math.prod(size.example for size in plan.workgroups(node))
+    depth = plan.tiles[0].depth
+    work = plan.engine.rows * plan.engine.columns * math.ceil(volume(node.k).example / depth) * depth
+    return math.ceil(count / processors) * work / plan.speed
+
+
+def choose_plans(nodes: Sequence[Contraction], device: Device, tf32: bool) -> list[Plan]:
+    """For products that share a launch, and so the device and one size of workgroup."""
+    processors = max(device.processors // len(nodes), 1)
+    by_threads: defaultdict[int, list[tuple[float, Plan]]] = defaultdict(list)
+    for node in nodes:
+        timed = [(_time(plan, node, processors), plan) for plan in _plans(node, device, tf32)]
+        # The last to be entered under a number of threads is the fastest.
+        best = {plan.engine.threads: (time, plan) for time, plan in sorted(timed, key=lambda pair: -pair[0])}
+        for threads, pair in best.items():
+            by_threads[threads].append(pair)
+    complete = [pairs for pairs in by_threads.values() if len(pairs) == len(nodes)]
+    return [plan for _, plan in min(complete, key=lambda pairs: sum(time for time, _ in pairs))]
+
+
+def generate_matmuls(g: GpuEmitter, nodes: Sequence[Contraction], tf32: bool) -> Engine:
+    plans = choose_plans(nodes, g.device, tf32)
+    memory = Shared(g, max(plan.words for plan in plans), plans[0].engine.word)
+    for node, plan in zip(nodes, plans, strict=True):
+        _generate(g, node, plan, memory)
+    return plans[0].engine
+
+
+def _generate(g: GpuEmitter, node: Contraction, plan: Plan, memory: Shared) -> None:
     engine, stages, depth = plan.engine, plan.stages, plan.tiles[0].depth
     batches, down, across = plan.workgroups(node)
     for size in (node.m.extent, node.n.extent, volume(node.k)):
@@ -111,7 +133,6 @@ def generate_matmul(g: GpuEmitter, node: Contraction, tf32: bool) -> Engine:
         batch = g.let("batch", batch, batches)
         firsts = g.let("row", row, down) * engine.rows, g.let("column", column, across) * engine.columns
         operands = [Operand(substitute(o.value, {node.batch: batch}), o.row, o.k) for o in operands_of(node)]
-        memory = Shared(g, plan.words, engine.word)
         count = ceil_div(volume(node.k), depth)
         step = g.variable("step", count)
 
@@ -154,4 +175,3 @@ def generate_matmul(g: GpuEmitter, node: Contraction, tf32: bool) -> Engine:
         sums = g.fold(step, engine.zeros(g), advance)
         g.await_copies(0)
         run_stores(g, node, engine, sums, memory, (batch, *firsts))
-    return engine

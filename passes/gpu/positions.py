@@ -16,22 +16,29 @@ _LARGEST = 2**31 - 1 - _HEADROOM
 _LARGEST_EXAMPLE = 2**28
 
 
+def _growth(size: Index) -> int:
+    """Of several sizes over the same symbols, the one that grows fastest overflows first."""
+    return size.replace(lambda _: as_index(2**20)).example
+
+
 class PositionEmitter(Emitter):
     def __init__(self) -> None:
         super().__init__()
-        self._dynamic_bounds: dict[Index, None] = {}
+        self._dynamic_bounds: dict[frozenset[Atom], list[Index]] = {}
 
     def require_narrow(self, size: Index) -> None:
         """Makes compiling, or else any call, fail unless `size` can be counted in 32 bits."""
         if size.static is None:
-            self._dynamic_bounds[size] = None
+            symbols = frozenset(atom for atom in size.nested_atoms() if isinstance(atom, Symbol))
+            self._dynamic_bounds.setdefault(symbols, []).append(size)
         elif size.static > _LARGEST:
             raise Refusal(f"it has {size.static} elements, and a GPU kernel can index {_LARGEST}")
 
     def pass_bounds(self) -> None:
         """The host checks that each scalar fits, so one that no code reads checks every bound."""
-        if self._dynamic_bounds:
-            self.scalar(reduce(maximum, self._dynamic_bounds) + _HEADROOM)
+        largest = [max(dict.fromkeys(sizes), key=_growth) for sizes in self._dynamic_bounds.values()]
+        if largest:
+            self.scalar(reduce(maximum, largest) + _HEADROOM)
 
     def scalar(self, value: Index) -> Value:
         if value not in self._scalars:

@@ -73,6 +73,9 @@ def generate_rows(g: GpuEmitter, node: Rows) -> None:
     rows, columns = (walk_of([loop], everything, addresses) for loop in node.loops)
     columns = columns.vectorised()
     team, together, by_row = _shape_team(g, rows, columns)
+    if g.is_group:
+        team = min(team, _THREADS)
+        together = _THREADS // team
     for loop in node.loops:
         g.require_narrow(loop.extent)
     with g.workgroups(ceil_div(rows.steps, together), team * together) as workgroup:

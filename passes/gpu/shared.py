@@ -33,8 +33,8 @@ class Shared:
         g, constant = self._g, position.terms.get((), 0)
         if (key := ("shared", base := position - constant)) not in g.known:
             g.known[key] = convert(g, g.index(base), "index")
-        offset = constant + step
-        return f"{self.name}[{operation(g, 'add', g.known[key], g.constant(offset)) if offset else g.known[key]}]"
+        start, offset = g.known[key], constant + step
+        return f"{self.name}[{operation(g, 'add', start, g.constant(offset)) if offset else start}]"
 
     def _vector_suffix(self, width: int) -> str | None:
         """SPIR-V cannot reach an array of scalars by vectors; its drivers merge the accesses."""
@@ -70,7 +70,7 @@ def _word(dtype: str) -> str:
 
 
 def publish(g: GpuEmitter, values: Sequence[Value]) -> Shared:
-    """Shows every thread the others' values, which are of one type: value n of thread t is at n * threads + t."""
+    """Shows every thread the others' values, of one type: value n of thread t is at n * threads + t."""
     key = (len(values), word := _word(values[0].dtype))
     if key not in g.scratch:
         g.scratch[key] = Shared(g, len(values) * g.threads, word)

@@ -31,7 +31,7 @@ class StandInEmitter(VulkanEmitter):
     def load_matrices(
         self, source: Shared, row_of: Callable[[Index], Index], transposed: bool
     ) -> list[Value]:
-        """Lanes 8i to 8i + 7 name the rows of matrix i. A lane gets elements 2 * member and the next of row `group`."""
+        """Lanes 8i to 8i + 7 name the rows of matrix i. Each lane gets word `member` of row `group`."""
         group, member = self.thread % 32 // 4, self.thread % 4
         words = []
         for first in range(0, 32, 8):

@@ -217,6 +217,8 @@ class Product(Node):
     n: Var
     dtype: str
     stores: list[Store]
+    # The type of the source's operands, if it is known: a back end may round them to it.
+    operand_dtype: str = field(default="", kw_only=True)
 
     @property
     def result(self) -> Expr:

@@ -30,7 +30,7 @@ def _matmul(b: Builder, x: Tensor, y: Tensor, *_: object) -> Tensor:
     result = Buffer(b.shape, b.dtype)
     store = Store(result, (*leading, m.index, n.index), slot("result", dtype))
     lhs, rhs = x.at([*leading, m.index, k.index]), y.at([*leading, k.index, n.index])
-    b.add(Contraction(batch, m, n, dtype, [store], (k,), lhs, rhs))
+    b.add(Contraction(batch, m, n, dtype, [store], (k,), lhs, rhs, operand_dtype=x.dtype))
     return Tensor.of(result)
 
 
@@ -84,7 +84,8 @@ def _convolution(
         lhs = read(image, group.index * depth + channel.index, place, indices_of(taps))
         rhs = weight.at([filter_index, channel.index, *indices_of(taps)])
         sliding = output_size if set(strides) == set(dilation) == {1} else ()
-        b.add(Contraction(group, m, n, dtype, [store], (*taps, channel), lhs, rhs, sliding))
+        k = (*taps, channel)
+        b.add(Contraction(group, m, n, dtype, [store], k, lhs, rhs, sliding, operand_dtype=x.dtype))
         sums = Tensor.of(result)
     return b.map(lambda i: sums.at(i) if bias is None else sums.at(i) + element(bias, [i[1]], dtype))
 

@@ -105,6 +105,7 @@ def _match(
     fused = Attention(
         *(second.batch, second.m, second.n, second.dtype, second.stores),
         *(key, depth, queries, keys, second.rhs, score, weight, softmax.safe),
+        operand_dtype=first.operand_dtype if first.operand_dtype == second.operand_dtype else "",
     )
     for node in (first, softmax, *between, second):
         fused.inherit(node)

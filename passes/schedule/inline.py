@@ -38,7 +38,7 @@ def inline_into(reader: Node, producer: Map) -> None:
         inline_into(reader, producer)
 
 
-def inline_maps(program: Program) -> None:
+def inline_maps(program: Program, products_pad: bool = False) -> None:
     """Works backwards, so that each decision sees its readers in their final form."""
     readers, pinned = program.readers(), pinned_buffers(program)
     kept = []
@@ -47,7 +47,11 @@ def inline_maps(program: Program) -> None:
             kept.append(node)
             continue
         buffer = node.stores[0].buffer
-        if buffer in pinned or buffer.order is not None or not _is_worth_inlining(node, readers):
+        if (
+            buffer in pinned
+            or buffer.order is not None
+            or not _is_worth_inlining(node, readers, products_pad)
+        ):
             kept.append(node)
             continue
         for reader in readers[buffer]:
@@ -59,7 +63,7 @@ def inline_maps(program: Program) -> None:
     program.nodes = kept[::-1]
 
 
-def _is_worth_inlining(node: Map, all_readers: Mapping[Buffer, Sequence[Node]]) -> bool:
+def _is_worth_inlining(node: Map, all_readers: Mapping[Buffer, Sequence[Node]], products_pad: bool) -> bool:
     store = node.stores[0]
     readers, value, work = all_readers[store.buffer], store.value, cost(store.value)
     if any(_is_full(reader, node) for reader in readers):
@@ -74,7 +78,8 @@ def _is_worth_inlining(node: Map, all_readers: Mapping[Buffer, Sequence[Node]]) 
     is_guarded = any(expr.op == "guarded" for expr in walk([value]))
     if any(isinstance(reader, Product) for reader in readers):
         limit = 0 if node.at_load else 1
-        return len(value.loads) == 1 and work <= limit and not is_guarded and not absorbable
+        is_readable = not is_guarded or (products_pad and work == 0)
+        return len(value.loads) == 1 and work <= limit and is_readable and not absorbable
     uses = [found for reader in readers for found in reader.loads if found.buffer is store.buffer]
     if len(value.loads) == 1 and work == 0:
         return not absorbable or (len(readers) == 1 and (len(uses) == 1 or is_guarded or value.op == "load"))

@@ -14,7 +14,7 @@ from .phases import hoist_constants, remove_dead_code
 from .reductions import expand_softmax, split_long_reductions, unroll_small_reductions
 
 # Steps that only make a program faster, and so can be left out.
-OPTIONAL_STEPS = ("inline-maps", "fuse-attention", "fuse-nodes")
+OPTIONAL_STEPS = ("inline-maps", "fuse-attention", "fuse-nodes", "group-kernels")
 
 
 def schedule(
@@ -24,7 +24,7 @@ def schedule(
 
     def inline() -> None:
         if "inline-maps" not in skip:
-            inline_maps(program)
+            inline_maps(program, backend.products_pad)
         remove_dead_code(program)
 
     remove_dead_code(program)
@@ -48,3 +48,5 @@ def schedule(
     backend.prepare_operands(program)
     remove_dead_code(program)
     plan_updates(program)
+    if "group-kernels" not in skip:
+        backend.group_kernels(program)

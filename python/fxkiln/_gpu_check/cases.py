@@ -19,7 +19,7 @@ _EXAMPLES = {"m": 37, "n": 21, "k": 50}
 
 @dataclass(frozen=True)
 class Case:
-    """`types` are spelled as in 3x8xf32, with m, n or k for a dynamic size. `kind` is a kernel it must use."""
+    """`types` are as in 3x8xf32, with m, n or k for a dynamic size. `kind` is a kernel it must use."""
 
     kind: str
     function: Callable[..., Any]
@@ -93,6 +93,7 @@ def _products(dtype: str) -> dict[str, Case]:
         "dynamic_rows": (_linear, "mx64x@ 48x64x@ 48x@"),
         "dynamic": (torch.mm, "mxkx@ kxnx@"),
         "few_rows": (_linear, "3x200x@ 96x200x@ 96x@"),
+        "siblings": (lambda x, y, z: (x @ y, (x @ z).relu()), "mx32x@ 32x40x@ 32x9x@"),
         "deep": (lambda x, y: (x @ y.T).relu(), "8x2100x@ 24x2100x@"),
     }
     made = {f"matmul_{name}": Case("matmul", *case) for name, case in cases.items()}
@@ -107,17 +108,23 @@ def _products(dtype: str) -> dict[str, Case]:
 
 
 ELEMENTWISE = {
-    "vectors": Case("map", lambda x, y: F.silu(x * y) + x.tanh().floor(), "30x64xf32 64xf32"),
-    "scalars": Case("map", lambda x, y: (x / y.abs().sqrt(), x > y), "mx7xf16 mx1xf16"),
-    "narrow_types": Case("map", lambda x, y, z: (x * 3 + y, z.float() * 2, ~(x > y)), "24xi8 24xu8 24xbf16"),
-    "transpose": Case("map", lambda x, y: x.permute(0, 2, 1) + y, "3x20x24xf32 3x24x20xf32"),
+    "vectors": Case("elementwise", lambda x, y: F.silu(x * y) + x.tanh().floor(), "30x64xf32 64xf32"),
+    "scalars": Case("elementwise", lambda x, y: (x / y.abs().sqrt(), x > y), "mx7xf16 mx1xf16"),
+    "narrow_types": Case(
+        "elementwise", lambda x, y, z: (x * 3 + y, z.float() * 2, ~(x > y)), "24xi8 24xu8 24xbf16"
+    ),
+    "transpose": Case("elementwise", lambda x, y: x.permute(0, 2, 1) + y, "3x20x24xf32 3x24x20xf32"),
     "join": Case(
-        "map", lambda x, y: (torch.cat([x, y], 1), F.pad(x, (3, 1, 2, 0)).roll(2, 0)), "5x8xf32 5x12xf32"
+        "elementwise",
+        lambda x, y: (torch.cat([x, y], 1), F.pad(x, (3, 1, 2, 0)).roll(2, 0)),
+        "5x8xf32 5x12xf32",
     ),
     "gather": Case("check", lambda x, i: (x[i], x[:, i]), "9x12xf32 mxi64"),
     "update": Case("check", _update, "5x16xf32 9x16xf32 5xi64"),
-    "pool": Case("map", lambda x: F.max_pool2d(x, 3, 2, 1), "1x4x9x9xf32"),
-    "hash": Case("map", lambda x: x + torch.arange(4096, device=x.device) * 1000003 % 8191, "4096xi64"),
+    "pool": Case("elementwise", lambda x: F.max_pool2d(x, 3, 2, 1), "1x4x9x9xf32"),
+    "hash": Case(
+        "elementwise", lambda x: x + torch.arange(4096, device=x.device) * 1000003 % 8191, "4096xi64"
+    ),
 }
 ROWS = {
     "layer_norm": Case("rows", _layer_norm, "13x384xf32 13x384xf32 384xf32"),
@@ -156,7 +163,7 @@ CASES = ELEMENTWISE | ROWS | SCATTERS | DOUBLES | SINGLES | HALVES
 
 # Large enough to time, and to reach the tiles that only a device with many processors chooses.
 LARGE = {
-    "large_map": Case("map", lambda x, y: F.gelu(x + y), "4096x4096xf32 4096xf32"),
+    "large_map": Case("elementwise", lambda x, y: F.gelu(x + y), "4096x4096xf32 4096xf32"),
     "large_layer_norm": Case("rows", _layer_norm, "8192x1024xf16 8192x1024xf16 1024xf16"),
     "large_softmax": Case("rows", lambda x: x.softmax(-1), "4096x4096xf32"),
     "large_scatter": Case(

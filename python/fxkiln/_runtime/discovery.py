@@ -1,8 +1,10 @@
 """Finds the devices of this machine, and says whether one can run a module."""
 
+import contextlib
 import ctypes
 import functools
 import os
+import platform
 import re
 import sys
 from dataclasses import dataclass, field
@@ -13,7 +15,7 @@ import iree.runtime as rt
 from iree.runtime._binding import create_hal_driver
 
 from .._errors import DeviceError, UsageError
-from . import host
+from . import host, vulkan_facts
 from .program import Requirements
 
 KINDS = ("cpu", "cuda", "vulkan")
@@ -24,6 +26,9 @@ _ADVICE = {
     "or compile with --target cpu",
 }
 _VULKAN_PROFILES = {"0x10de": "nvidia", "0x1002": "amd", "0x13b5": "mobile", "0x5143": "mobile"}
+_SUBGROUP_SHUFFLE = 0x10
+# Mesa 22 silently ends a kernel's loops after 65,535 turns. This is the oldest seen to be right.
+_OLDEST_LAVAPIPE = 26
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,14 @@ def _use_private_vulkan() -> None:
 
 
 @functools.cache
+def _vulkan_facts() -> dict[str, dict[str, str]]:
+    for name in ("libvulkan.so.1", str(Path(sys.prefix, "vulkan/lib/libvulkan.so.1"))):
+        with contextlib.suppress(OSError):
+            return vulkan_facts.facts_by_name(ctypes.CDLL(name))
+    return {}
+
+
+@functools.cache
 def gpu_driver(kind: str) -> Any:
     if kind == "vulkan":
         _use_private_vulkan()
@@ -83,6 +96,8 @@ def devices(kind: str) -> list[DeviceInfo]:
         raise DeviceError(f"no {kind} driver: {reason}\n  try: {_ADVICE[kind]}") from error
     if not found:
         raise DeviceError(f"the {kind} driver finds no device\n  try: {_ADVICE[kind]}")
+    for device in found if kind == "vulkan" else ():
+        device.facts.update(_vulkan_facts().get(device.facts.get("name", ""), {}))
     return sorted(found, key=_preference)
 
 
@@ -100,12 +115,16 @@ def describe(kind: str, index: int, entry: dict[str, Any], report: str) -> Devic
     facts.update(re.findall(r"\b([a-z]+[A-Z]\w*)=(\w+)", report))
     if subgroup := re.match(r"size=(\d+)", facts.get("subgroup", "")):
         facts["subgroupSize"] = subgroup[1]
+    if operations := re.search(r"operations=(\w+)", facts.get("subgroup", "")):
+        facts["subgroupShuffle"] = "yes" if int(operations[1], 16) & _SUBGROUP_SHUFFLE else "no"
     if kind == "cuda":
         arch = "sm_" + facts.get("gpu-compute-capability", "").replace(".", "")
     elif facts.get("driver") == "llvmpipe":
         arch = "llvmpipe"
+    elif facts.get("shaderFloat16") == "no":
+        arch = "portable"
     else:
-        arch = _VULKAN_PROFILES.get(facts.get("vendor_id", ""), "")
+        arch = _VULKAN_PROFILES.get(facts.get("vendor_id", ""), "portable")
     target = f"{kind}:{arch}" if arch.removeprefix("sm_") else kind
     return DeviceInfo(kind, index, entry["name"], target, entry["device_id"], facts)
 
@@ -125,25 +144,39 @@ def choose(name: str | None, needs: Requirements) -> DeviceInfo:
     if not candidates:
         raise DeviceError(f"there is no {name}; the devices are {', '.join(d.name for d in present)}")
     for device in candidates:
-        if not shortfall(device, needs):
+        if not shortfall(device, needs) and not _is_old_lavapipe(device):
             return device
     device = candidates[0]
+    if _is_old_lavapipe(device):
+        raise DeviceError(
+            f"{device.name} ({device.description}) is a lavapipe that may cut long loops short\n"
+            f"  try: install Mesa {_OLDEST_LAVAPIPE} or later, such as conda-forge's mesa-lavapipe"
+        )
     raise DeviceError(
         f"the module is for {needs.target}, and {device.name} ({device.description}) lacks "
         f"{', '.join(shortfall(device, needs))}\n  try: compile on this machine with --target {device.target}"
     )
 
 
+def _is_old_lavapipe(device: DeviceInfo) -> bool:
+    version = re.search(r"Mesa (\d+)", device.facts.get("driver_info", ""))
+    return device.facts.get("driver") == "llvmpipe" and (not version or int(version[1]) < _OLDEST_LAVAPIPE)
+
+
 def shortfall(device: DeviceInfo, needs: Requirements) -> list[str]:
     if device.kind == "cpu":
-        return host.missing_features(needs.features)
+        same_family = needs.arch == platform.machine()
+        return host.missing_features(needs.features) if same_family else [f"the {needs.arch} instruction set"]
     if device.kind == "cuda":
         have, need = (re.search(r"sm_(\d+)", name) for name in (device.target, needs.target))
         too_old = have and need and int(have[1]) < int(need[1])
         return [f"compute capability {int(need[1]) / 10}"] if need and too_old else []
-    wanted = [feature.partition("=") for feature in needs.features]
-    return [
-        f"{name}{equals}{value}"
-        for name, equals, value in wanted
-        if name in device.facts and device.facts[name] != (value or "yes")
-    ]
+    return [feature for feature in needs.features if _lacks(device.facts, feature)]
+
+
+def _lacks(facts: dict[str, str], feature: str) -> bool:
+    """A feature is a name, `name=value` or `name>=number`."""
+    name, _, value = feature.partition("=")
+    if (actual := facts.get(name.removesuffix(">"))) is None:
+        return False
+    return int(actual) < int(value) if name.endswith(">") else actual != (value or "yes")

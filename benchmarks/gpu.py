@@ -1,0 +1,121 @@
+"""GPU code of the benchmark suite, and of any dumps that are named.
+
+bundle    builds an archive that checks and times it all on a machine with a device
+examine   checks its binaries for every target with ptxas and spirv-val
+compare   counts its dispatches and bytes moved beside stock IREE's
+"""
+
+import argparse
+import re
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import fxkiln
+from fxkiln._bench.peers import quietly
+from fxkiln._bench.subject import Workload
+from fxkiln._checking.ranges import samples
+from fxkiln._checking.sampling import RandomWeights, random_inputs
+from fxkiln._gpu_check import binaries, bundle, cases, stock
+from fxkiln.pipelines import gpu, parse_target
+
+TARGETS = [*(f"cuda:{arch}" for arch in gpu.CUDA), *(f"vulkan:{profile}" for profile in gpu.VULKAN)]
+
+
+def workloads(options: argparse.Namespace) -> Iterator[tuple[str, fxkiln.Graph]]:
+    from suite import MODELS
+
+    for name, factory in MODELS.items():
+        if re.search(options.only, name):
+            torch.manual_seed(0)
+            yield name, fxkiln.capture(*factory())
+    for path in options.dumps:
+        yield path.stem, fxkiln.read(path)
+
+
+def build_bundle(options: argparse.Namespace) -> int:
+    (target,) = options.target or ["cuda:sm_90"]
+
+    def entries() -> Iterator[bundle.Entry]:
+        for name, graph in workloads(options):
+            print(name, flush=True)
+            yield bundle.Entry(name, graph, timed=True)
+        for name, case in bundle.kernel_cases(target).items():
+            if re.search(options.only, name):
+                yield bundle.Entry(name, case.capture(), timed=name in cases.LARGE)
+
+    bundle.build(options.output, target, entries())
+    print(f"{options.output}: {options.output.stat().st_size / 1e6:.1f} MB; run it with python")
+    return 0
+
+
+def examine(options: argparse.Namespace) -> int:
+    problems = 0
+    for name, graph in workloads(options):
+        for target in options.target or TARGETS:
+            found = binaries.examine(graph.lower(target))
+            kernels = found.kernels.values()
+            facts = [f"{len(kernels)} kernels", f"{max(k.shared_bytes for k in kernels)} bytes shared"]
+            if target.startswith("cuda"):
+                facts.append(f"{max(k.registers for k in kernels)} registers")
+                facts.append(f"{found.tensor_core_flops / max(found.flops, 1):.1%} of FLOPs in mma.sync")
+            print(f"{name} on {target}: {', '.join(facts)}", *found.problems, sep="\n  ", flush=True)
+            problems += len(found.problems)
+    return 1 if problems else 0
+
+
+def compare(options: argparse.Namespace) -> int:
+    (target,) = options.target or ["cuda:sm_80"]
+    ratios = []
+    for name, graph in workloads(options):
+        launches = [each for each in graph.lower(target).report.dispatches if not each.at_load]
+        ours = stock.Traffic(len(launches), sum(each.bytes_moved for each in launches))
+        drawn = samples(graph)
+        missing = [weight.name for weight in graph.signature.weights if weight.name not in graph.weights]
+        weights = RandomWeights(graph.signature, drawn, missing)
+        try:
+            with quietly():
+                workload = Workload(graph, random_inputs(graph.signature, drawn), weights)
+                theirs = stock.stock_traffic(workload, parse_target(target))
+            outcome = "it does not compile"
+        except Exception as error:  # Stock import fails in many ways.
+            theirs, outcome = None, f"import fails: {str(error).strip().splitlines()[0][:80]}"
+        if theirs:
+            ratios.append((ours.dispatches / theirs.dispatches, ours.bytes_moved / theirs.bytes_moved))
+            outcome = _spelled(theirs)
+        print(f"{name}: {_spelled(ours)}; stock IREE: {outcome}", flush=True)
+    if ratios:
+        dispatches, moved = (1 - statistics.geometric_mean(each) for each in zip(*ratios, strict=True))
+        print(f"geometric mean of {len(ratios)}: {dispatches:.0%} fewer dispatches, {moved:.0%} fewer bytes")
+    return 0
+
+
+def _spelled(traffic: stock.Traffic) -> str:
+    return f"{traffic.dispatches} dispatches, {traffic.bytes_moved / 1e6:.1f} MB"
+
+
+def main() -> int:
+    commands = {"bundle": build_bundle, "examine": examine, "compare": compare}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", choices=commands)
+    parser.add_argument("dumps", nargs="*", type=Path, metavar="DUMP")
+    parser.add_argument("--target", action="append", help="examine takes several, and by default all")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the models and kernels to take, by name")
+    parser.add_argument("-o", "--output", type=Path, default=Path("gpu-check.pyz"), help="for bundle")
+    options = parser.parse_intermixed_args()
+    if options.command != "examine" and len(options.target or ()) > 1:
+        parser.error(f"{options.command} takes one target")
+    try:
+        return commands[options.command](options)
+    except fxkiln.Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
