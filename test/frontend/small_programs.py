@@ -112,6 +112,16 @@ def numbers_read_from_tensors():
 
 
 @program
+def gradient_with_respect_to_an_input():
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(self.layer(x).tanh().sum(), x)[0]
+
+    return Holding(forward, layer=nn.Linear(3, 4)), lambda n: (randn(2, 3),), None
+
+
+@program
 def recurrent_layers():
     def forward(self, x):
         return self.gru(self.lstm(x)[0])
@@ -254,11 +264,24 @@ def cache_in_a_buffer():
 
 
 @program
+def buffers_that_are_assigned():
+    def forward(self, x):
+        oldest = self.first
+        self.first, self.second = self.second, x
+        self.mean.data = 0.9 * self.mean.data + 0.1 * x
+        self.total.data.add_(x)
+        return oldest, self.mean + self.total
+
+    model = Holding(forward, **{name: randn(3) for name in ("first", "second", "mean", "total")})
+    return model, lambda n: (randn(3),), None
+
+
+@program
 def cache_written_at_an_integer_position():
     def forward(self, new, start):
         end = start + new.shape[0]
         self.derived_rows[start:end] = new
-        return self.derived_rows[:end].softmax(0)
+        return self.derived_rows[:end].softmax(0), self.derived_rows[:start].sum(0)
 
     model = Holding(forward, derived_rows=torch.zeros(16, 4))
     calls = ((3, 2), (1, 5), (4, 0))
@@ -268,7 +291,7 @@ def cache_written_at_an_integer_position():
 @program
 def batch_norm_statistics():
     return (
-        nn.Sequential(nn.BatchNorm2d(3), nn.BatchNorm2d(3)).train(),
+        nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.BatchNorm2d(3)).train(),
         lambda n: (randn(4, 3, 2, 5) + n,),
         None,
     )

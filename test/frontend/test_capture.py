@@ -130,6 +130,15 @@ def test_state_in_python_attributes_is_refused(forward):
     assert model.state is None
 
 
+def test_a_buffer_that_grows_is_refused():
+    def forward(self, x):
+        self.seen = torch.cat([self.seen, x])
+        return self.seen.sum()
+
+    with pytest.raises(fxkiln.CaptureError, match=r"(?s)\(seen\).*fixed shape"):
+        fxkiln.capture(Holding(forward, seen=torch.zeros(1)), (randn(2),))
+
+
 @pytest.mark.parametrize("steps", [False, True])
 def test_training_inside_forward_is_refused(steps):
     def forward(self, x):

@@ -7,8 +7,10 @@ import importlib.util
 import pytest
 import torch
 from small_programs import PROGRAMS
+from torch.utils._pytree import tree_map_only
 
 import fxkiln
+from fxkiln._frontend.complex_numbers import as_pairs
 
 
 def apart(name, graph):
@@ -50,7 +52,7 @@ def test_matches_eager(name, compiled, assert_close):
             if key.startswith(f"{name}."):
                 assert_close(value, model.get_buffer(key.removeprefix(f"{name}.")), name=key)
     for got, want in results:
-        assert_close(got, want)
+        assert_close(*tree_map_only(torch.Tensor, as_pairs, (got, want)))
 
 
 def test_dropout_masks_follow_the_seed():

@@ -52,6 +52,20 @@ def test_aliasing_layout_and_mutation_are_eagers(assert_close):
     assert got[3] is mine
 
 
+@torch.no_grad()
+def test_the_inference_paths_of_pytorchs_attention_layers(assert_close):
+    layers = [
+        nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, norm_first=n).eval() for n in (False, True)
+    ]
+
+    def function(x, padding):
+        x = layers[1](layers[0](x, src_key_padding_mask=padding))
+        return layers[0].self_attn(x, x, x, key_padding_mask=padding)
+
+    arguments = randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
+    assert_close(compiled(function)(*arguments), function(*arguments))
+
+
 def _partly_unsupported(x):
     values = torch.linalg.eigvalsh(x @ x.T)
     return torch.linalg.matrix_exp(x * 0.1).T + values.cos(), x[x > 0].sum() * 2

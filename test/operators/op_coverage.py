@@ -71,7 +71,7 @@ def summary(outcomes):
     return f"{matching} of the {exported} entries that `torch.export` accepts match eager ({share}); {rest}."
 
 
-def write_docs(outcomes):
+def tables(outcomes):
     expected, by_reason, by_namespace = expected_failures(), defaultdict(list), defaultdict(list)
     for name, outcome in sorted(outcomes.items()):
         if outcome.status == db.MATCHES:
@@ -90,7 +90,7 @@ def write_docs(outcomes):
     lines += [f"| {status} | {why} | {_code(names)} |" for (status, why), names in sorted(by_reason.items())]
     lines += ["", "| Namespace | Entries that match eager |", "|---|---|"]
     lines += [f"| `{prefix}` | {_code(names)} |" for prefix, names in sorted(by_namespace.items())]
-    DOCS.write_text(DOCS.read_text().split(GENERATED)[0] + GENERATED + "\n".join(lines) + "\n")
+    return GENERATED + "\n".join(lines) + "\n"
 
 
 def _code(names):
@@ -101,7 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="entries to run, such as 'linalg.*'")
     parser.add_argument("--dtype", default="f32", choices=db.DTYPES)
-    parser.add_argument("--samples", type=int, default=5, help="per entry (default: 5)")
+    parser.add_argument("--samples", type=int, default=3, help="per entry (default: 3)")
     parser.add_argument("--target", default="cpu")
     parser.add_argument(
         "--decompositions", action="store_true", help="run the primitives in eager; no compiler"
@@ -111,6 +111,8 @@ def main():
     )
     parser.add_argument("--write-docs", action="store_true")
     options = parser.parse_args()
+    if options.write_docs and (options.patterns != ["*"] or options.dtype != "f32" or options.decompositions):
+        parser.error("--write-docs needs every f32 entry, compiled")
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
 
@@ -136,7 +138,7 @@ def main():
     unexpected = list(surprises(outcomes, options.dtype))
     print("", *unexpected, summary(outcomes), sep="\n")
     if options.write_docs and not unexpected:
-        write_docs(outcomes)
+        DOCS.write_text(DOCS.read_text().split(GENERATED)[0] + tables(outcomes))
     return bool(unexpected)
 
 

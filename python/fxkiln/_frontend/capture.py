@@ -58,7 +58,8 @@ def capture(
         if not _calls_are_alike(exported, twice):
             raise CaptureError(
                 f"{label} keeps state between calls in Python attributes ({assigned}), which a compiled "
-                "module would forget\n  try: hold it in a buffer (register_buffer), or pass it in and return it"
+                "module would forget\n  try: hold it in a buffer of fixed shape (register_buffer), "
+                "or pass it in and return it"
             )
         notes.append(f"calls do not assign the model's {assigned}")
     parts = unlift(exported.program, label, PREFIX)

@@ -57,16 +57,14 @@ class DynamicCall:
         self.leaves = _resized(call.leaves, dict(self._examples_without_ones()))
         self.exported = export(model, call, self.leaves, dimensions)
         self.sizes = DynamicSizes()
-        self._texts = {
-            place: self.sizes.declared(
-                dim, _size_at(self.leaves, place), _size_at(self.exported.traced, place)
-            )
-            for place, dim in self._dims.items()
-        }
+        self._texts: dict[Place, Size] = {}
+        for place, dim in self._dims.items():
+            example, traced = _size_at(self.leaves, place), _size_at(self.exported.traced, place)
+            self._texts[place] = self.sizes.declared(dim, example, traced, least=0 if place[1] is None else 1)
         self.sizes.add_guards()
         self.shapes = [self._shape(index, leaf) for index, leaf in enumerate(self.leaves)]
         for symbol in self.sizes.symbols.values():
-            if symbol.minimum == 1 and symbol.example != 1:
+            if symbol.minimum <= 1 and symbol.example != 1:
                 self._allow_one(symbol.name)
 
     def _examples_without_ones(self) -> Iterator[tuple[Place, int]]:
@@ -126,6 +124,6 @@ class DynamicCall:
             if isinstance(size, int) and dim != Dim.AUTO and (dim.max is None or dim.min != dim.max):
                 place = spec.name if axis is None else f"{spec.name}.shape[{axis}]"
                 raise CaptureError(
-                    f"{place} is declared dynamic, but the trace of {label_of(self._model)} holds only where it "
-                    f"is {size}\n  try: leave it out of dynamic_shapes, or give it Dim.AUTO"
+                    f"{place} is declared dynamic, but the trace of {label_of(self._model)} holds only "
+                    f"where it is {size}\n  try: leave it out of dynamic_shapes, or give it Dim.AUTO"
                 )

@@ -141,8 +141,8 @@ class DynamicSizes:
     _stated: list[tuple[Size, Any]] = field(default_factory=list)
     _env: Any = None
 
-    def declared(self, dim: Any, example: int, traced: Any) -> Size:
-        """The size for a `torch.export.Dim` that the program traced as `traced`."""
+    def declared(self, dim: Any, example: int, traced: Any, least: int) -> Size:
+        """The size for a `torch.export.Dim` that the program traced as `traced`, and its lowest value."""
         root = getattr(dim, "root", dim)
         named = hasattr(root, "__name__")
         if not named and not isinstance(traced, torch.SymInt):
@@ -150,7 +150,9 @@ class DynamicSizes:
         name = root.__name__ if named else self._fresh_name()
         scale, offset = (dim.fn(1) - dim.fn(0), dim.fn(0)) if root is not dim else (1, 0)
         maximum = root.max if root.max is not None and root.max < _UNREACHABLE else None
-        symbol = Symbol(name, max(root.min or 1, 1), maximum and int(maximum), (example - offset) // scale)
+        symbol = Symbol(
+            name, max(root.min or 0, least), maximum and int(maximum), (example - offset) // scale
+        )
         fits = symbol.minimum <= (example - offset) / scale <= (maximum or _UNREACHABLE)
         if not fits or (example - offset) % scale or self.symbols.setdefault(name, symbol) != symbol:
             raise CaptureError(f"an example size of {example} does not fit the dynamic dimension {dim!r}")

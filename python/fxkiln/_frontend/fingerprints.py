@@ -62,6 +62,8 @@ class _Walk:
                 if env[node] is not None:
                     continue
             args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
+            if node.target is aten.copy_.default and isinstance(node.args[1], fx.Node):
+                args = (args[0], env[self._before_broadcast(node.args[1])])
             if node.op == "output":
                 return args[0]
             if node.op == "get_attr":
@@ -77,8 +79,20 @@ class _Walk:
         return None if getattr(expr, "free_symbols", None) else value.node.pytype(expr)
 
     def _type(self, node: Any) -> Any:
+        """Equal to no other node's if it is not known."""
         value = node.meta.get("val")
-        return (value.dtype, [*map(self._number, value.shape)]) if isinstance(value, Tensor) else node
+        shape = [*map(self._number, value.shape)] if isinstance(value, Tensor) else [None]
+        return (node, [node]) if None in shape else (value.dtype, shape)
+
+    def _before_broadcast(self, source: Any) -> Any:
+        """`x[a:b] = source` drops the leading 1s of `source` and expands it, as `copy_` itself would."""
+        if source.target is aten.expand.default:
+            source = source.args[0]
+        if source.target is aten.view.default:
+            after, before = self._type(source)[1], self._type(source.args[0])[1]
+            if before == [1] * (len(before) - len(after)) + after:
+                return source.args[0]
+        return source
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Any = node.target

@@ -61,7 +61,8 @@ def export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, c
                 args, kwargs = call.arguments([mine.get(index, leaf) for index, leaf in enumerate(leaves)])
                 with Watcher():
                     result = model(*args, **kwargs)
-            results, findings.output_tree = trees.flatten(result, lambda item: _opened(item, findings.notes))
+                results, findings.output_tree = trees.flatten(result, lambda o: _opened(o, findings.notes))
+                results = attributes.store_buffers(results)
         finally:
             findings.assigned = attributes.restore()
         return tuple(results)

@@ -3,11 +3,12 @@
 import linecache
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from .._errors import CaptureError
@@ -15,9 +16,9 @@ from .._errors import CaptureError
 LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 
 _PLAIN = (bool, int, float, str)
-# Export itself follows assignments to buffers, and refuses those to parameters.
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training", "_buffers", "_parameters"}
 _DEEPEST = 4
+_DATA: Any = Tensor.data
 
 
 class Watcher(TorchFunctionMode):
@@ -34,6 +35,13 @@ class Watcher(TorchFunctionMode):
             )
         if torch.compiler.is_dynamo_compiling():  # As it is for the branches of a `cond`.
             return func(*args, **(kwargs or {}))
+        # Export sees neither reads of .data nor assignments to it.
+        if func == _DATA.__get__:
+            func, args = Tensor.detach, args[:1]
+        elif func == _DATA.__set__:
+            if (args[0].shape, args[0].dtype) != (args[1].shape, args[1].dtype):
+                raise CaptureError("the model assigns a tensor of another shape or dtype to .data")
+            func = Tensor.copy_
         with fx.traceback.preserve_node_meta():
             fx.traceback.set_stack_trace([_calling_line()])
             return func(*args, **(kwargs or {}))
@@ -57,6 +65,25 @@ class Attributes:
         self._saved: dict[int, tuple[str, Any, Any]] = {}
         for name, module in root.named_modules():
             self._save(name, vars(module), 0)
+        self._buffers = [
+            (module._buffers, *item) for module in root.modules() for item in module._buffers.items()
+        ]
+
+    def store_buffers(self, results: Sequence[Any]) -> list[Any]:
+        """Turns each assignment to a buffer into a write to it, and returns `results` out of harm's way."""
+        writes = []
+        for buffers, name, old in self._buffers:
+            new = buffers.get(name)
+            if old is None or new is None or new is old or old.dtype != new.dtype or old.dim() != new.dim():
+                continue
+            if all(statically_known_true(a == b) for a, b in zip(old.shape, new.shape, strict=True)):
+                writes.append((old, new.clone()))
+                buffers[name] = old
+        if writes:
+            results = [result.clone() if isinstance(result, Tensor) else result for result in results]
+        for old, new in writes:
+            old.copy_(new)
+        return list(results)
 
     def _save(self, path: str, value: Any, depth: int) -> None:
         if id(value) in self._saved or depth > _DEEPEST or isinstance(value, Tensor) or callable(value):
@@ -87,6 +114,8 @@ def _entries(container: Any) -> Mapping[Any, Any]:
 
 
 def _joined(path: str, key: Any) -> str:
+    if key in ("_buffers", "_parameters"):
+        return path
     return f"{path}.{key}" if path else str(key)
 
 

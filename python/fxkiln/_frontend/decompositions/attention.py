@@ -112,3 +112,58 @@ def flash_attention_backward(
 ) -> tuple[Tensor, ...]:
     probabilities = (scores(query, key, attn_mask, causal, scale) - total.unsqueeze(-1)).exp()
     return gradients(grad, query, key, value, out, probabilities, scale, None)[:3]
+
+
+_PADDING_MASK = 1
+
+
+@rule(aten._native_multi_head_attention)
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    weight: Tensor,
+    bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None,
+    need_weights: bool,
+    average_weights: bool,
+    mask_type: int | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The inference path of `nn.MultiheadAttention`, where any mask value but zero hides a key."""
+    query, key, value = (
+        aten.linear(*operands).unflatten(-1, (heads, width // heads)).transpose(1, 2)
+        for operands in zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
+    )
+    if mask is not None and mask_type == _PADDING_MASK and mask.dim() == 2:
+        mask = mask[:, None, None, :]
+    probabilities = scores(query, key, None if mask is None else mask == 0, False, None).softmax(-1)
+    result = aten.linear(
+        weighted(probabilities, query, value).transpose(1, 2).flatten(2), out_weight, out_bias
+    )
+    if not need_weights:
+        return result, None
+    return result, (probabilities.mean(1) if average_weights else probabilities).to(query.dtype)
+
+
+@rule(aten._transformer_encoder_layer_fwd)
+def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """The inference path of `nn.TransformerEncoderLayer`."""
+    projections, (use_gelu, norm_first, eps), (mask, mask_type) = rest[:4], rest[4:7], rest[15:]
+    first_norm, second_norm, up, down = (rest[start : start + 2] for start in range(7, 15, 2))
+
+    def attend(x: Tensor) -> Tensor:
+        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return aten.linear((aten.gelu if use_gelu else aten.relu)(aten.linear(x, *up)), *down)
+
+    for block, norm in ((attend, first_norm), (feed_forward, second_norm)):
+        if norm_first:
+            x = x + block(aten.layer_norm(x, [width], *norm, eps))
+        else:
+            x = aten.layer_norm(x + block(x), [width], *norm, eps)
+    return x
