@@ -92,6 +92,28 @@ def test_the_default_thread_count_follows_affinity_and_quota(monkeypatch):
     assert host.core_count() == 2
 
 
+def test_workers_keep_to_the_allowed_cpus_and_take_a_core_each(saved, run_python):
+    cores = host.allowed_cores()[:2]
+    if len(cores) < 2:
+        pytest.skip("there is only one core")
+    first, second = map(min, cores)
+    run_python(
+        f"""
+        import os, pathlib, sys, numpy as np, fxkiln
+        def placement(allowed, threads):
+            os.sched_setaffinity(0, allowed)
+            before = set(os.listdir("/proc/self/task"))
+            fxkiln.load(sys.argv[1], threads=threads)(np.array([1, 2]), np.zeros((2, 4), "f"))
+            new = [pathlib.Path("/proc/self/task", n) for n in set(os.listdir("/proc/self/task")) - before]
+            workers = [int(thread.name) for thread in new if "worker" in (thread / "comm").read_text()]
+            return sorted(sorted(os.sched_getaffinity(worker)) for worker in workers)
+        assert placement([{first}, {second}], 2) == [[{first}], [{second}]]
+        assert placement([{second}], 3) == [[{second}]] * 3
+        """,
+        saved,
+    )
+
+
 @pytest.fixture(scope="module")
 def on_vulkan(lookup_graph, vulkan):
     return lookup_graph.lower(vulkan).compile()

@@ -97,6 +97,19 @@ def test_a_checkpoint_that_does_not_fit_is_refused(saved, make_lookup, edit, mes
             fxkiln.load(saved, weights=given_as)
 
 
+def test_a_dumps_weights_are_streamed_from_their_file(tmp_path, monkeypatch, assert_close):
+    dump, x = Path(__file__).parents[2] / "examples" / "mlp_block_exported.txt", torch.randn(32, 64)
+    weights = {w.name: torch.randn(w.type.shape) for w in fxkiln.read(dump).signature.weights}
+    save_file(weights, file := tmp_path / "weights.safetensors")
+    graph = fxkiln.read(dump, weights=file)
+    want = graph.reference([x]).outputs
+    monkeypatch.setattr(type(graph.weights), "__getitem__", lambda _, name: pytest.fail(f"{name} was loaded"))
+    compiled = graph.lower().compile()
+    compiled.save(tmp_path / "m.vmfb")
+    for module in (compiled.load(), fxkiln.load(tmp_path / "m.vmfb")):
+        assert_close(module(x), want)
+
+
 def test_tied_weights_load_under_either_name_but_must_agree(assert_close):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3, bias=False), torch.nn.Linear(3, 3, bias=False))
     model[1].weight = model[0].weight

@@ -84,6 +84,11 @@ class KnownValues(Mapping[str, torch.Tensor]):
     def discard(self, name: str) -> None:
         self._sources.pop(name, None)
 
+    def on_file(self) -> tuple[str, Mapping[str, str]] | None:
+        """The user's file and its key for each name, from which the runtime streams values."""
+        keys = {name: source for name, source in self._sources.items() if isinstance(source, str)}
+        return (self._weights._path, keys) if self._weights._file else None
+
     def __getitem__(self, name: str) -> torch.Tensor:
         source = self._sources[name]
         return self._weights.value(source) if isinstance(source, str) else source

@@ -11,7 +11,7 @@ import numpy as np
 from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
 from .._errors import DeviceError
-from . import discovery
+from . import discovery, workers
 from .discovery import DeviceInfo
 
 _Memory, _Usage, _Element = rt.MemoryType, rt.BufferUsage, rt.HalElementType
@@ -31,8 +31,6 @@ _HOST_MEMORY = int(_Memory.DEVICE_LOCAL | _Memory.HOST_VISIBLE)
 _HOST_USAGE = int(_Usage.DEFAULT | _Usage.MAPPING)
 _STAGING_MEMORY = _Memory.HOST_LOCAL | _Memory.DEVICE_VISIBLE
 _STAGING_USAGE = _Usage.TRANSFER | _Usage.MAPPING
-_WORKER_STACK_BYTES = 8 << 20
-_WORKER_SCRATCH_BYTES = 2 << 20
 # IREE imports memory through the buffer protocol, and a slice of this is the quickest way to offer it.
 _ADDRESS_SPACE = memoryview((ctypes.c_uint8 * (1 << 62)).from_address(0))
 
@@ -80,17 +78,7 @@ class Device:
             return discovery.gpu_driver(self.info.kind).create_device(self.info.handle)
         if self.threads == 1:
             return create_hal_driver("local-sync").create_default_device()
-        # IREE's own choice ignores the process's affinity and quota, and keeps to one NUMA node.
-        # Workers do not spin between calls: with one on every core, that starves the caller.
-        rt.flags.parse_flags(
-            f"--task_topology_group_count={self.threads}",
-            f"--task_worker_stack_size={_WORKER_STACK_BYTES}",
-            f"--task_worker_local_memory={_WORKER_SCRATCH_BYTES}",
-        )
-        try:
-            return create_hal_driver("local-task").create_default_device()
-        finally:
-            rt.flags.parse_flags("--task_topology_group_count=0")
+        return workers.threaded_device(self.threads)
 
     def _allocate(self, length: int, memory: Any = _Memory.DEVICE_LOCAL, usage: Any = _Usage.DEFAULT) -> Any:
         # GPU kernels may address memory in whole words.

@@ -77,11 +77,19 @@ def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
-def core_count() -> int:
-    """The physical cores that this process may use, within its control group's quota."""
+def allowed_cores() -> list[set[int]]:
+    """The logical CPUs that this process may use, by physical core."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_read(siblings.format(cpu)) or cpu for cpu in allowed})
+    cores: dict[str | int, set[int]] = {}
+    for cpu in sorted(allowed):
+        cores.setdefault(_read(siblings.format(cpu)) or cpu, set()).add(cpu)
+    return list(cores.values())
+
+
+def core_count() -> int:
+    """The physical cores that this process may use, within its control group's quota."""
+    cores = len(allowed_cores())
     quota = _read("/sys/fs/cgroup/cpu.max").split() or [
         _read(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us").strip() for name in ("quota", "period")
     ]

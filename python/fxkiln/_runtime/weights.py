@@ -1,12 +1,14 @@
 """Decides where each weight of a module comes from, and checks it against the signature."""
 
 import dataclasses
+import functools
 import os
 import tempfile
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -25,6 +27,14 @@ Weights = Mapping[str, Any] | PathLike
 _SNAPSHOT_IN_MEMORY_BYTES = 64 << 20
 
 
+@runtime_checkable
+class _PartlyOnFile(Protocol):
+    """A mapping of which some values can be streamed from a file, so that none is ever whole in memory."""
+
+    def on_file(self) -> tuple[str, Mapping[str, str]] | None:
+        """The path of a .safetensors file, and its key for each name that it holds."""
+
+
 class WeightSet:
     """A module's weights by name. Each is found in some mapping, and only read when it is needed."""
 
@@ -38,6 +48,16 @@ class WeightSet:
 
     def filled_from(self, values: Mapping[str, Any]) -> "WeightSet":
         """This set, with whatever it lacks taken from `values`."""
+        if isinstance(values, ChainMap):
+            return functools.reduce(WeightSet.filled_from, values.maps, self)
+        if isinstance(values, _PartlyOnFile) and (located := values.on_file()):
+            path, file_keys = located
+            stored = _open(path)
+            on_file = _Index({name: stored[key] for name, key in file_keys.items() if key in stored})
+            return self._filled_from(on_file)._filled_from(values)
+        return self._filled_from(values)
+
+    def _filled_from(self, values: Mapping[str, Any]) -> "WeightSet":
         keys = set(values)
         filled = WeightSet(self.declared)
         for name, weight in self.declared.items():

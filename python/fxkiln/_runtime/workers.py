@@ -1,0 +1,61 @@
+"""Starts IREE's CPU worker threads, and keeps them on the cores that the process may use."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+from iree.runtime._binding import create_hal_driver
+
+from . import host
+
+_STACK_BYTES = 8 << 20
+_SCRATCH_BYTES = 2 << 20
+_START_SECONDS = 2.0
+_POLL_SECONDS = 0.0002
+_THREADS = Path("/proc/self/task")
+
+
+def threaded_device(count: int) -> Any:
+    # IREE's own choice ignores the process's affinity and quota, and keeps to one NUMA node.
+    # Workers do not spin between calls: with one on every core, that starves the caller.
+    rt.flags.parse_flags(
+        f"--task_topology_group_count={count}",
+        f"--task_worker_stack_size={_STACK_BYTES}",
+        f"--task_worker_local_memory={_SCRATCH_BYTES}",
+    )
+    before = set(_THREADS.glob("*"))
+    try:
+        device = create_hal_driver("local-task").create_default_device()
+    finally:
+        rt.flags.parse_flags("--task_topology_group_count=0")
+    if before:
+        for thread, cpus in zip(_started_workers(before, count), _placement(count), strict=False):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(thread, cpus)
+    return device
+
+
+def _placement(count: int) -> list[set[int]]:
+    """A core each, if they use all cores: after a pause, Linux is slow to move two workers apart."""
+    cores = host.allowed_cores()
+    if count == len(cores) and os.environ.get("FXKILN_PIN_THREADS") != "0":
+        return cores
+    return [set().union(*cores)] * count
+
+
+def _started_workers(others: set[Path], count: int) -> list[int]:
+    """Waits until the new workers first sleep, because each allows itself every CPU as it starts."""
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        asleep = []
+        for thread in set(_THREADS.glob("*")) - others:
+            with contextlib.suppress(OSError):
+                name, _, rest = (thread / "stat").read_bytes().rpartition(b") ")
+                if b"(iree-worker" in name and rest.startswith(b"S"):
+                    asleep.append(int(thread.name))
+        if len(asleep) >= count or time.monotonic() > deadline:
+            return sorted(asleep)
+        time.sleep(_POLL_SECONDS)
