@@ -1,5 +1,6 @@
 """The package as others get it: imported, built into a wheel, and used from CMake."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -30,16 +31,53 @@ def test_every_public_name_exists():
     assert [getattr(fxkiln, name).__name__ for name in fxkiln.__all__] == fxkiln.__all__
 
 
-def test_a_wheel_built_from_the_sdist_holds_every_module(tmp_path):
-    source = tmp_path / "source"
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("distribution") / "source"
     leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__", "test")
-    shutil.copytree(ROOT, source, symlinks=True, ignore=leftovers)
-    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source)
-    (wheel,) = tmp_path.glob("*.whl")
-    expected = {path.relative_to(source / "python") for path in (source / "python" / "fxkiln").rglob("*.py")}
-    for folder in ("passes", "pipelines", "tools"):
-        expected |= {"fxkiln" / path.relative_to(source) for path in (source / folder).rglob("*.py")}
-    assert expected | {Path("fxkiln/py.typed")} <= set(map(Path, zipfile.ZipFile(wheel).namelist()))
+    return shutil.copytree(ROOT, copy, symlinks=True, ignore=leftovers)
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", source.parent, source)
+    (built,) = source.parent.glob("*.whl")
+    return built
+
+
+@pytest.fixture
+def git_url(source):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+    for words in (["init"], ["add", "--all"], [*identity, "commit", "--message=Test"]):
+        call("git", *words, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+def test_a_wheel_built_from_the_sdist_holds_every_file(source, wheel):
+    package = source / "python"
+    walk = os.walk(package / "fxkiln", followlinks=True)
+    expected = {Path(folder, name).relative_to(package) for folder, _, names in walk for name in names}
+    assert Path("fxkiln/tools/cli.py") in expected
+    assert not expected - set(map(Path, zipfile.ZipFile(wheel).namelist()))
+
+
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git_url", marks=pytest.mark.slow)])
+def test_an_installed_copy_checks_an_example(origin, request, tmp_path, monkeypatch, run_python):
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        *offline,
+        "--target",
+        tmp_path,
+        request.getfixturevalue(origin),
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert run_python("import fxkiln; print(fxkiln.__file__)").startswith(str(tmp_path))
+    example = ROOT / "examples" / "mlp_block.txt"
+    assert "PASS" in call(tmp_path / "bin" / "fxkiln", "check", example, "--no-cache", cwd=tmp_path)
 
 
 def configure(source, build):

@@ -1,0 +1,41 @@
+"""The examples in the README and the usage page, run as they are written."""
+
+import os
+import re
+import shlex
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from fxkiln.tools import cli
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = {"fxkiln": cli.main, "fxkiln-compile": cli.compile_main}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+def test_the_examples_run_in_order(page, command, examples):
+    Path("examples").symlink_to(examples)
+    blocks = re.findall(r"(?s)```(sh|python)\n(.*?)```", (ROOT / page).read_text())
+    assert {language for language, _ in blocks} == {"sh", "python"}
+    for language, text in blocks:
+        if language == "python":
+            exec(text, {})
+            continue
+        for program, *words in (shlex.split(line, comments=True) for line in text.splitlines()):
+            if program in PROGRAMS:
+                command(*words, program=PROGRAMS[program])
+            elif program.startswith("iree-"):
+                subprocess.run([Path(sysconfig.get_path("scripts"), program), *words], check=True)
+            elif program != "source":
+                # The scripts are what starts these tests, and the benchmarks have tests of their own.
+                assert os.access(ROOT / (words[0] if program == "python" else program), os.R_OK)
+
+
+def test_every_link_leads_to_a_file():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"
