@@ -84,6 +84,8 @@ def lane_cost(loop: Var, work: int, scattered: float, lanes: int) -> float:
 def vector_width(extent: Index, lanes: int, work: int) -> int:
     """Several registers at a time hide latency, as long as they do not spill."""
     width = lanes * (4 if work <= 6 else 2 if work <= 60 else 1)
-    while width > lanes and (extent.static is None and width > 2 * lanes or 0 < (extent.static or 0) < width):
+    while width > lanes and (
+        (extent.static is None and width > 2 * lanes) or 0 < (extent.static or 0) < width
+    ):
         width //= 2
     return width

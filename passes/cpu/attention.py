@@ -4,9 +4,9 @@ from ..codegen.writer import Value
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
-from ..loops.expr import Expr, Rewriter, apply, const, load, nonneg, substitute
+from ..loops.expr import Expr, Rewriter, apply, const, load, substitute
 from ..loops.functions import combine
-from ..loops.index import ZERO, Index, Var, as_index, ceil_div, minimum
+from ..loops.index import Index, Var, as_index, ceil_div, minimum
 from ..loops.nodes import Attention, Store, identity
 from ..schedule.reductions import softmax_scale, softmax_shift
 from .elementwise import emit_map

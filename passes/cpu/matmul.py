@@ -8,12 +8,11 @@ from ..loops.domain import merge_loops, volume
 from ..loops.expr import Expr, Rewriter, const, load, nonneg, substitute
 from ..loops.index import ZERO, Index, Var, ceil_div, minimum
 from ..loops.nodes import Store
-from .arrangement import accesses
 from .elementwise import emit_map
 from .emitter import CpuEmitter
 from .machine import CACHE_LINE_BYTES
-from .matmul_plan import T, Blocked, flat_depth, row_and_step
-from .packing import pack_panels, runs_along, slack
+from .matmul_plan import Blocked, flat_depth, row_and_step
+from .packing import pack_panels, slack
 from .tile import Operand, Tile, each_tile, multiply
 
 
@@ -77,9 +76,9 @@ class _MatmulKernel:
         with e.nest([*node.k[: node.blocked_loop], block]):
             part = e.variable("part", e.block(block.index, node.block_depth, blocked.extent))
             place = Rewriter({blocked: block.index * node.block_depth + part.index})
-            self._sum_block(place(lhs), place(node.rhs), [part, *node.k[node.blocked_loop + 1 :]], block)
+            self._sum_block(place(lhs), place(node.rhs), [part, *node.k[node.blocked_loop + 1 :]])
 
-    def _sum_block(self, lhs: Expr, rhs: Expr, depth: Sequence[Var], block: Var | None = None) -> None:
+    def _sum_block(self, lhs: Expr, rhs: Expr, depth: Sequence[Var]) -> None:
         e, node, width = self._e, self._node, self._node.tile.width
         panel = e.variable("panel", ceil_div(self._columns, width))
         if node.copies_rhs:
@@ -103,9 +102,6 @@ class _MatmulKernel:
             starts = [Rewriter({node.m: row}).index(row_start) for row in rows]
             if row_start.stride(node.m) is None or node.m.extent.static is None:
                 starts = [e.size(each, 0, -(2**62)) for each in starts]
-            self._prefetch_epilogue(rows, self._first_column + panel.index * width)
-            if node.copies_rhs:
-                self._prefetch_source(rhs, depth, block, panel, first)
             multiply(
                 e,
                 tile,
@@ -116,7 +112,7 @@ class _MatmulKernel:
                 ),
                 self._sums,
                 [(first + row) * node.block_columns + panel.index * width for row in range(tile.rows)],
-                accumulate=block is not None,
+                accumulate=node.block_depth > 0,
                 each_pass=lambda at, steps: self._prefetch_panel(buffer, start, loops, first, at, steps),
             )
 
@@ -128,63 +124,14 @@ class _MatmulKernel:
     ) -> None:
         """While the tiles pass over one panel, each fetches its part of the next."""
         node, width = self._node, self._node.tile.width
-        if node.copies_rhs or buffer.nbytes.example < self._e.machine.cache_bytes // 2 or not T("PF", 1):
+        if node.copies_rhs or buffer.nbytes.example < self._e.machine.cache_bytes // 2:
             return
         line = CACHE_LINE_BYTES // dtypes.SIZES[buffer.dtype]
         tiles = min(node.block_rows, node.m.extent.example) // node.tile.rows
-        pace = -(-width // max(tiles, 1))
+        if tiles < 2:  # The processor's own prefetcher does better on a plain stream.
+            return
+        pace = -(-width // tiles)
         done = first // node.tile.rows * volume(depth) + at.index(flat_depth(depth))
-        ahead = volume(node.k) * width if tiles > 1 else 32 * line
+        ahead = volume(node.k) * width
         for offset in range(0, steps * pace, line):
             self._e.prefetch(buffer, start + done * pace + ahead + offset)
-
-    def _prefetch_source(
-        self, rhs: Expr, depth: Sequence[Var], block: Var | None, panel: Var, first: Index
-    ) -> None:
-        """Each tile fetches its part of the next block that will be copied."""
-        e, node = self._e, self._node
-        if len(rhs.loads) != 1 or len(node.k) > 1 or not T("PFS", 1):
-            return
-        (source,), (k,) = rhs.loads, depth
-        by_rows = runs_along(source, node.n)
-        if source.buffer.nbytes.example < e.machine.cache_bytes // 2 or not (
-            by_rows or runs_along(source, k)
-        ):
-            return
-        line, length = (
-            CACHE_LINE_BYTES // dtypes.SIZES[source.buffer.dtype],
-            node.block_depth or k.extent.example,
-        )
-        runs, lines = (length, node.block_columns) if by_rows else (node.block_columns, length)
-        tiles = max(min(node.block_rows, node.m.extent.example) // node.tile.rows, 1)
-        turns = tiles * (node.block_columns // node.tile.width)
-        if tiles < 3:
-            return
-        lines = -(-lines // line)
-        count = e.variable("line", -(-runs * lines // turns))
-        number = (panel.index * tiles + first // node.tile.rows) * count.extent + count.index
-        run, inside = number // lines, number % lines * line
-        upcoming = {} if block is None else {block: (block.index + 1) % block.extent}
-        wraps = 1 if block is None else (block.index + 1) // block.extent
-        column = self._first_column + wraps * node.block_columns + (inside if by_rows else run)
-        with e.nest([count]):
-            place = Rewriter({node.n: column, k: run if by_rows else inside, **upcoming})
-            if not source.address.lookups:
-                e.prefetch(source.buffer, place.index(source.address))
-
-    def _prefetch_epilogue(self, rows: Sequence[Index], column: Index) -> None:
-        """Fetches the lines that the epilogue will touch, if they are too many to be in the cache."""
-        e, node = self._e, self._node
-        seen = set()
-        for access in accesses(node.stores) if T("PFE", 1) and not node.block_depth else ():
-            buffer, address = access.buffer, access.address
-            is_distant = (
-                buffer.role != "temporary" or buffer.nbytes.example > T("PFEB", 2) * e.machine.cache_bytes
-            )
-            if address.stride(node.m) in (None, 0) or address.stride(node.n) != 1 or address.lookups:
-                continue
-            if is_distant and (buffer.storage, address) not in seen:
-                seen.add((buffer.storage, address))
-                for offset in range(0, node.tile.width, CACHE_LINE_BYTES // dtypes.SIZES[buffer.dtype]):
-                    for row in rows:
-                        e.prefetch(buffer, Rewriter({node.m: row, node.n: column + offset}).index(address))

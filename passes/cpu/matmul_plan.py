@@ -1,6 +1,5 @@
 """Decides how a product is blocked, and which operands are packed at load, ahead of it or inside it."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Literal
@@ -8,24 +7,19 @@ from typing import Literal
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, split_loops, step_size, volume
-from ..loops.expr import Expr, Rewriter, guarded, load, nonneg, positions, substitute
-from ..loops.index import ZERO, Index, Var, as_index, ceil_div, flatten, minimum
+from ..loops.expr import Expr, guarded, load, nonneg, positions, substitute
+from ..loops.index import ZERO, Index, Var, ceil_div, flatten, minimum
 from ..loops.nodes import Contraction, Map, Node, Store
 from ..schedule.phases import hoist_if_constant
 from .machine import Machine
 from .packing import runs_along
 from .tile import Tile, choose_tile
 
-
-def T(name: str, default: int) -> int:
-    return int(os.environ.get("T_" + name, default))
-
-
-_MOST_ROWS = T("MOST_ROWS", 256)
-_ROWS_OF_MANY = T("ROWS", 96)
+_MOST_ROWS = 256
+_ROWS_OF_MANY = 72
 _FEWEST_PACKED_ROWS = 24
-_BLOCK_COLUMNS = T("COLS", 64)
-_PACKED_DEPTH = T("KC", 256)
+_BLOCK_COLUMNS = 64
+_PACKED_DEPTH = 256
 _ENOUGH_UNITS = 16
 # A longer step between the elements of a row wastes most of each cache line.
 _LONGEST_STEP = 64
@@ -77,7 +71,7 @@ def plan_product(source: Contraction, machine: Machine) -> list[Node]:
         else:
             ahead.append(_pack_lhs(node, by_columns))
     _choose_blocks(node, most_rows)
-    panel_depth = machine.cache_bytes // T("L2DIV", 4) // (node.tile.width * element)
+    panel_depth = machine.cache_bytes // 4 // (node.tile.width * element)
     copied_depth = machine.scratch_bytes // 5 // (node.block_columns * element)
     _block_depth(node, min(_PACKED_DEPTH, copied_depth) if node.copies_rhs else panel_depth)
     return [*ahead, node]
@@ -168,7 +162,8 @@ def _choose_blocks(node: Blocked, most_rows: int) -> None:
         units = batches * blocks(tiles, row_tiles) * blocks(panels, row_panels)
         return units >= 2 * _ENOUGH_UNITS or (units >= _ENOUGH_UNITS // 2 and units % 4 == 0)
 
-    widths = range(max(_BLOCK_COLUMNS // tile.width, 1), 0, -1)
+    most_columns = _BLOCK_COLUMNS * (2 if most_rows <= _ROWS_OF_MANY and not node.copies_rhs else 1)
+    widths = range(max(most_columns // tile.width, 1), 0, -1)
     dividing = [width for width in widths if (panels.static or 0) % width == 0 or panels.example > 8 * width]
     heights = [most_tiles]
     if tiles.static is not None:

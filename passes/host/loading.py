@@ -179,7 +179,9 @@ def _read(w: CommandWriter, places: dict[Buffer, Place]) -> None:
             whole = f"{source}[{w.constant(0)} for {length}] : !util.buffer{{{length}}}"
             file = w.named(f"stream.file.constant {ON} {whole} -> !stream.file")
             transfer = f"{file}[{w.constant(0, 'i64')}], {resource.name}[{offset}], {length}"
-            read = f"stream.file.read {ON} {transfer} : !stream.file -> {resource.sized} => !stream.timepoint"
+            read = (
+                f"stream.file.read {ON} : {transfer} : !stream.file -> {resource.sized} => !stream.timepoint"
+            )
             w.wait(w.named(read), [resource])
     for resource, entries in gathers.items():
         gather = f"stream.cmd.parameter.gather {ON} {{ {', '.join(entries)} }} => !stream.timepoint"

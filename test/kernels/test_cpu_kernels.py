@@ -1,0 +1,112 @@
+"""Each generator against eager, on random sizes, strides, dtypes and epilogues."""
+
+import dataclasses
+import os
+
+import kernel_cases
+import pytest
+import torch
+from torch.nn import functional as F
+
+import fxkiln
+from fxkiln import _stages, pipelines
+from fxkiln._checking.compare import TOLERANCES
+from fxkiln._runtime import discovery
+
+HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+# A longer search: FXKILN_TEST_SEEDS=100-400 pytest test/kernels -k random_programs
+SEEDS = range(*map(int, os.environ.get("FXKILN_TEST_SEEDS", "0-12").split("-")))
+
+
+@pytest.fixture
+def check_cases(assert_close):
+    """Compiles the cases as the entry points of one module, which is much quicker than one for each."""
+
+    def check(cases, target="cpu"):
+        graphs = {name: fxkiln.capture(function, inputs) for name, (function, inputs) in cases.items()}
+        for name, graph in graphs.items():
+            module = fxkiln.compile({name: graph}, target=target, threads=2) if graph.weights else None
+            if module is not None:
+                compare(module, name, *cases[name])
+        plain = {name: graph for name, graph in graphs.items() if not graph.weights}
+        module = fxkiln.compile(plain, target=target, threads=2) if plain else None
+        for name in plain:
+            compare(module, name, *cases[name])
+
+    def compare(module, name, function, inputs):
+        got = module[name](*inputs)
+        want = function(*(x.float() if x.dtype in HALVES else x for x in inputs))
+        got, want = ((got,), (want,)) if isinstance(got, torch.Tensor) else (got, want)
+        tolerance = max((TOLERANCES[HALVES[x.dtype]] for x in inputs if x.dtype in HALVES), default=1e-4)
+        assert_close(got, tuple(w.to(g.dtype) for g, w in zip(got, want, strict=True)), tolerance, name)
+
+    return check
+
+
+def cases_of(generators, seeds):
+    return {f"{g.__name__}_{seed}": kernel_cases.draw(g, seed) for g in generators for seed in seeds}
+
+
+@pytest.mark.parametrize("generator", kernel_cases.GENERATORS)
+def test_random_programs(check_cases, generator):
+    check_cases(cases_of([generator], SEEDS))
+
+
+@pytest.mark.parametrize("shaped_like", [{"features": ("avx512f",)}, {"arch": "aarch64"}, {"features": ()}])
+def test_other_register_sizes_on_this_machine(check_cases, monkeypatch, shaped_like):
+    """Kernels tiled for another CPU, but in this one's instructions, so that they run anywhere."""
+    target = dataclasses.replace(pipelines.parse_target("cpu"), cache_bytes=256 << 10, **shaped_like)
+    monkeypatch.setattr(_stages, "resolve_target", lambda name: target)
+    monkeypatch.setattr(discovery, "shortfall", lambda device, needs: [])
+    check_cases(cases_of(kernel_cases.GENERATORS, range(20, 22)))
+
+
+@pytest.mark.parametrize("target", ["cpu:x86-64-v4", "cpu:x86-64-v2", "cpu:neoverse-n1"])
+def test_named_processors_compile_and_run_or_are_refused(assert_close, target):
+    def block(x, w):
+        y = F.gelu(F.layer_norm(x, (40,)) @ w.float())
+        return F.scaled_dot_product_attention(y, y, y).sin()
+
+    inputs = torch.randn(2, 3, 13, 40), torch.randn(40, 24).half() / 6
+    compiled = fxkiln.capture(block, inputs).lower(target).compile()
+    try:
+        module = compiled.load()
+    except fxkiln.DeviceError as refusal:
+        assert target in str(refusal)
+    else:
+        assert_close(module(*inputs), block(*inputs))
+
+
+def test_dynamic_sizes(matches_eager):
+    weight, window = torch.randn(24, 37), torch.randn(16, 16, 3, 3)
+
+    def block(x, image):
+        y = (x @ weight).softmax(1)
+        z = F.conv2d(image, window, padding=1).relu()
+        z = F.conv2d(z, window[:, :1], padding=1, groups=16)
+        return (
+            F.scaled_dot_product_attention(y, y, y),
+            x.transpose(1, 2) @ y,
+            F.group_norm(z, 2),
+            y.sum((0, 1)),
+        )
+
+    def inputs(batch, length, height, width):
+        return torch.randn(batch, length, 24), torch.randn(batch, 16, height, width)
+
+    batch, length, height, width = (torch.export.Dim(name) for name in ("batch", "length", "height", "width"))
+    matches_eager(
+        block,
+        *inputs(2, 20, 24, 25),
+        also=[inputs(1, 1, 2, 3), inputs(3, 601, 7, 19), inputs(2, 6, 33, 4)],
+        dynamic_shapes=({0: batch, 1: length}, {0: batch, 2: height, 3: width}),
+    )
+
+
+def test_the_memory_of_attention_grows_linearly():
+    def workspace(tokens):
+        x = torch.empty(1, 4, tokens, 32)
+        graph = fxkiln.capture(lambda x: F.scaled_dot_product_attention(x.exp(), x.sin(), x) + x.sum(), (x,))
+        return graph.lower().report.workspace_bytes
+
+    assert workspace(5120) <= 10 * workspace(512)
