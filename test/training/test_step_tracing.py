@@ -107,6 +107,11 @@ def calls_backward(model, x, labels):
     return loss
 
 
+def warms_up(model, x, labels):
+    model.calls = getattr(model, "calls", 0) + 1
+    return model(x).sum() * min(model.calls / 100, 1)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -117,6 +122,7 @@ def calls_backward(model, x, labels):
         ({"loss_fn": lambda model, x: model(x).sum()}, "do not fit"),
         ({"loss_fn": calls_backward}, "calls backward"),
         ({"loss_fn": lambda model, x, labels: model(x).sum() if x.sum() > 0 else 0}, "could not trace"),
+        ({"loss_fn": warms_up}, r"Python attributes \(calls\)"),
         ({"accumulate": 0}, "accumulate"),
         ({"autocast": torch.float64}, "autocast"),
         ({"max_grad_norm": -1}, "max_grad_norm"),

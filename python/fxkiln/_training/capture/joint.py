@@ -1,8 +1,7 @@
 """Traces the loss function and its backward pass into one graph of ATen calls."""
 
 import contextlib
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +18,13 @@ from ..._errors import CaptureError, Error
 from ..._frontend import trees
 from ..._frontend.aliasing import dense_strides
 from ..._frontend.flat_model import quietly
+from ..._frontend.python_state import Attributes
+from ..._runtime.dtypes import spell_names
 from ..._signature import Tree
 from .batch import Batch
 from .modes import Calls, Origins, RepeatedDraws, Writes, assign
-from .substitutes import averages_cumulatively, cumulative_batch_norm
-from .tensors import Held, Inventory
+from .substitutes import cumulative_batch_norms
+from .tensors import Held, Inventory, tensor_attributes
 
 
 @dataclass(frozen=True)
@@ -50,26 +51,61 @@ def trace_joint(
     autocast: torch.dtype | None,
     label: str,
 ) -> Joint:
-    trace = _Trace(batch, inventory, trainable, label)
-    try:
-        with (
-            quietly(),
-            inventory.attributes_restored(),
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast(trace.device.type, enabled=False),
-            # These back ends are chosen by the batch size, which would then be constrained.
-            torch.backends.mkldnn.flags(enabled=False),
-            torch.backends.nnpack.flags(enabled=False),
-            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-            _compiling_state_context(),
-        ):
-            return trace.run(model, loss_fn, autocast)
-    except Error:
-        raise
-    except Exception as error:
-        raise CaptureError(f"PyTorch could not trace {label}: {type(error).__name__}: {error}") from error
+    def trace(calls: int) -> tuple[Joint, list[str]]:
+        """The last of `calls` traces in a row, and the Python attributes that they assigned."""
+        attributes = Attributes(model)
+        try:
+            for _ in range(calls):
+                with inventory.tensors_restored(), _tracing_state(trainable[0].tensor.device):
+                    joint = _Trace(batch, inventory, trainable, label).run(model, loss_fn, autocast)
+        except Error:
+            raise
+        except Exception as error:
+            raise CaptureError(f"PyTorch could not trace {label}: {type(error).__name__}: {error}") from error
+        finally:
+            assigned = attributes.restore()
+        return joint, assigned
+
+    joint, assigned = trace(1)
+    if assigned:
+        # They may be records or caches, but not state that the next call uses.
+        with contextlib.suppress(CaptureError):
+            if _fingerprint(trace(2)[0].module) == _fingerprint(joint.module):
+                return joint
+        raise CaptureError(
+            f"{type(model).__qualname__} keeps state between calls in Python attributes "
+            f"({spell_names(assigned)}), which a compiled step would forget\n"
+            "  try: hold it in a buffer of fixed shape (register_buffer)"
+        )
+    return joint
+
+
+def _fingerprint(module: fx.GraphModule) -> list[str]:
+    """The same for two graphs that differ only in the names of their nodes."""
+    numbers = {node: [number] for number, node in enumerate(module.graph.nodes)}
+    lines = []
+    for node in numbers:
+        target = getattr(module, node.target) if node.op == "get_attr" else node.target
+        operands = fx.map_arg((node.args, node.kwargs), numbers.__getitem__)
+        lines.append(f"{target.tolist() if isinstance(target, Tensor) else target} {operands}")
+    return lines
+
+
+@contextlib.contextmanager
+def _tracing_state(device: torch.device) -> Iterator[None]:
+    with (
+        quietly(),
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        # These back ends are chosen by the batch size, which would then be constrained.
+        torch.backends.mkldnn.flags(enabled=False),
+        torch.backends.nnpack.flags(enabled=False),
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        _compiling_state_context(),
+    ):
+        yield
 
 
 class _Trace:
@@ -92,10 +128,10 @@ class _Trace:
             self._tracer = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
             origins = Origins(self._tracer.graph, self._label)
             self._install()
-            attributes = [(module, _tensor_attributes(module)) for module in self._inventory.modules]
+            attributes = [(module, tensor_attributes(module)) for module in self._inventory.modules]
             narrowed = torch.autocast(self.device.type, autocast) if autocast else contextlib.nullcontext()
             with writes, RepeatedDraws(), Calls(self._stand_in, origins):
-                with narrowed:
+                with narrowed, cumulative_batch_norms(self._inventory.modules):
                     args, kwargs = self._batch.arguments(tensors)
                     leaves, found["tree"] = trees.flatten(loss_fn(model, *args, **kwargs))
                 results = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -151,8 +187,6 @@ class _Trace:
         for held in self._inventory.held:
             for place, key in held.places:
                 place[key] = self._stand_in(held.tensor)
-        for module in filter(averages_cumulatively, self._inventory.modules):
-            module.forward = functools.partial(cumulative_batch_norm, module)
 
     def _gradients(self, loss: Tensor, seed: Tensor) -> dict[str, Tensor]:
         leaves = [self._stand_in(held.tensor) for held in self._trainable]
@@ -188,10 +222,6 @@ class _Trace:
         for node in module.graph.find_nodes(op="get_attr"):
             if name := names.get(id(getattr(module, node.target))):
                 raise CaptureError(f"{name} reaches an operation in a way that cannot be traced")
-
-
-def _tensor_attributes(module: nn.Module) -> dict[str, Tensor]:
-    return {key: value for key, value in module.__dict__.items() if isinstance(value, Tensor)}
 
 
 def _checked_loss(leaves: Sequence[Any]) -> Tensor:

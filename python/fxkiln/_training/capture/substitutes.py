@@ -1,6 +1,8 @@
 """Functions that are traced in place of PyTorch's. Each returns None to leave a call as it is."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ def _contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous
     return x if known else x.clone(memory_format=memory_format)
 
 
-def cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
+def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
     """The `forward` of a batch norm without momentum, which PyTorch's turns into a Python number."""
     norm._check_input_dim(x)
     running = norm.running_mean, norm.running_var
@@ -31,9 +33,17 @@ def cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
     return result
 
 
-def averages_cumulatively(module: Any) -> bool:
-    is_batch_norm = type(module).forward is torch.nn.BatchNorm1d.forward
-    return is_batch_norm and module.momentum is None and module.training and module.track_running_stats
+@contextlib.contextmanager
+def cumulative_batch_norms(modules: Iterable[Any]) -> Iterator[None]:
+    norms = [m for m in modules if getattr(m.forward, "__func__", None) is torch.nn.BatchNorm1d.forward]
+    norms = [m for m in norms if m.momentum is None and m.training and m.track_running_stats]
+    for norm in norms:
+        norm.forward = functools.partial(_cumulative_batch_norm, norm)
+    try:
+        yield
+    finally:
+        for norm in norms:
+            del norm.forward
 
 
 SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {

@@ -1,7 +1,6 @@
 """The real tensors that a step reads: their names, and where to find each of them again."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,23 +66,17 @@ class Inventory:
         return self._by_id[id(tensor)]
 
     @contextlib.contextmanager
-    def attributes_restored(self) -> Iterator[None]:
-        """Keeps traced tensors out of the model, whatever its `forward` assigns or appends."""
-        saved = [
-            (holder, copy.copy(holder))
-            for module in self.modules
-            for holder in (module.__dict__, *module.__dict__.values())
-            if isinstance(holder, dict | list)
-        ]
+    def tensors_restored(self) -> Iterator[None]:
+        """Puts back every parameter, buffer and tensor attribute, whatever a trace assigns."""
+        registered = [(place, dict(place)) for m in self.modules for place in (m._parameters, m._buffers)]
+        plain = [(module.__dict__, tensor_attributes(module)) for module in self.modules]
         try:
             yield
         finally:
-            for holder, contents in saved:
-                holder.clear()
-                if isinstance(holder, list):
-                    holder.extend(contents)
-                else:
-                    holder.update(contents)
+            for place, _ in registered:
+                place.clear()
+            for place, contents in (*registered, *plain):
+                place.update(contents)
 
     def check_unshared(self, written: set[str]) -> None:
         """Each tensor gets memory of its own, so a write to one would not show in another."""
@@ -97,6 +90,10 @@ class Inventory:
                         f"{name} and {other} are different tensors that share memory, and the step writes "
                         "to it\n  try: tie weights by assigning the same Parameter to both"
                     )
+
+
+def tensor_attributes(module: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in module.__dict__.items() if isinstance(value, Tensor)}
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
