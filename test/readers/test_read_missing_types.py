@@ -140,6 +140,12 @@ def test_labels_are_integers(trace):
     assert [entry.type.dtype for entry in read_text(module.code).signature.inputs] == ["f32", "i64"]
 
 
+def test_sizes_pass_through_an_operation_with_several_results():
+    module, weights = traced(nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 8)), torch.randn(5, 6))
+    graph = read_text(str(module.graph), shapes={"arg0_1": "5x6xf32"})
+    assert {w.name: w.type.shape for w in graph.signature.weights} == {n: v.shape for n, v in weights.items()}
+
+
 def test_weights_give_the_types_of_lifted_parameters():
     text = "def forward(self, p_scale, x):\n  y = x * p_scale;  x = None\n  return y"
     graph = read_text(text, weights={"p_scale": torch.ones(5, 7).half()})

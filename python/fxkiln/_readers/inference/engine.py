@@ -24,6 +24,7 @@ from ..program import (
     Integer,
     Parameter,
     Program,
+    Ref,
     Shaped,
     Statement,
     Type,
@@ -99,6 +100,7 @@ class Inference:
         self._fake_mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
         self._results: dict[str, Any] = {}
         self._producers: dict[str, str] = {}
+        self._takers: dict[str, set[int]] = defaultdict(set)
         self._done: set[int] = set()
         self._statements: list[Statement] = []
         self._examples: dict[str, int] = {}
@@ -211,6 +213,13 @@ class Inference:
         out = self.slots[statement.name]
         operands = [self.slots[ref.name] for ref in refs((statement.args, statement.kwargs))]
         args, kwargs = map_refs((statement.args, statement.kwargs), lambda ref: self.slots[ref.name])
+        if (whole := self._unfinished_tuple(statement)) is not None:
+            # Until such an operation has run, its slot describes its first result.
+            self._takers[whole].add(index)
+            if args[1] == 0:
+                self._solver.equate(out.shape, args[0].shape)
+                self._solver.equate(out.dtype, args[0].dtype)
+            return
         if any(operand.holes() for operand in operands):
             for slot in (*operands, out):
                 for hole in slot.holes():
@@ -220,9 +229,17 @@ class Inference:
                 self._apply_rule(statement, args, kwargs, out, guess)
             return
         self._done.add(index)
-        if out.holes():
+        if out.holes() or _gives_tuple(statement.target):
             with suppress(Exception):
                 self._record(out, self._run(statement, args, kwargs))
+            self._solver.queue.extend(sorted(self._takers.pop(statement.name, ())))
+
+    def _unfinished_tuple(self, statement: Statement) -> str | None:
+        """The name of the tuple that the statement takes a part of, if its parts are not known yet."""
+        match statement.target, statement.args:
+            case "operator.getitem", (Ref(name), int()) if self.slots[name].parts is None:
+                return name if _gives_tuple(self._producers.get(name, "")) else None
+        return None
 
     def _apply_rule(self, statement: Statement, args: Any, kwargs: Any, out: Slot, guess: bool) -> None:
         name = targets.base_name(statement.target)
@@ -233,11 +250,6 @@ class Inference:
             name, args, kwargs = self._layer_call(self._layers[statement.target], *args)
         elif statement.target == "torch.nn.functional.embedding":
             kwargs = {"indices_first": True}
-        if name == "getitem" and isinstance(args[1], int) and not args[0].scalar:
-            # Rules describe the first result of an operation that has several.
-            producer = targets.base_name(self._producers[statement.args[0].name])
-            if args[1] == 0 and ("native_" in producer or producer.endswith(("with_indices", "batch_norm"))):
-                name, args = "clone", args[:1]
         if (rule := rule_for(name)) and (out.scalar is None or name in ("size", "sym_size")):
             rule(Call(self._solver, name.removesuffix("_copy"), args, kwargs, out, guess))
 
@@ -339,6 +351,12 @@ def _describe(leaf: Any) -> Any:
     if leaf.scalar is not None:
         return leaf.scalar.value.value if isinstance(leaf.scalar.value, _Constant) else leaf.scalar.value
     return Shaped(leaf.dtype.value, leaf.sizes or ())
+
+
+def _gives_tuple(target: str) -> bool:
+    """Whether an operation has several results, of which its rule describes the first."""
+    name = targets.base_name(target)
+    return "native_" in name or name.endswith(("with_indices", "cudnn_batch_norm"))
 
 
 def _rank_needed(statement: Statement) -> int:
