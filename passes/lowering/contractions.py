@@ -91,6 +91,8 @@ def _convolution(
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(["aten.mm", "aten.mm.dtype", "aten.bmm"], _matmul),
+    "aten.mm": _matmul,
+    "aten.mm.dtype": _matmul,
+    "aten.bmm": _matmul,
     "aten.convolution": _convolution,
 }
