@@ -34,11 +34,11 @@ def _polynomial(value: Value, x: Value, depth: int = _DEPTH) -> Polynomial | Non
     if op is None or depth == 0:
         return None
     parts = [_polynomial(operand, x, depth - 1) for operand in op.operands]
-    left, right = parts[:2]
-    if left is None or right is None or parts[-1] is None:
+    left, right, alpha = parts[0], parts[1], parts[-1]
+    if left is None or right is None or alpha is None:
         return None
     if op_name(op) in _ADDITIONS:
-        return left + right * parts[2]
+        return left + right * alpha
     if op_name(op) in _MULTIPLICATIONS:
         return left * right
     if right.degree() > 0 or right.coef[0] == 0:
@@ -77,7 +77,7 @@ def gelu(mul: Operation, build: Builder) -> Value | Decline | None:
         return None
 
     approximation, wanted = _ARGUMENTS[op_name(gate)]
-    if not abs((argument - wanted).coef).max() <= (1e-15 if dtype(x) == "f64" else 2e-7):
+    if not max(map(abs, (argument - wanted).coef)) <= (1e-15 if dtype(x) == "f64" else 2e-7):
         return Decline("the constants are not GELU's")
     if use_count(gated) > 1 or use_count(gate.result) > 1:
         return Decline("an intermediate has another user and would be computed twice")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import pairwise
 
 from ..codegen.writer import Value
 from ..loops.domain import volume
@@ -161,4 +162,4 @@ def _segments(inner: Var, guards: Sequence[Expr]) -> list[tuple[int, Index]]:
     if length is None or len(cuts) >= _MOST_SEGMENTS:
         return [(0, inner.extent)]
     edges = [0, *sorted(cut for cut in cuts if 0 < cut < length), length]
-    return [(start, as_index(end - start)) for start, end in zip(edges, edges[1:], strict=False)]
+    return [(start, as_index(end - start)) for start, end in pairwise(edges)]

@@ -161,7 +161,7 @@ class CpuEmitter(Emitter):
         return self.first_lane(value)
 
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
-        """A square of vectors, by the shuffles that x86 has: inside groups of four lanes, then between them."""
+        """A square of vectors, by x86's shuffles: inside groups of four lanes, then between them."""
         width = len(rows)
 
         def grouped(a: Value, b: Value, pattern: Sequence[int]) -> Value:

@@ -1,7 +1,7 @@
 """Decides how a product is blocked, and which operands are packed at load, ahead of it or inside it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 from ..loops import dtypes
@@ -32,7 +32,7 @@ class Blocked(Contraction):
     The loops of `k` before `blocked_loop` and blocks of `block_depth` of that one are summed in turn.
     """
 
-    tile: Tile = Tile(1, 1, 1)
+    tile: Tile = field(init=False)
     block_rows: int = 0
     block_columns: int = 0
     blocked_loop: int = 0

@@ -79,7 +79,7 @@ def transformed(matrix: np.ndarray, square: Sequence[Sequence[Expr]]) -> list[Ex
 
 
 def _best_size(node: Contraction, weights_are_constant: bool) -> int | None:
-    """By cycles for each pair of a channel and a filter: arithmetic, transforms, and streaming the weights."""
+    """By cycles for each channel and filter: arithmetic, transforms, and streaming the weights."""
     height, width = (size.example for size in node.output_size)
     images = max(node.m.extent.example // max(height * width, 1), 1)
     moving = 0.6 * (1 / node.k[-1].extent.example + 1 / node.n.extent.example)

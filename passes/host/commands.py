@@ -169,7 +169,8 @@ class CommandWriter(IndexWriter):
             commands = [
                 f"stream.cmd.fill {self.constant(0, 'i32')}, {word}[{offset} for {four}] : i32 -> {sized}",
                 *commands,
-                f"stream.cmd.copy {word}[{offset}], {inside(staging)}[{zero}], {four} : {sized} -> {staging.sized}",
+                f"stream.cmd.copy {word}[{offset}], {inside(staging)}[{zero}], {four}"
+                f" : {sized} -> {staging.sized}",
             ]
         awaited = f"await({self.join(after)}) => " if after else ""
         operands = ", ".join(
@@ -177,7 +178,8 @@ class CommandWriter(IndexWriter):
         )
         body = "\n".join(commands)
         done = self.named(
-            f"stream.cmd.execute {'once ' * once}{ON} {awaited}with({operands}) {{\n{body}\n}} => !stream.timepoint"
+            f"stream.cmd.execute {'once ' * once}{ON} {awaited}with({operands})"
+            f" {{\n{body}\n}} => !stream.timepoint"
         )
         (ready,) = self.wait(done, [staging if messages else next(iter(captured))])
         if messages:

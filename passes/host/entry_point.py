@@ -118,7 +118,8 @@ class EntryPoint(CommandWriter):
         resource = Resource(self.fresh(), "external", self.index(self.length(buffer)))
         tensor = self.tensor_type(buffer.shape, buffer.dtype)
         self.line(
-            f"{resource.name} = stream.tensor.import {ON} {view} : !hal.buffer_view -> {tensor} in {resource.sized}"
+            f"{resource.name} = stream.tensor.import {ON} {view} : !hal.buffer_view"
+            f" -> {tensor} in {resource.sized}"
         )
         return resource
 

@@ -22,7 +22,7 @@ class Likeness:
             self._describe(getattr(node, item.name)) for item in fields(node) if item.name != "origins"
         ]
         operations = frozenset(origin.op for origin in node.origins)
-        self.key = (type(node), operations, self._describe(site), *described, *self._parts)
+        self.key = (type(node).__name__, operations, self._describe(site), *described, *self._parts)
 
     def _describe(self, value: Any) -> Hashable:
         if isinstance(value, Expr):

@@ -4,6 +4,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ..loops.buffer import Buffer
 from ..loops.index import Index, as_index, maximum
@@ -54,7 +55,7 @@ def plan_workspace(launches: Sequence[Launch], status: Buffer) -> Workspace:
 
 
 def _best_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
-    gaps = [(start - end, end) for (_, end), (start, _) in zip(taken, taken[1:], strict=False)]
+    gaps = [(start - end, end) for (_, end), (start, _) in pairwise(taken)]
     return min((gap for gap in gaps if gap[0] >= size), default=(0, taken[-1][1]))[1]
 
 

@@ -65,7 +65,8 @@ def merge_loops(variables: Sequence[Var], indices: Sequence[Index]) -> tuple[lis
             runs[-1].append(variable)
         else:
             runs.append([variable])
-    loops, substitution = [], {}
+    loops = []
+    substitution: Substitution = {}
     for run in runs:
         loops.append(Var(run[-1].name, volume(run)))
         substitution |= dict.fromkeys(run, ZERO) | {run[-1]: loops[-1].index}

@@ -1,4 +1,4 @@
-"""f16 and bf16 to and from their bits, in 32-bit integer arithmetic, for targets with no instruction for it."""
+"""f16 and bf16 to and from their bits, in 32-bit integers, for targets with no instruction for it."""
 
 from .expr import Expr, apply, bitcast, cast, const, select
 

@@ -53,7 +53,7 @@ def _factor_of(value: Expr, term: Expr) -> Expr | None:
     if value.op == "div" and holding[0]:
         return inner / value.args[1]
     if value.op == "select" and not holding[0] and const(0, term.dtype) in value.args[1:]:
-        return select(value.args[0], *(inner if held else 0 for held in holding[1:]))
+        return select(value.args[0], inner, 0) if holding[1] else select(value.args[0], 0, inner)
     return None
 
 
@@ -104,7 +104,14 @@ def _match(
     score = Rewriter(exprs={dot: slot("dot", first.dtype)})(score)
     fused = Attention(
         *(second.batch, second.m, second.n, second.dtype, second.stores),
-        *(key, depth, queries, keys, second.rhs, score, weight, softmax.safe),
+        key=key,
+        depth=depth,
+        queries=queries,
+        keys=keys,
+        values=second.rhs,
+        score=score,
+        weight=weight,
+        safe=softmax.safe,
         operand_dtype=first.operand_dtype if first.operand_dtype == second.operand_dtype else "",
     )
     for node in (first, softmax, *between, second):

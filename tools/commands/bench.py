@@ -51,6 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
     if not 0 <= arguments.seconds < float("inf"):
         raise UsageError(f"--seconds must be a time, got {arguments.seconds}")
     options = sources.options(arguments)
+    options["cache"] = False
     source = sources.read(arguments)
     graph = source.graph
     weights = values.weights_for_graph(arguments, graph)
@@ -67,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
         seconds=arguments.seconds,
         half_peers=not arguments.f32_peers,
         iree_flags=arguments.iree_flags,
-        **(options | {"cache": False}),
+        **options,
     )
     if arguments.json:
         terminal.say_json(as_json(result))
@@ -99,14 +100,16 @@ def print_profile(timed: "Profile") -> None:
     for name, group in sorted(launches.items(), key=lambda item: -sum(k.seconds for k in item[1])):
         seconds, work = max(sum(kernel.seconds for kernel in group), 1e-9), group[0].dispatch
         mean = dataclasses.replace(group[0], seconds=seconds / len(group))
-        rate = f"{(work.flops or work.bytes_moved) / mean.seconds / 1e9:.1f} {'GFLOP/s' if work.flops else 'GB/s'}"
+        amount, unit = (work.flops, "GFLOP/s") if work.flops else (work.bytes_moved, "GB/s")
+        rate = f"{amount / mean.seconds / 1e9:.1f} {unit}"
         ops = " ".join(dict.fromkeys(op.op.split(".")[1] for op in work.ops))
         shares = f"{seconds / timed.call_seconds:.0%}", f"{timed.share_of_peak(mean):.0%}"
         place = f" ({work.ops[0].location})" if work.ops else ""
         rows.append([name, str(len(group)), f"{seconds * 1e3:.3f}", shares[0], rate, shares[1], ops + place])
     terminal.say_table(rows, right=(1, 2, 3, 4, 5))
     terminal.say(
-        f"a call takes {timed.call_seconds * 1e3:.3f} ms; the peaks are {timed.fma_peak_flops / 1e9:.0f} GFLOP/s "
+        f"a call takes {timed.call_seconds * 1e3:.3f} ms; "
+        f"the peaks are {timed.fma_peak_flops / 1e9:.0f} GFLOP/s "
         f"and {timed.bandwidth_bytes / 1e9:.0f} GB/s from main memory"
     )
 

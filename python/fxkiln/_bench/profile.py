@@ -55,7 +55,7 @@ def profile(
 ) -> Profile:
     """`inputs` are flat, without constants, and are not changed."""
     threads = threads or host.core_count()
-    compiled = _stages.lower(graph, **(options | {"profile": True})).compile(iree_flags=iree_flags)
+    compiled = _stages.lower(graph, profile=True, **options).compile(iree_flags=iree_flags)
     module = compiled.load(weights=weights or None, threads=threads)
     announce("profile")
     kernels, call_seconds = time_kernels(module, inputs, seconds)
@@ -72,7 +72,8 @@ def time_kernels(
     dispatches = [dispatch for dispatch in module.report.dispatches if not dispatch.at_load]
     view = session.invoke("__timeline", rt.VmVariantList(0), 1).get_as_object(0, rt.HalBufferView)
     timeline = session.device.read(view, len(dispatches) + 1, np.dtype(np.int64))
-    ticks, ends, calls = [], [], []
+    ticks, ends = [], []
+    calls: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(calls) <= _FEWEST_CALLS or time.perf_counter() < deadline:
         arguments = eager.arguments(module.signature, eager.copy_mutated(module.signature, inputs))
