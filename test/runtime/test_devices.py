@@ -70,7 +70,8 @@ def test_a_missing_driver_is_refused_with_what_to_do(run_python):
     assert "try: install a Vulkan 1.3 loader and driver" in printed
 
 
-def test_bad_device_options(saved):
+def test_device_options(saved):
+    assert fxkiln.load(saved, device="local-task").device == "cpu"
     with pytest.raises(fxkiln.DeviceError, match=r"the module is for cpu.*, not cuda"):
         fxkiln.load(saved, device="cuda")
     with pytest.raises(fxkiln.UsageError, match="unknown device 'tpu'"):

@@ -131,6 +131,7 @@ def describe(kind: str, index: int, entry: dict[str, Any], report: str) -> Devic
 
 def choose(name: str | None, needs: Requirements) -> DeviceInfo:
     """The device called `name` ("cpu", "cuda", "vulkan:1"), or the best one, if it can run the module."""
+    name = "cpu" if name in ("local-task", "local-sync") else name  # As iree-run-module spells it.
     spelling = re.fullmatch(rf"({'|'.join(KINDS)})(?::(?://)?(\d+))?", str(name or needs.kind))
     if not spelling:
         raise UsageError(f"unknown device {name!r}; use cpu, cuda, vulkan, or a name from `fxkiln devices`")

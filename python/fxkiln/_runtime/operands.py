@@ -59,8 +59,11 @@ class Operand:
     def bind_torch(self, tensor: Any, device: Device) -> Any:
         """The reference for a tensor that the CPU can use in place, or None."""
         try:
-            is_dense = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
-            if is_dense and tensor.dtype is self.torch_dtype:
+            if tensor.dtype is not self.torch_dtype:
+                return None
+            if not self.used:
+                return self._stand_in(tensor.shape, device)
+            if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
                 address, shape = tensor.data_ptr(), tensor.shape
                 if address == self.address and shape == self.shape:
                     return self.ref
@@ -71,8 +74,10 @@ class Operand:
         return None
 
     def bind_numpy(self, array: np.ndarray, device: Device) -> Any:
-        if array.dtype != self.numpy_dtype or not (self.used or self.type.shape):
+        if array.dtype != self.numpy_dtype:
             return None
+        if not self.used:
+            return self._stand_in(array.shape, device) if self.type.shape else None
         try:
             # Several times quicker than `array.ctypes`, but only for a writable, dense array with elements.
             address = ctypes.addressof(_first_byte(array))
@@ -88,17 +93,24 @@ class Operand:
         """A view holds an address and a shape and owns nothing, so it also fits whatever lies there later."""
         if shape != self.shape:
             self._check(self.type.dtype, shape)
-        length = math.prod(shape) * self.itemsize if self.used else 0
+        length = math.prod(shape) * self.itemsize
         self.ref = device.borrow(address, length, shape, self.type.dtype).ref
         self.shape, self.address, self.end = shape, address, address + length
         return self.ref
 
+    def _stand_in(self, shape: tuple[Any, ...], device: Device) -> Any:
+        """For an argument that is never read, as most of a backward graph's may be."""
+        if shape != self.shape or self.ref is None:
+            self._check(self.type.dtype, shape)
+            self.shape, self.ref = tuple(shape), device.placeholder(shape, self.type.dtype).ref
+        return self.ref
+
     def bind(self, value: Any, device: Device, staging: Staging) -> Any:
         """The reference for any argument at all. Raises CallError if it does not fit."""
-        self.forget()
         if not self.used and not self.is_dynamic and (value is None or not self.type.shape):
             # A dump may not state the type of an input that it never reads, and then that is 0-d.
-            return device.placeholder(dtypes.static_shape(self.type), self.type.dtype)
+            return self._stand_in(self.type.shape, device)
+        self.forget()
         if isinstance(value, DeviceTensor):
             staging.kind = DEVICE
             if not device.is_host and value._device is device:
@@ -128,8 +140,7 @@ class Operand:
         array = self._array(value)
         self._check(dtypes.name_of(array.dtype), array.shape)
         if not self.used:
-            self.shape = array.shape
-            return device.placeholder(array.shape, self.type.dtype)
+            return self._stand_in(array.shape, device)
         if self.mutated:
             self._check_writable(value, array)
         copy = dense(array)
