@@ -73,9 +73,10 @@ class Tree:
     """How leaves nest. Leaves are numbered left to right.
 
     An `object` is a dataclass, named tuple or mapping class called `name` ("module:qualname").
+    A `complex` tensor's one leaf holds its parts in a last dimension of 2; a `number`'s is a 0-d tensor.
     """
 
-    kind: Literal["leaf", "tuple", "list", "dict", "object"] = "leaf"
+    kind: Literal["leaf", "tuple", "list", "dict", "object", "complex", "number"] = "leaf"
     children: tuple["Tree", ...] = ()
     keys: tuple[str | int, ...] = ()
     name: str = ""
