@@ -163,6 +163,11 @@ def test_a_syntax_error_has_its_line():
     assert caught.value.line == 11
 
 
+def test_a_cut_module_of_several_functions_is_truncated():
+    with pytest.raises(fxkiln.ReadError, match="truncated"):
+        read_text(OBJECT_GRAPH.partition("torch.class_type")[0])
+
+
 def test_a_crash_of_the_parser_is_an_error(tmp_path, monkeypatch):
     crasher = tmp_path / "python"
     crasher.write_text("#!/bin/sh\nkill -SEGV $$\n")

@@ -50,6 +50,8 @@ class Module:
 
     def entry_points(self) -> list[tuple[str | None, int]]:
         """Names and lines of the public functions. An object graph has one, without a name."""
+        if self.error:
+            return [(None, self.line)]  # No choice among its functions would help.
         found = []
         for _, number, text in self.lines:
             if "torch.nn_module" in text and "torch.constant.str" not in text:
