@@ -11,7 +11,7 @@ from types import FrameType
 from .. import __version__
 from .._errors import Error
 from . import terminal
-from .commands import bench, check, compile, devices, inspect, run
+from .commands import bench, check, compile, devices, inspect, reduce, run
 
 # Each has a docstring, `configure(parser)` and `main(arguments) -> exit status`.
 COMMANDS = {
@@ -20,6 +20,7 @@ COMMANDS = {
     "check": check,
     "bench": bench,
     "inspect": inspect,
+    "reduce": reduce,
     "devices": devices,
 }
 

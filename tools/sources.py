@@ -76,6 +76,14 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--tf32", action="store_true", help="let f32 matmuls use TF32 on CUDA, which is less exact"
     )
+    group.add_argument(
+        "--keep-f32",
+        action="extend",
+        type=lambda names: names.split(","),
+        default=[],
+        metavar="NODES",
+        help="compute and keep these half-precision nodes in f32, such as mm_3,sum_*",
+    )
     group.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
     for flag in (*_KIND_FLAGS, *_ARCH_FLAGS.values()):
         group.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
@@ -152,7 +160,12 @@ def read(arguments: argparse.Namespace, *, quiet: bool = False) -> Source:
         for text in source.graph.notes:
             terminal.note(f"note: {text}")
     if arguments.weights and not is_dump(arguments.source):
-        return _with_checkpoint(source, arguments.weights)
+        source = _with_checkpoint(source, arguments.weights)
+    if arguments.keep_f32:
+        from .._debug.precision import keep_in_f32
+
+        graph = keep_in_f32({"main": source.graph}, arguments.keep_f32)["main"]
+        source = dataclasses.replace(source, graph=graph)
     return source
 
 

@@ -74,6 +74,7 @@ def compile(
     seed: int | None = None,
     cache: bool = True,
     iree_flags: Sequence[str] = (),
+    keep_f32: str | Sequence[str] = (),
     **options: Any,
 ) -> Module:
     """Compiles `source` and loads it.
@@ -81,6 +82,7 @@ def compile(
     `source` is a path for `read`; a module, function or ExportedProgram for `capture`; a Graph; or a
     mapping of entry-point names to Graphs, which then share weights and state by name.
     `device`, `threads` and `seed` are as for `load`, and `options` as for `Graph.lower`.
+    `keep_f32` names half-precision nodes to compute and keep in f32.
 
     If weights lack values, the module can be saved but not called. To compile for a device that is
     absent, use `graph.lower(target).compile().save(path)`.
@@ -104,7 +106,8 @@ def compile(
     else:
         _refuse("a live model", shapes=shapes, select=select)
         graphs = capture(source, args, kwargs, dynamic_shapes=dynamic_shapes)
-    compiled = _stages.lower(graphs, target, cache=cache, **options).compile(iree_flags=iree_flags)
+    lowered = _stages.lower(graphs, target, cache=cache, keep_f32=keep_f32, **options)
+    compiled = lowered.compile(iree_flags=iree_flags)
     return compiled._start(device, weights, threads, seed, allow_missing=True)
 
 

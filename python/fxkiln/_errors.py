@@ -5,9 +5,14 @@ from typing import Any
 
 
 class Error(Exception):
-    """Base of all fxkiln errors. `exit_status` is what the command line exits with."""
+    """Base of all fxkiln errors. `exit_status` is what the command line exits with.
+
+    After a compiler failure, `command` repeats it from the files in the directory `reproducer`.
+    """
 
     exit_status = 2
+    reproducer: str | None = None
+    command: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls the constructor with the finished message, which subclasses do not take.
@@ -55,11 +60,9 @@ class UnsupportedOpError(Error):
 
 
 class CompileError(Error):
-    """A pass or IREE failed or crashed. `command` repeats the failure from the files in `reproducer`."""
+    """The importer, a pass or IREE failed or crashed."""
 
     exit_status = 3
-    reproducer: str | None = None
-    command: str | None = None
 
 
 class UsageError(Error):

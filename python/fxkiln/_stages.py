@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._checking.ranges import samples
 from ._compiler import driver
-from ._errors import DeviceError, UsageError
+from ._errors import DeviceError, Error, UsageError
 from ._files import PathLike
 from ._progress import announce
 from ._report import Report
@@ -163,13 +163,29 @@ def import_graphs(graphs: "Mapping[str, Graph]") -> bytes:
     from ._frontend import importer
 
     announce("import")
-    return importer.import_graphs(dict(graphs))
+    try:
+        return importer.import_graphs(dict(graphs))
+    except MemoryError:
+        raise
+    except Exception as failure:
+        from ._debug.reproducer import of_import
+
+        raise of_import(failure, graphs) from None if isinstance(failure, Error) else failure
 
 
 def lower(
-    source: "Graph | Mapping[str, Graph]", target: str = "cpu", *, cache: bool = True, **options: Any
+    source: "Graph | Mapping[str, Graph]",
+    target: str = "cpu",
+    *,
+    cache: bool = True,
+    keep_f32: str | Sequence[str] = (),
+    **options: Any,
 ) -> Lowered:
     resolved, settings, graphs = resolve_target(target), resolve_options(options), entry_points(source)
+    if keep_f32:
+        from ._debug.precision import keep_in_f32
+
+        graphs = keep_in_f32(graphs, keep_f32)
     bytecode, findings = driver.lower(import_graphs(graphs), resolved, settings, cached=cache)
     notes = findings.report.notes
     notes += [note for note in resolved.notes if note not in notes]

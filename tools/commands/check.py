@@ -2,16 +2,22 @@
 
 import argparse
 import dataclasses
-from typing import Any
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..._checking.compare import Comparison
-from ..._checking.eager import EagerCheck, is_random
+from ..._checking.eager import EagerCheck, copy_mutated, is_random, tolerance_for
 from ..._errors import UsageError
 from ..._runtime import dtypes
 from ..._runtime.tensors import as_array, is_torch
 from .. import sources, terminal, values
+
+if TYPE_CHECKING:
+    from ..._debug.trial import Builder
+    from ..._graph import Graph
 
 _LISTED = 12
 
@@ -24,29 +30,61 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--calls", type=int, default=1, metavar="N", help="calls in a row, on different values"
     )
+    add_tolerance(parser)
+    parser.add_argument(
+        "--no-locate", action="store_true", help="do not search for the node and pass behind a mismatch"
+    )
+    parser.add_argument(
+        "--nonfinite",
+        action="store_true",
+        help="do not compile: run eager in the graph's own dtypes, and find the first infinity or NaN",
+    )
+    parser.add_argument("--json", action="store_true", help="print the outcome as JSON")
+
+
+def add_tolerance(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--tolerance", type=float, metavar="X", help="overrides the default for the graph's dtype"
     )
-    parser.add_argument("--json", action="store_true", help="print the outcome as JSON")
+
+
+def tolerance(arguments: argparse.Namespace, graph: "Graph") -> float:
+    if arguments.tolerance is None:
+        return tolerance_for(graph)
+    if not arguments.tolerance >= 0:
+        raise UsageError(f"--tolerance must not be negative, got {arguments.tolerance}")
+    return float(arguments.tolerance)
+
+
+def builder(arguments: argparse.Namespace) -> "Builder":
+    from ..._debug.trial import Builder
+
+    return Builder(sources.options(arguments), arguments.iree_flags, arguments.device, arguments.threads)
 
 
 def main(arguments: argparse.Namespace) -> int:
     if arguments.calls < 1:
         raise UsageError(f"--calls must be at least 1, got {arguments.calls}")
-    if arguments.tolerance is not None and not arguments.tolerance >= 0:
-        raise UsageError(f"--tolerance must not be negative, got {arguments.tolerance}")
     options = sources.options(arguments)
     graph = sources.read(arguments).graph
     weights = values.weights_for_graph(arguments, graph)
+    if arguments.nonfinite:
+        return _find_nonfinite(arguments, graph, weights)
+    allowed = tolerance(arguments, graph)
     inputs = values.inputs_for_graph(arguments, graph)
     compiled = graph.lower(**options).compile(iree_flags=arguments.iree_flags)
     module = compiled.load(device=arguments.device, weights=weights or None, threads=arguments.threads)
 
-    check = EagerCheck(graph, module, weights, tolerance=arguments.tolerance)
+    check = EagerCheck(graph, module, weights, tolerance=allowed)
     comparisons: list[Comparison] = []
+    failed_on = None
     for call in range(arguments.calls):
         prefix = f"call {call + 1}, " if arguments.calls > 1 else ""
-        found = check(values.inputs_for_graph(arguments, graph, call) if call else inputs)
+        inputs = values.inputs_for_graph(arguments, graph, call) if call else inputs
+        before = copy_mutated(graph.signature, inputs), ChainMap(module.get_state(), weights)  # type: ignore[arg-type]
+        found = check(inputs)
+        if failed_on is None and not all(each.ok for each in found):
+            failed_on = before
         comparisons += [dataclasses.replace(each, name=prefix + each.name) for each in found]
     assert check.reference is not None
     notes = [*compiled.report.notes, *_weak_outputs(check.reference.outputs)]
@@ -55,22 +93,65 @@ def main(arguments: argparse.Namespace) -> int:
     for text in notes:
         terminal.note(f"note: {text}")
 
-    ok = all(each.ok for each in comparisons)
+    ok, fault = failed_on is None, None
+    if not arguments.json:
+        _print(comparisons, graph.source, compiled.report.target, check.tolerance)
+    if failed_on is not None and not arguments.no_locate and not is_random(graph.signature):
+        del module, check
+        fault = _locate(arguments, graph, *failed_on)
     if arguments.json:
         terminal.say_json(
             {
                 "ok": ok,
                 "source": graph.source,
                 "target": compiled.report.target,
-                "tolerance": check.tolerance,
+                "tolerance": allowed,
                 "comparisons": [{**dataclasses.asdict(each), "ok": each.ok} for each in comparisons],
+                "fault": fault,
                 "assumptions": graph.assumptions,
                 "notes": [*graph.notes, *notes],
             }
         )
-    else:
-        _print(comparisons, graph.source, compiled.report.target, check.tolerance)
     return 0 if ok else 1
+
+
+def _locate(
+    arguments: argparse.Namespace, graph: "Graph", inputs: Sequence[Any], weights: Mapping[str, Any]
+) -> dict[str, Any]:
+    from ..._debug import locate, stepping, trial
+    from .. import findings
+
+    judge = trial.Judge(
+        graph, stepping.placeholder_values(graph, inputs, weights), tolerance(arguments, graph)
+    )
+    facts = findings.of_fault(graph, locate.locate(judge, builder(arguments)))
+    if not arguments.json:
+        findings.say_fault(facts)
+    return facts
+
+
+def _find_nonfinite(arguments: argparse.Namespace, graph: "Graph", weights: Mapping[str, Any]) -> int:
+    from ..._debug import nonfinite, stepping
+    from .. import findings
+
+    for call in range(arguments.calls):
+        operands = stepping.placeholder_values(
+            graph, values.inputs_for_graph(arguments, graph, call), weights
+        )
+        # Only the primitives know which nodes are kept in f32.
+        scan = nonfinite.scan(graph, operands, primitives=bool(arguments.keep_f32))
+        if scan.first is not None:
+            break
+    facts = {
+        "ok": scan.first is None,
+        "source": graph.source,
+        **findings.of_scan(graph, scan, arguments.keep_f32),
+    }
+    if arguments.json:
+        terminal.say_json(facts | {"assumptions": graph.assumptions, "notes": graph.notes})
+    else:
+        findings.say_scan(facts)
+    return 0 if scan.first is None else 1
 
 
 def _weak_outputs(outputs: list[Any]) -> list[str]:

@@ -11,7 +11,7 @@ from ..._report import Report
 from ..._runtime import dtypes
 from ..._runtime.program import FORMAT_VERSION, Program
 from ..._signature import Input, Output, Signature, Weight
-from .. import sources, terminal
+from .. import sources, terminal, values
 
 _LISTED = 20
 
@@ -21,9 +21,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     sources.add_target(parser)
     parser.add_argument("--all", action="store_true", help="list everything, including each dispatch")
     parser.add_argument("--json", action="store_true", help="print the description as JSON")
+    parser.add_argument(
+        "--html", metavar="FILE", help="write a page of kernels, times, fusions and IR instead"
+    )
+    parser.add_argument("--no-time", action="store_true", help="with --html, do not run the graph")
+    values.add_inputs(parser)
+    parser.add_argument("--threads", type=int, metavar="N", help="with --html, the CPU threads to time with")
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.html is not None:
+        from .. import html_report
+
+        return html_report.write(arguments)
     path = Path(arguments.source)
     facts = _of_module(path) if path.suffix == ".vmfb" or Program.is_at(path) else _of_source(arguments)
     failure = facts.pop("failure", None)

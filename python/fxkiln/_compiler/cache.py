@@ -17,7 +17,7 @@ _DIGEST_BYTES = 32
 _DEFAULT_MEGABYTES = 1024
 _ABANDONED_SECONDS = 3600
 # What these produce is hashed into the key instead, or does not reach a module.
-_OUTSIDE_THE_WORKER = {"_frontend", "_readers", "_runtime", "tools", "__pycache__"}
+_OUTSIDE_THE_WORKER = {"_debug", "_frontend", "_readers", "_runtime", "tools", "__pycache__"}
 
 
 def directory() -> Path | None:

@@ -1,19 +1,18 @@
 """The two compile steps, with their caching, progress and failure reports."""
 
 import dataclasses
-import shlex
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from typing import Any
 
 from .. import _codec, pipelines
-from .._errors import CompileError, Error, UsageError
+from .._errors import CompileError, Error, UnsupportedOpError, UsageError
 from .._progress import announce
 from .._report import Report
 from ..pipelines import Options, Target
-from . import cache, pool
+from . import cache, pool, reproducers
 from .tools import iree_compile_path
 
 _DIAGNOSTIC_LINES = 30
@@ -34,19 +33,25 @@ def lower(
     """Runs the target's passes on torch-dialect MLIR, and returns bytecode for `generate`."""
 
     def build() -> bytes:
-        try:
-            lowered, report, streamed = pool.run(
-                "lower", imported, target, options, until, on_step=lambda step: announce("lower", step)
-            )
-        except pool.WorkerFailure as failure:
-            command = [sys.executable, "-m", "fxkiln.tools.opt", "{}", "--pipeline", target.name]
-            place = f"stage: lower, pass: {failure.step or 'none yet'}"
-            raise _reproducible(str(failure), place, imported, [*command, *_option_flags(options)]) from None
+        lowered, report, streamed = run_passes("lower", imported, target, options, until)
         return _codec.encode(Findings(report, tuple(streamed))) + b"\n" + bytes(lowered)
 
     key = cache.key("lower", imported, _codec.encode([target, options, until])) if cached else None
     findings, _, lowered = cache.fetch_or_build(key, build).partition(b"\n")
     return lowered, _codec.decode(Findings, findings)
+
+
+def run_passes(job: str, imported: bytes, target: Target, options: Options, *arguments: Any) -> Any:
+    """Runs a job of the worker that takes `imported` through the pipeline."""
+    error: Error
+    try:
+        return pool.run(job, imported, target, options, *arguments, on_step=partial(announce, "lower"))
+    except pool.WorkerFailure as failure:
+        error = CompileError(f"{failure}\n  stage: lower, pass: {failure.step or 'none yet'}")
+    except UnsupportedOpError as refusal:
+        error = refusal
+    command = [sys.executable, "-m", "fxkiln.tools.opt", "{}", "--pipeline", target.name]
+    raise _reproducible(error, imported, [*command, *_option_flags(options)])
 
 
 def _option_flags(options: Options) -> list[str]:
@@ -74,10 +79,12 @@ def generate(lowered: bytes, target: Target, extra_flags: Sequence[str] = (), *,
 
 def run_iree(mlir: bytes, flags: Sequence[str], *, reproduce: bool = True) -> bytes:
     announce("generate code")
+    command = [iree_compile_path(), "{}", *flags, "-o", "/dev/null"]
     try:
         status, output, diagnostics = pool.run("iree_compile", mlir, list(flags))
     except pool.WorkerFailure as failure:
-        raise CompileError(f"cannot run iree-compile: {failure}") from None
+        error = CompileError(f"cannot run iree-compile: {failure}\n  stage: generate code")
+        raise _reproducible(error, mlir, command) from None
     if status == 0:
         return bytes(output)
     lines = [line[:_DIAGNOSTIC_WIDTH] for line in diagnostics.strip().splitlines()[:_DIAGNOSTIC_LINES]]
@@ -86,8 +93,7 @@ def run_iree(mlir: bytes, flags: Sequence[str], *, reproduce: bool = True) -> by
     message = "\n".join([f"iree-compile {pool.describe_exit(status)}", *lines])
     if not reproduce:
         raise CompileError(message)
-    command = [iree_compile_path(), "{}", *flags, "-o", "/dev/null"]
-    raise _reproducible(message, "stage: generate code", mlir, command)
+    raise _reproducible(CompileError(f"{message}\n  stage: generate code"), mlir, command)
 
 
 def text(mlir: bytes, *, locations: bool = False) -> str:
@@ -97,20 +103,10 @@ def text(mlir: bytes, *, locations: bool = False) -> str:
         raise CompileError(f"cannot print the module: {failure}") from None
 
 
-def _reproducible(message: str, place: str, mlir: bytes, command: Sequence[str]) -> CompileError:
-    """An error whose input is saved in a new directory. "{}" in `command` stands for that file."""
+def _reproducible(error: Error, mlir: bytes, command: Sequence[str]) -> Error:
     try:
         readable = text(mlir, locations=True).encode()
     except Error:
         readable = mlir
-    try:
-        directory = Path(tempfile.mkdtemp(prefix="fxkiln-repro-"))
-        saved = directory / "input.mlir"
-        saved.write_bytes(readable)
-        line = shlex.join(str(saved) if word == "{}" else word for word in command)
-        (directory / "reproduce.sh").write_text(f"#!/bin/sh\nexec {line}\n")
-    except OSError as problem:
-        return CompileError(f"{message}\n  {place}\n  no reproducer was saved: {problem}")
-    error = CompileError(f"{message}\n  {place}\n  reproduce: {line}")
-    error.reproducer, error.command = str(directory), line
+    reproducers.attach(error, "input.mlir", readable, command)
     return error

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from iree.compiler.ir import Module
 
     from ..pipelines import Options, Target
+    from .listings import Listing
 
 Tell = Callable[[str], None]
 
@@ -70,6 +71,23 @@ def lower(
     lowered = io.BytesIO()
     module.operation.write_bytecode(lowered)
     return lowered.getvalue(), report, [name.value for name in streamed]
+
+
+@_fresh_context
+def listings(tell: Tell, data: bytes, target: "Target", options: "Options") -> tuple[list["Listing"], Report]:
+    """The module as it was imported and after each pass, and the report."""
+    from ..passes.driver import run_pass
+    from ..pipelines import pipeline
+    from .listings import listing
+
+    tell("parse")
+    module, report = _parse(data), Report(target=target.name)
+    found = [listing("import", module)]
+    for step in pipeline(target, options):
+        tell(step.name)
+        run_pass(step, module, report)
+        found.append(listing(step.name, module))
+    return found, report
 
 
 @_fresh_context

@@ -1,0 +1,1 @@
+"""Finds where a graph goes wrong, shrinks it, and shows where its time goes."""

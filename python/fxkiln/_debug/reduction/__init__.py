@@ -1,0 +1,1 @@
+"""Shrinks a graph while the same failure remains."""
