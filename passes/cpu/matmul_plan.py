@@ -20,6 +20,8 @@ _ROWS_OF_MANY = 72
 _FEWEST_PACKED_ROWS = 24
 _BLOCK_COLUMNS = 64
 _PACKED_DEPTH = 256
+# If the right operand stays in the level-1 cache, results are best stored a few whole rows at a time.
+_SMALL_OPERAND_BYTES, _ROWS_OF_SMALL = 24 << 10, 12
 _ENOUGH_UNITS = 16
 # A longer step between the elements of a row wastes most of each cache line.
 _LONGEST_STEP = 64
@@ -63,6 +65,8 @@ def plan_product(source: Contraction, machine: Machine) -> list[Node]:
 
     most_rows = _MOST_ROWS if rows <= _MOST_ROWS or node.copies_rhs else _ROWS_OF_MANY
     most_rows = min(most_rows, machine.scratch_bytes // 4 // (max(_BLOCK_COLUMNS, node.tile.width) * element))
+    if not node.copies_rhs and packing.writes[0].nbytes.example <= _SMALL_OPERAND_BYTES:
+        most_rows = _ROWS_OF_SMALL
     if not _is_readable_in_place(node):
         by_columns = runs_along(node.lhs, node.m) and not runs_along(node.lhs, node.k[-1])
         fitting = machine.scratch_bytes // 2 // ((depth.static or 2**30) * element + 64) - node.tile.rows
@@ -162,7 +166,8 @@ def _choose_blocks(node: Blocked, most_rows: int) -> None:
         units = batches * blocks(tiles, row_tiles) * blocks(panels, row_panels)
         return units >= 2 * _ENOUGH_UNITS or (units >= _ENOUGH_UNITS // 2 and units % 4 == 0)
 
-    most_columns = _BLOCK_COLUMNS * (2 if most_rows <= _ROWS_OF_MANY and not node.copies_rhs else 1)
+    widening = 1 if node.copies_rhs or most_rows > _ROWS_OF_MANY else 2 if most_rows > _ROWS_OF_SMALL else 4
+    most_columns = _BLOCK_COLUMNS * widening
     widths = range(max(most_columns // tile.width, 1), 0, -1)
     dividing = [width for width in widths if (panels.static or 0) % width == 0 or panels.example > 8 * width]
     heights = [most_tiles]

@@ -12,7 +12,7 @@ from ..loops.expr import Expr, Rewriter
 from ..loops.index import Var, flatten, unflatten
 from ..loops.nodes import Map, Node, Product, Reduce, Rows, Stage, Store
 from ..loops.program import Program
-from .inline import MOST_BUFFERS
+from .inline import MOST_BUFFERS, is_window
 
 _RECENT_SIBLINGS = 4
 
@@ -57,7 +57,7 @@ def _merge(host: Node, node: Node) -> Node | None:
     merged: Node | None = None
     if isinstance(host, Map | Product) and isinstance(node, Map):
         merged = _append_epilogue(host, node)
-    elif isinstance(host, Map) and isinstance(node, Reduce):
+    elif isinstance(host, Map) and isinstance(node, Reduce) and not is_window(host):
         merged = _start_rows(host, node)
     elif isinstance(host, Rows) and isinstance(node, Map | Reduce):
         merged = _append_stage(host, node)

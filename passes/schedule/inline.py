@@ -1,5 +1,6 @@
 """Computes an elementwise value inside its readers, so that it is never stored."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..loops.buffer import Buffer
@@ -13,6 +14,7 @@ from .phases import pinned_buffers
 # IREE binds at most 32 buffers to a kernel; the rest are for its results and for guards.
 MOST_BUFFERS = 20
 _LARGEST_EXPRESSION = 600
+_SMALLEST_WINDOW = 9
 _FREE = frozenset({"const", "load", "index", "nonneg", "guarded", "cast", "round_to", "and", "slot"})
 
 
@@ -22,6 +24,11 @@ def cost(*values: Expr) -> int:
         10 if e.op in EXPANSIONS else (e.op not in _FREE) + any(index.lookups for index in e.indices)
         for e in walk(values)
     )
+
+
+def is_window(node: Map) -> bool:
+    """Whether it reads one tensor at many places. Such a node is quickest in a kernel shaped around that."""
+    return max(Counter(found.buffer for found in node.loads).values(), default=0) >= _SMALLEST_WINDOW
 
 
 def inline_into(reader: Node, producer: Map) -> None:
@@ -84,6 +91,8 @@ def _is_worth_inlining(node: Map, all_readers: Mapping[Buffer, Sequence[Node]], 
     if len(value.loads) == 1 and work == 0:
         return not absorbable or (len(readers) == 1 and (len(uses) == 1 or is_guarded or value.op == "load"))
     if len(readers) > 1 or node.at_load != readers[0].at_load:
+        return False
+    if is_window(node) and not isinstance(readers[0], Map):
         return False
     # A concatenation or padding visits more points than it reads.
     spread = all(loop in uses[0].variables or loop.extent == 1 for loop in readers[0].loops) if uses else True
