@@ -1,5 +1,6 @@
 """An open device, and moving bytes to and from it."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -11,7 +12,7 @@ import numpy as np
 from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
 from .._errors import DeviceError
-from . import discovery, workers
+from . import discovery, lavapipe, workers
 from .discovery import DeviceInfo
 
 _Memory, _Usage, _Element = rt.MemoryType, rt.BufferUsage, rt.HalElementType
@@ -75,7 +76,9 @@ class Device:
 
     def _open(self) -> Any:
         if not self.is_host:
-            return discovery.gpu_driver(self.info.kind).create_device(self.info.handle)
+            is_software = self.info.facts.get("driver") == "llvmpipe"
+            with lavapipe.lowering_pollers() if is_software else contextlib.nullcontext():
+                return discovery.gpu_driver(self.info.kind).create_device(self.info.handle)
         if self.threads == 1:
             return create_hal_driver("local-sync").create_default_device()
         return workers.threaded_device(self.threads)
