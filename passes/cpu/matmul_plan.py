@@ -70,12 +70,14 @@ def plan_product(source: Contraction, machine: Machine) -> list[Node]:
     if not _is_readable_in_place(node):
         by_columns = runs_along(node.lhs, node.m) and not runs_along(node.lhs, node.k[-1])
         fitting = machine.scratch_bytes // 2 // ((depth.static or 2**30) * element + 64) - node.tile.rows
-        if fitting >= min(rows, most_rows if node.copies_rhs else _FEWEST_PACKED_ROWS):
+        # A tile takes a cache line for each step of a copy by columns, so that must stay in level 1.
+        is_quick = not by_columns or depth.example <= _PACKED_DEPTH
+        if is_quick and fitting >= min(rows, most_rows if node.copies_rhs else _FEWEST_PACKED_ROWS):
             node.lhs_copy, most_rows = "columns" if by_columns else "rows", min(most_rows, fitting)
         else:
             ahead.append(_pack_lhs(node, by_columns))
     _choose_blocks(node, most_rows)
-    panel_depth = machine.cache_bytes // 4 // (node.tile.width * element)
+    panel_depth = machine.cache_bytes // (4 if rows <= _MOST_ROWS else 8) // (node.tile.width * element)
     copied_depth = machine.scratch_bytes // 5 // (node.block_columns * element)
     _block_depth(node, min(_PACKED_DEPTH, copied_depth) if node.copies_rhs else panel_depth)
     return [*ahead, node]
