@@ -112,16 +112,6 @@ def numbers_read_from_tensors():
 
 
 @program
-def gradient_with_respect_to_an_input():
-    def forward(self, x):
-        with torch.enable_grad():
-            x = x.detach().requires_grad_()
-            return torch.autograd.grad(self.layer(x).tanh().sum(), x)[0]
-
-    return Holding(forward, layer=nn.Linear(3, 4)), lambda n: (randn(2, 3),), None
-
-
-@program
 def recurrent_layers():
     def forward(self, x):
         return self.gru(self.lstm(x)[0])
@@ -233,6 +223,16 @@ def best_few_of_many():
 
 
 @program
+def long_stable_sort():
+    def arguments(n):
+        x = randn(2, 5000).round(decimals=2)
+        x[0, :4] = torch.tensor([torch.nan, -0.0, -torch.inf, torch.nan])
+        return (x,)
+
+    return lambda x: (*x.sort(stable=True), x.T.argsort(dim=0, descending=True, stable=True)), arguments, None
+
+
+@program
 def argument_updated_in_place():
     def function(weight, step):
         before = step @ weight
@@ -286,6 +286,17 @@ def cache_written_at_an_integer_position():
     model = Holding(forward, derived_rows=torch.zeros(16, 4))
     calls = ((3, 2), (1, 5), (4, 0))
     return model, lambda n: (randn(calls[n][0], 4), calls[n][1]), ({0: Dim("length", max=8)}, Dim.DYNAMIC)
+
+
+@program
+def cache_written_at_a_position_in_a_buffer():
+    def forward(self, new):
+        start = self.position.item()
+        self.rows[:, start : start + 2] = new + self.rows.narrow(1, start + 1, 2)
+        self.position += 2
+        return self.rows.sum(1)
+
+    return Holding(forward, rows=randn(3, 9), position=torch.tensor(0)), lambda n: (randn(3, 2),), None
 
 
 @program

@@ -102,6 +102,7 @@ def main():
     parser.add_argument("patterns", nargs="*", default=["*"], help="entries to run, such as 'linalg.*'")
     parser.add_argument("--dtype", default="f32", choices=db.DTYPES)
     parser.add_argument("--samples", type=int, default=3, help="per entry (default: 3)")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth entry")
     parser.add_argument("--target", default="cpu")
     parser.add_argument(
         "--decompositions", action="store_true", help="run the primitives in eager; no compiler"
@@ -111,7 +112,9 @@ def main():
     )
     parser.add_argument("--write-docs", action="store_true")
     options = parser.parse_args()
-    if options.write_docs and (options.patterns != ["*"] or options.dtype != "f32" or options.decompositions):
+    if options.write_docs and (
+        (options.patterns, options.dtype, options.every) != (["*"], "f32", 1) or options.decompositions
+    ):
         parser.error("--write-docs needs every f32 entry, compiled")
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
@@ -121,6 +124,7 @@ def main():
         for n, op in db.entries(options.dtype).items()
         if any(fnmatch.fnmatch(n, p) for p in options.patterns)
     }
+    ops = dict(list(ops.items())[:: options.every])
     outcomes = {}
     if options.resume and options.resume.exists():
         rows = map(json.loads, options.resume.read_text().splitlines())

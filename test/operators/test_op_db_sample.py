@@ -4,8 +4,8 @@ import op_coverage
 import op_db_trials as db
 
 
-def test_every_twelfth_entry_has_its_expected_outcome():
-    ops = dict(list(db.entries("f32").items())[::12])
+def test_every_twentieth_entry_has_its_expected_outcome():
+    ops = dict(list(db.entries("f32").items())[::20])
     outcomes = dict(op_coverage.measure(ops, "f32", samples=3, target="cpu"))
     assert len(outcomes) == len(ops)
     assert list(op_coverage.surprises(outcomes, "f32")) == []

@@ -10,6 +10,11 @@ from torch import Tensor
 from ..rules import rule, tracer
 from .common import aten, highest, is_known, lowest, pad_dim, positions, widened, wrap_dim
 
+# The primitive is quadratic in the length.
+_LONGEST_PLAIN_SORT = 4096
+# The dtypes whose values fit the high half of an i64.
+_KEYED = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8, torch.uint8)
+
 
 def all_dims(x: Tensor, dims: Any) -> list[int]:
     """The dimensions that a reduction's `dim` argument names; none or an empty list means all."""
@@ -177,7 +182,24 @@ _running_extreme(aten.cummin.default, torch.lt)
 def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
     if x.dim() == 0 or is_known(x.numel() == 0):
         return x, torch.zeros_like(x, dtype=torch.int64)
+    if isinstance(x.shape[dim], int) and x.shape[dim] > _LONGEST_PLAIN_SORT and x.dtype in _KEYED:
+        order = _order_by_groups(x.movedim(dim, -1), descending).movedim(-1, dim)
+        return x.gather(dim, order), order
     return tracer().emit(aten.sort.stable, x, stable=True, dim=wrap_dim(dim, x.dim()), descending=descending)
+
+
+def _order_by_groups(x: Tensor, descending: bool) -> Tensor:
+    """Sorts groups of about the root of the length, and finds each element's place in every group."""
+    if x.is_floating_point():
+        bits = x.float().view(torch.int32)
+        x = torch.where(x.isnan(), 2**31 - 1, torch.where(bits < 0, -(bits & (2**31 - 1)), bits))
+    length, place = x.shape[-1], positions(x, -1)
+    # With its position in the low half, every key is distinct, and the order is the stable one.
+    keys = ((~x.long() if descending else x.long()) << 32) | place
+    width = min(2 ** (length.bit_length() // 2 + 1), _LONGEST_PLAIN_SORT) - 1
+    groups = pad_dim(keys, -1, 0, -length % width, highest(torch.int64)).unflatten(-1, (-1, width))
+    below = torch.searchsorted(groups.sort()[0], keys.unsqueeze(-2).expand(*groups.shape[:-1], length))
+    return torch.zeros_like(keys).scatter(-1, below.sum(-2), place.expand(keys.shape))
 
 
 @rule(aten.topk)

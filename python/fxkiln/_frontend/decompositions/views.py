@@ -167,9 +167,27 @@ def slice_bounds(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any, 
     return start, end, (end - start + step - 1) // step
 
 
+def _window(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    """A slice whose start is read from a tensor. It must lie inside `x`, or its length would differ."""
+    first = tracer().scalars.tensor(start)
+    aten._assert_async((first >= 0) & (first + length <= x.shape[dim]), "a slice is out of range")
+    length = length.node.maybe_as_int() or length if isinstance(length, torch.SymInt) else length
+    indices = [*[None] * dim, first + torch.arange(length)]
+    result = _view(x, aten.index.Tensor, (indices,), resized(x.shape, dim, length), x.stride())
+    tracer().recorder.value(result).layout_known = False
+    return result
+
+
 @rule(aten.slice.Tensor)
 def slice_(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
     dim = wrap_dim(dim, x.dim())
+    if (
+        depends_on_data(start)
+        and end is not None
+        and is_known(step == 1)
+        and not depends_on_data(end - start)
+    ):
+        return _window(x, dim, start, end - start)
     start, end, length = slice_bounds(x.shape[dim], start, end, step)
     if is_known(length == x.shape[dim]):
         return alias(x)
@@ -180,6 +198,8 @@ def slice_(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
 
 @rule(aten.narrow.default)
 def narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    if depends_on_data(start) and not depends_on_data(length):
+        return _window(x, wrap_dim(dim, x.dim()), start, length)
     start = start + x.shape[dim] if start < 0 else start
     if start < 0 or length < 0 or start + length > x.shape[dim]:
         raise RuntimeError(f"{length} elements from {start} do not fit a dimension of {x.shape[dim]}")
