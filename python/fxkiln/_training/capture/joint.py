@@ -51,33 +51,32 @@ def trace_joint(
     autocast: torch.dtype | None,
     label: str,
 ) -> Joint:
-    def trace(calls: int) -> tuple[Joint, list[str]]:
-        """The last of `calls` traces in a row, and the Python attributes that they assigned."""
-        attributes = Attributes(model)
+    def trace() -> Joint:
         try:
-            for _ in range(calls):
-                with inventory.tensors_restored(), _tracing_state(trainable[0].tensor.device):
-                    joint = _Trace(batch, inventory, trainable, label).run(model, loss_fn, autocast)
+            with inventory.tensors_restored(), _tracing_state(trainable[0].tensor.device):
+                return _Trace(batch, inventory, trainable, label).run(model, loss_fn, autocast)
         except Error:
             raise
         except Exception as error:
             raise CaptureError(f"PyTorch could not trace {label}: {type(error).__name__}: {error}") from error
-        finally:
-            assigned = attributes.restore()
-        return joint, assigned
 
-    joint, assigned = trace(1)
-    if assigned:
-        # They may be records or caches, but not state that the next call uses.
+    untouched = Attributes(model)
+    try:
+        joint, after_one_call = trace(), Attributes(model)
+        if not (assigned := untouched.restore()):
+            return joint
+        # What a call assigns may be a record or a cache, but not state that the next call uses.
+        after_one_call.restore()
         with contextlib.suppress(CaptureError):
-            if _fingerprint(trace(2)[0].module) == _fingerprint(joint.module):
+            if _fingerprint(trace().module) == _fingerprint(joint.module):
                 return joint
-        raise CaptureError(
-            f"{type(model).__qualname__} keeps state between calls in Python attributes "
-            f"({spell_names(assigned)}), which a compiled step would forget\n"
-            "  try: hold it in a buffer of fixed shape (register_buffer)"
-        )
-    return joint
+    finally:
+        untouched.restore()
+    raise CaptureError(
+        f"{type(model).__qualname__} keeps state between calls in Python attributes "
+        f"({spell_names(assigned)}), which a compiled step would forget\n"
+        "  try: hold it in a buffer of fixed shape (register_buffer)"
+    )
 
 
 def _fingerprint(module: fx.GraphModule) -> list[str]:

@@ -1,6 +1,8 @@
 """`compile_step`, and the step that it returns."""
 
 import contextlib
+import ctypes
+import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -139,7 +141,17 @@ def compile_step(
         return StepWithoutDevice(compiled, progress, error)
     module = compiled.load(device=device, threads=threads, seed=seed)
     link = Link(optimizer, captured.recipe, captured.inventory, captured.written)
-    return LiveStep(module, progress, optimizer, link)
+    step = LiveStep(module, progress, optimizer, link)
+    del captured, compiled
+    _return_freed_memory()
+    return step
+
+
+def _return_freed_memory() -> None:
+    """The graphs and the parameters' old memory would otherwise stay resident for the whole run."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _plain_model(model: Any) -> nn.Module:
