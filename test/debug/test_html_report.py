@@ -82,6 +82,9 @@ def test_search_select_and_follow_links(command, open_report):
     assert shares == sorted(shares, reverse=True)
     assert sum(shares) == pytest.approx(100, abs=2)
 
+    page.fill("#search", "aten.amax")
+    assert "probabilities" in rows.inner_text()
+    page.locator("#search").blur()
     page.keyboard.press("/")
     page.keyboard.type("aten.erf")
     assert (rows.count(), text_of(page, "#matches")) == (1, f"1 of {launches} kernels")

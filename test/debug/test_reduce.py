@@ -46,6 +46,23 @@ def test_a_compiler_failure_is_kept_and_not_swapped_for_another(command, dump, s
     assert again.returncode in (-signal.SIGSEGV, 128 + signal.SIGSEGV) or message in again.stderr
 
 
+def test_a_failure_of_iree_is_reduced(command, dump):
+    dump(lambda x: x.exp().sum(), torch.ones(4))
+    reduced = command(
+        "reduce graph.txt -o small.txt --json --iree-llvmcpu-embedded-linker-path=/bin/false"
+    ).json
+    assert len(reduced["operations"]) == 1
+    assert "stage: generate code" in command(reduced["command"], status=3).err
+
+
+def test_a_refusal_in_a_pass_has_a_reproducer(command, dump):
+    dump(torch.exp, torch.ones(4, dtype=torch.float64))
+    error = command("compile graph.txt -o m.vmfb --target vulkan:valhall4", status=3).err
+    again = subprocess.run(error.partition("reproduce: ")[2], shell=True, capture_output=True, text=True)
+    assert again.returncode == 3
+    assert "no f64" in again.stderr
+
+
 def test_an_unsupported_operation_has_a_reproducer_and_is_reduced(command, dump):
     dump(lambda x: torch.ops.aten._standard_gamma(x.exp()).sum() + x, torch.ones(4))
     error = command("compile graph.txt -o m.vmfb", status=3).err

@@ -44,10 +44,10 @@ class Fault:
 def locate(judge: Judge, builder: Builder, *, confirm: bool = True) -> Fault:
     """The compiled graph must be known to fail `judge`."""
     announce("locate", "run the primitives in eager")
-    if judge.fails(judge.finish_in_eager()):
-        return _in_decomposition(judge)
     fault = Fault()
     try:
+        if judge.fails(judge.finish_in_eager()):
+            return _in_decomposition(judge)
         limit = _find_pass(fault, judge, builder)
         if confirm and len(fault.cure) > 1 and _worst(judge, builder, fault.cure[:1]) <= judge.tolerance:
             fault.cure = fault.cure[:1]

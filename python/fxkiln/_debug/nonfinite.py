@@ -72,6 +72,10 @@ class Event:
         narrow, wide = self.result, self.wide
         return wide is not None and wide.infinities + wide.nans < narrow.infinities + narrow.nans
 
+    def may_end_in(self, operation: str) -> bool:
+        is_masking = self.is_only_negative and _TAKES_MASKS.search(operation)
+        return bool(is_masking or (not self.is_overflow and _SELECTS.search(operation)))
+
     @property
     def is_finding(self) -> bool:
         return not self.is_deliberate and (self.escapes or not self.is_absorbed)
@@ -169,9 +173,7 @@ class _Scanner:
         for event in causes:
             if "nan" in has - had:
                 event.escapes = True
-            elif (event.is_only_negative and _TAKES_MASKS.search(name)) or (
-                not event.is_overflow and _SELECTS.search(name)
-            ):
+            elif event.may_end_in(name):
                 event.is_absorbed = True
         if has - had and not (causes and any(event.escapes for event in causes)):
             self.events.append(self._event(node, operands, results, had, has - had))

@@ -22,7 +22,7 @@ from ..trial import Builder, Judge, call
 from . import dump
 from .case import Case
 
-_LOCATION = re.compile(r"loc\(.*?\)+|\S*:\d+(:\d+)?:?|%\w+|0x\w+|\d+")
+_LOCATION = re.compile(r"loc\(.*?\)+|\S*/\S*|\S*:\d+(:\d+)?:?|%\w+|0x\w+|\d+")
 _FRAME = re.compile(r'^\s*File "[^"]*?([^"/]+)", line (\d+)', re.MULTILINE)
 
 

@@ -71,6 +71,8 @@ function nodeLink(node) {
 // Kernels.
 
 const timed = (format) => (kernel) => (kernel.seconds == null ? "" : format(kernel));
+const MOVEMENT = /view|reshape|permute|transpose|\bt\b|expand|squeeze|select|slice|clone|convert|_to_copy|getitem/;
+const headline = (kernel) => kernel.nodes.toSorted((a, b) => MOVEMENT.test(a.op) - MOVEMENT.test(b.op));
 const COLUMNS = [
   { title: "#", key: (k) => -k.number, show: (k) => `${k.number}` },
   { title: "Kernel", kind: "", show: (k) => link(["kernels", k.number], k.name) },
@@ -84,7 +86,7 @@ const COLUMNS = [
   !timing && { title: "Runs", kind: "", show: (k) => (k.atLoad ? "at load" : "each call") },
   !timing && { title: "Arithmetic", key: (k) => k.flops, show: (k) => (k.flops ? flops(k.flops) : "") },
   { title: "Moves", key: (k) => k.bytes, show: (k) => bytes(k.bytes) },
-  { title: "Nodes", kind: "operations", show: (k) => k.nodes.map((node) => node.name).join(" ") },
+  { title: "Nodes", kind: "operations", show: (k) => headline(k).map((node) => node.name).join(" ") },
 ].filter(Boolean);
 const order = { column: COLUMNS[timing ? 2 : 0], sign: 1 };
 
@@ -188,7 +190,8 @@ function kernelDetail(kernel, chosenNode) {
     `${bytes(kernel.bytes)} moved`,
     kernel.seconds != null && `${percent(kernel.peak)} of ${kernel.flops ? "the FMA peak" : "the memory bandwidth"}`,
   ];
-  const rows = kernel.nodes.map((node) => {
+  const rows = kernel.nodes.map((node, position) => {
+    const isNewLine = node.model && node.model !== kernel.nodes[position - 1]?.model;
     const stage = torchStages.findLast((each) => each.lineOf.has(node.number));
     const others = node.kernels.filter((other) => other !== kernel);
     const isMarked = node === chosenNode || (query() && node.words.includes(query()));
@@ -197,9 +200,9 @@ function kernelDetail(kernel, chosenNode) {
       { class: isMarked && "chosen" },
       cell(
         "",
+        isNewLine && make("div", { class: "faint", title: node.model }, node.model.replace(/^\S*\//, "")),
         make("code", { title: sourceLine(node) }, make("b", {}, node.name), ` = ${node.op} `),
         make("code", { class: "faint" }, node.type),
-        node.model && make("div", { class: "faint" }, node.model),
         others.length > 0 &&
           make("div", { class: "faint" }, "also in", others.map((other) => [" ", link(["kernels", other.number, node.number], `#${other.number}`)])),
       ),

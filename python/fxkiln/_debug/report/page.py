@@ -1,6 +1,7 @@
 """One self-contained page. All that comes from the graph is JSON, which the script shows only as text."""
 
 import base64
+import bisect
 import hashlib
 import json
 import linecache
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..._compiler.listings import Listing
 from ..._report import Report, Rewrite
+from .. import stepping
 
 if TYPE_CHECKING:
     from ..._bench.profile import Profile
@@ -71,8 +73,6 @@ class _Nodes:
         self.numbers: dict[str, int] = {}
         self._files = {name: number for number, name in enumerate(contents.files)}
         if contents.graph is not None:
-            from .. import stepping
-
             for name, node in stepping.source_operations(contents.graph).items():
                 origin = stepping.origin(node)
                 self._add(name, stepping.operation_name(node), f"{origin.file}:{origin.line}", origin.model)
@@ -135,10 +135,26 @@ def _kernels(contents: Contents, nodes: _Nodes) -> list[dict[str, Any]]:
         }
         for dispatch in contents.report.dispatches
     ]
+    if contents.graph is not None:
+        _adopt_absorbed_nodes(contents.graph, rows, nodes)
     if (profile := contents.profile) is not None:
         for row, timed in zip((row for row in rows if not row["atLoad"]), profile.kernels, strict=True):
             row |= {"seconds": timed.seconds, "peak": profile.share_of_peak(timed)}
     return rows
+
+
+def _adopt_absorbed_nodes(graph: "Graph", kernels: Sequence[dict[str, Any]], nodes: _Nodes) -> None:
+    """A node that a pass fused away, such as the exp of a softmax, joins the kernel of its first user."""
+    homes = {number: kernel for kernel in reversed(kernels) for number in kernel["nodes"]}
+
+    def number_of(node: Any) -> int | None:
+        return nodes.numbers.get(stepping.origin(node).node) if stepping.is_call(node) else None
+
+    for node in reversed(graph.original.graph.nodes):
+        users = [user for user in map(number_of, node.users) if user in homes]
+        if users and (number := number_of(node)) is not None and number not in homes:
+            homes[number] = homes[users[0]]
+            bisect.insort(homes[number]["nodes"], number)
 
 
 def _stages(listings: Sequence[Listing], nodes: _Nodes) -> list[dict[str, Any]]:
