@@ -57,9 +57,8 @@ class CudaEmitter(GpuEmitter):
         return self.op(text, self.stored_dtype(buffer.dtype), width)
 
     def store_global(self, buffer: Buffer, offset: Value, value: Value) -> None:
-        self.line(
-            f"{'vector' if value.width else 'memref'}.store {value}, {self._global(buffer, offset, value.width)}"
-        )
+        place = self._global(buffer, offset, value.width)
+        self.line(f"{'vector' if value.width else 'memref'}.store {value}, {place}")
 
     def native(self, name: str, operands: Sequence[Value]) -> Value:
         first = operands[0]

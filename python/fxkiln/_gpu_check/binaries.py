@@ -39,10 +39,8 @@ class Findings:
 
 
 def find_tool(name: str) -> str | None:
-    """On the PATH, beside the private lavapipe, or in one of NVIDIA's wheels."""
-    prefix = Path(sys.prefix)
-    homes = [prefix / "vulkan/bin", *prefix.glob("lib/python*/site-packages/nvidia/*/bin")]
-    return shutil.which(name) or shutil.which(name, path=":".join(map(str, homes)))
+    """Beside the private lavapipe, or on the PATH."""
+    return shutil.which(name, path=Path(sys.prefix, "vulkan/bin")) or shutil.which(name)
 
 
 def _run(name: str, *arguments: object) -> subprocess.CompletedProcess[str]:

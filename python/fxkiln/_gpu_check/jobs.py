@@ -75,7 +75,7 @@ class _Entry:
         return outcome | ({"problem": "; ".join(problems[:3])} if problems else {})
 
     def _check_device_tensors(self, tolerance: float) -> list[Any]:
-        """The call again, on tensors that stay on the device. On CUDA, a busy stream is still writing them."""
+        """The call again, on device tensors. On CUDA, a busy stream is still writing them."""
         inputs = self.inputs()
         want, resident = self.call(copy_mutated(self.signature, inputs)), self.on_device(inputs)
         if not self.shares_with_torch:

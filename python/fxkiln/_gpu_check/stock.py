@@ -16,7 +16,7 @@ from .._compiler import driver
 from .._errors import CompileError
 from ..pipelines import Target
 
-_SETTINGS = {"defaults": (), "O3": ("--iree-opt-level=O3",)}
+_SETTINGS = ((), ("--iree-opt-level=O3",))
 _IREE_PROFILES = {
     "nvidia": "ampere",
     "amd": "rdna3",
@@ -33,7 +33,7 @@ class Traffic:
 
 
 def stock_traffic(workload: Workload, target: Target) -> Traffic | None:
-    """The fewest of each among the settings with which IREE compiles the workload, if there are any."""
+    """With the better of the settings that IREE compiles the workload's kernels with, if there is one."""
     from torch_mlir import fx
 
     subject = Subject(workload, widen=False)
@@ -46,24 +46,22 @@ def stock_traffic(workload: Workload, target: Target) -> Traffic | None:
     fx.export_and_import(program).operation.write_bytecode(bytecode)
     arch = _IREE_PROFILES.get(target.arch, target.arch)
     device = [f"--iree-hal-target-device={target.kind}", f"--iree-{target.kind}-target={arch}"]
-    # Constants are still hoisted out of the call; evaluating them now would only take time.
-    counts = [
-        _traffic(bytecode.getvalue(), [*device, "--iree-opt-const-eval=false", *flags])
-        for flags in _SETTINGS.values()
-    ]
-    if not (found := [each for each in counts if each]):
-        return None
-    return Traffic(min(each.dispatches for each in found), min(each.bytes_moved for each in found))
+    counted = []
+    for flags in _SETTINGS:
+        # Constants are still hoisted out of the call; evaluating them now would only take time.
+        chosen = [*device, *flags, "--iree-opt-const-eval=false", *_WITHOUT_WEIGHTS]
+        if flow := _compiled(bytecode.getvalue(), [*chosen, "--compile-to=flow"]):
+            counted.append((count(flow), flow, chosen))
+    kernels_only = ["--compile-from=flow", "--compile-to=executable-targets"]
+    for traffic, flow, chosen in sorted(counted, key=lambda each: each[0].dispatches * each[0].bytes_moved):
+        if _compiled(flow, [*chosen, *kernels_only]):
+            return traffic
+    return None
 
 
-def _traffic(bytecode: bytes, flags: Sequence[str]) -> Traffic | None:
+def _compiled(mlir: bytes, flags: Sequence[str]) -> bytes | None:
     try:
-        driver.run_iree(
-            bytecode, [*flags, "--compile-to=executable-targets", *_WITHOUT_WEIGHTS], reproduce=False
-        )
-        return count(
-            driver.run_iree(bytecode, [*flags, "--compile-to=flow", *_WITHOUT_WEIGHTS], reproduce=False)
-        )
+        return driver.run_iree(mlir, flags, reproduce=False)
     except CompileError:
         return None
 

@@ -1,0 +1,73 @@
+"""What can be checked with no device: ptxas assembles the PTX, and spirv-val accepts the SPIR-V."""
+
+import functools
+
+import pytest
+
+import fxkiln
+from fxkiln import _stages
+from fxkiln._gpu_check import binaries, bundle, cases
+from fxkiln.pipelines import gpu
+
+TARGETS = [*(f"cuda:{arch}" for arch in gpu.CUDA), *(f"vulkan:{profile}" for profile in gpu.VULKAN)]
+QUICK = {
+    "cuda:sm_90": (
+        *(
+            "narrow_types",
+            "update",
+            "layer_norm_f16",
+            "scan",
+            "scatter_atomic",
+            "scatter_maximum",
+            "rows_f64",
+        ),
+        *("large_matmul_f16", "large_matmul_f32", "large_attention_f16", "matmul_dynamic_bf16"),
+    ),
+    "cuda:sm_75": ("matmul_unaligned_f16",),
+    "cuda:sm_120": ("matmul_dynamic_rows_f16",),
+    "vulkan:nvidia": ("layer_norm_f16", "scatter_atomic"),
+    "vulkan:portable": ("scalars", "large_matmul_f32", "attention_wide_f16"),
+}
+
+
+@functools.cache
+def graph_of(name):
+    return (cases.CASES | cases.LARGE)[name].capture()
+
+
+def examined(graphs, target, **options):
+    tool = "ptxas" if target.startswith("cuda") else "spirv-val"
+    if binaries.find_tool(tool) is None:
+        pytest.skip(f"{tool} is not installed")
+    findings = binaries.examine(_stages.lower(graphs, target, **options))
+    assert findings.kernels
+    assert findings.problems == []
+    return findings
+
+
+@pytest.mark.parametrize("target", QUICK)
+def test_some_kernels(target):
+    findings = examined({name: graph_of(name) for name in QUICK[target]}, target)
+    for name, binary in findings.kernels.items():
+        assert binary.uses_mma == ("_mma" in name)
+        assert binary.shared_bytes > 0 or not name.startswith(("matmul", "attention"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel(target):
+    chosen = bundle.kernel_cases(target)
+    examined({name: graph_of(name) for name in chosen}, target, tf32=target == "cuda:sm_86")
+    for name, case in chosen.items():
+        kinds = {
+            dispatch.kind.removesuffix("_mma") for dispatch in graph_of(name).lower(target).report.dispatches
+        }
+        assert case.kind in kinds, name
+
+
+@pytest.mark.parametrize(
+    "name", ["ffn_dynamo", "dit_backward_repro", pytest.param("swin_aot", marks=pytest.mark.slow)]
+)
+def test_half_precision_dumps_use_tensor_cores(name, shared):
+    findings = examined(fxkiln.read(shared / "dumps" / f"{name}.txt"), "cuda:sm_80")
+    assert findings.tensor_core_flops >= 0.95 * findings.flops > 0
