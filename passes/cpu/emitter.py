@@ -29,7 +29,7 @@ _ATTRIBUTES = "translation_info = #iree_codegen.translation_info<pipeline = #ire
 # In cycles, roughly. Less than this is not worth another thread.
 _LEAST_SHARE = 6_000
 # A longer kernel is cut finer than the threads, so that a delayed thread holds up less.
-_LONG_KERNEL = 4_000_000
+_LONG_KERNEL = 1_000_000
 _ENOUGH_UNITS = 48
 
 

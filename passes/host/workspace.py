@@ -67,7 +67,7 @@ def _as_multiple(size: Index) -> tuple[Index, int] | None:
 
 
 def _pack(sizes: Mapping[Buffer, int], lives: Mapping[Buffer, tuple[int, int]]) -> dict[Buffer, int]:
-    """In the order of use, which keeps reusing memory that is in the cache, unless that leaves large holes."""
+    """In the order of use, which reuses memory that is in the cache, unless that leaves large holes."""
 
     def in_order(buffers: Iterable[Buffer]) -> tuple[int, dict[Buffer, int]]:
         placed: list[tuple[int, int, int, int]] = []

@@ -37,6 +37,19 @@ def quietly() -> Iterator[None]:
         logging.disable(disabled)
 
 
+@contextlib.contextmanager
+def _all_buffers_persistent(model: torch.nn.Module) -> Iterator[None]:
+    """torch-mlir cannot import any other kind."""
+    hidden = {part: part._non_persistent_buffers_set for part in model.modules()}
+    try:
+        for part in hidden:
+            part._non_persistent_buffers_set = set()
+        yield
+    finally:
+        for part, names in hidden.items():
+            part._non_persistent_buffers_set = names
+
+
 def _optional(name: str) -> Any:
     # Both runtimes would otherwise report their use over the network. OpenVINO falls back on a stub.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -117,7 +130,8 @@ class Peers:
     def _torch_dialect(self) -> bytes:
         from torch_mlir import fx
 
-        program = torch.export.export(Functional(self.subject), tuple(self.subject.fresh_inputs()))
+        with _all_buffers_persistent(self.subject):
+            program = torch.export.export(Functional(self.subject), tuple(self.subject.fresh_inputs()))
         bytecode = io.BytesIO()
         fx.export_and_import(program).operation.write_bytecode(bytecode)
         return bytecode.getvalue()
