@@ -292,7 +292,7 @@ def cache_written_at_an_integer_position():
 def cache_written_at_a_position_in_a_buffer():
     def forward(self, new):
         start = self.position.item()
-        self.rows[:, start : start + 2] = new + self.rows.narrow(1, start + 1, 2)
+        self.rows[:, start : start + 2] = new + self.rows[:, start + 1 : start + 3]
         self.position += 2
         return self.rows.sum(1)
 

@@ -2,8 +2,10 @@
 
 import op_coverage
 import op_db_trials as db
+import pytest
 
 
+@pytest.mark.slow
 def test_every_twentieth_entry_has_its_expected_outcome():
     ops = dict(list(db.entries("f32").items())[::20])
     outcomes = dict(op_coverage.measure(ops, "f32", samples=3, target="cpu"))

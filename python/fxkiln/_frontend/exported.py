@@ -79,7 +79,7 @@ def unlift(program: ExportedProgram, label: str, prefix: str = "") -> Unlifted:
     written: dict[Any, fx.Node] = {}
     tensors: dict[str, Tensor] = {}
     constants: set[str] = set()
-    examples = []
+    examples: list[Any] = []
     stored = {**program.constants, **program.state_dict}
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:

@@ -56,7 +56,7 @@ def run_factory(source: str) -> Factory:
             "(model, args, dynamic_shapes) or an ExportedProgram"
         )
     model, arguments, dynamic_shapes = (*made, None)[:3]
-    if hasattr(arguments, "keys"):
+    if arguments is not None and hasattr(arguments, "keys"):
         return Factory(model, (), dict(arguments), dynamic_shapes)
     return Factory(model, arguments, None, dynamic_shapes)
 

@@ -207,8 +207,10 @@ def max_pool_with_offsets(x: Tensor, kernel: Any, *options: Any) -> tuple[Tensor
     return values, tap.to(torch.int8)
 
 
-def max_pool_offsets_to_indices(taps: Tensor, kernel: Any, sizes: Any, *options: Any) -> Tensor:
-    pool = pooling.Windows(torch.empty(sizes), len(kernel), kernel, *options, True)
+def max_pool_offsets_to_indices(
+    taps: Tensor, kernel: Any, sizes: Any, stride: Any, padding: Any, dilation: Any
+) -> Tensor:
+    pool = pooling.Windows(torch.empty(sizes), len(kernel), kernel, stride, padding, dilation, True)
     pool.counts = list(taps.shape[-len(kernel) :])
     return pool.indices(taps.long())
 

@@ -126,7 +126,8 @@ class _Split:
 
     def _results(self, run: Sequence[fx.Node]) -> list[fx.Node]:
         """The tensors of `run` that something outside it needs, itself or through views."""
-        inside, needed = set(run), set()
+        inside = set(run)
+        needed: set[fx.Node] = set()
         for node in reversed(self._module.graph.nodes):
             if node in needed or (node not in inside and node not in self.recomputed):
                 needed.update(() if node in inside else node.all_input_nodes)

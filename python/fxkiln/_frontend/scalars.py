@@ -96,7 +96,7 @@ class DataScalars:
         if expr.is_Number:
             return torch.full((), float(expr), dtype=torch.float64)
         if expr.is_Symbol and not free_unbacked_symbols(expr):
-            size = self._env.create_symintnode(expr, hint=int(self._env.backed_var_to_val[expr]))
+            size: Any = self._env.create_symintnode(expr, hint=int(self._env.backed_var_to_val[expr]))
             return torch.full((), size, dtype=torch.int64)
         name = type(expr).__name__
         function = _FUNCTIONS.get(name)

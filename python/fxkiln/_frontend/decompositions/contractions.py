@@ -30,7 +30,7 @@ rule(aten.mm.default)(lambda x, y: _product(aten.mm.default, x, y))
 rule(aten.bmm.default)(lambda x, y: _product(aten.bmm.default, x, y))
 rule(aten.mm.dtype, aten.bmm.dtype)(lambda x, y, dtype: x.to(dtype) @ y.to(dtype))
 rule(aten._int_mm)(lambda x, y: x.int() @ y.int())
-rule(aten.mv)(lambda x, y: matmul(x, y))
+rule(aten.mv)(torch.matmul)
 rule(aten.dot, aten.vdot)(lambda x, y: (widened(x) * widened(y)).sum().to(x.dtype))
 
 

@@ -148,7 +148,7 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any)
     return _row_update(x, dim, index, source if alpha == 1 else source * alpha, accumulate=True)
 
 
-rule(aten.index_copy.default)(lambda *args: _row_update(*args, accumulate=False))
+rule(aten.index_copy.default)(lambda x, dim, index, source: _row_update(x, dim, index, source, False))
 
 
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)

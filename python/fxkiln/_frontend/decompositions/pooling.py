@@ -178,12 +178,14 @@ def _adaptive_pool(axes: int) -> None:
     average = (getattr(aten, f"{prefix}adaptive_avg_pool{axes}d") for prefix in ("", "_"))
     rule(*average)(lambda x, counts: _adaptive_average(x, per_axis(counts, axes)))
     rule(getattr(aten, f"_adaptive_avg_pool{axes}d_backward"))(
-        lambda *a: _adaptive_average_backward(*a, axes)
+        lambda grad, x: _adaptive_average_backward(grad, x, axes)
     )
     rule(getattr(aten, f"adaptive_max_pool{axes}d"))(
         lambda x, counts: _adaptive_max(x, per_axis(counts, axes))
     )
-    rule(getattr(aten, f"adaptive_max_pool{axes}d_backward"))(lambda *a: _scatter_to_winners(*a, axes))
+    rule(getattr(aten, f"adaptive_max_pool{axes}d_backward"))(
+        lambda grad, x, indices: _scatter_to_winners(grad, x, indices, axes)
+    )
 
 
 for _axes in (1, 2, 3):

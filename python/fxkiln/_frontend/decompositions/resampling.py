@@ -69,10 +69,11 @@ def grid_sampler_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corn
     places = [_source_position(widened(grid)[..., 2 - a], sizes[a], padding, align_corners) for a in range(3)]
 
     def sample(corner: list[Tensor], weight: Any) -> Tensor:
-        inside = math.prod((at >= 0) & (at < size) for at, size in zip(corner, sizes, strict=True))
-        indices = (torch.where(inside != 0, at, 0).long() for at in corner)  # type: ignore[call-overload]
-        values = wide[along(torch.arange(x.shape[0]), 0, 4), :, *indices].movedim(-1, 1)
-        return torch.where((inside != 0).unsqueeze(1), values * weight, 0.0)  # type: ignore[attr-defined]
+        deep, high, broad = ((at >= 0) & (at < size) for at, size in zip(corner, sizes, strict=True))
+        inside = deep & high & broad
+        indices = (torch.where(inside, at, 0).long() for at in corner)
+        values = aten.index(wide, [along(torch.arange(x.shape[0]), 0, 4), None, *indices]).movedim(-1, 1)
+        return torch.where(inside.unsqueeze(1), values * weight, 0.0)
 
     if mode == _NEAREST:
         return sample([place.round() for place in places], 1).to(x.dtype)
