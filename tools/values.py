@@ -120,7 +120,7 @@ def _read_npy(path: str) -> Iterator[np.ndarray]:
     try:
         with open(path, "rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            arrays = []
+            arrays: list[np.ndarray] = []
             while not arrays or file.tell() < os.fstat(file.fileno()).st_size:
                 arrays.append(np.lib.format.read_array(file, allow_pickle=False))
     except OSError as error:
@@ -130,9 +130,9 @@ def _read_npy(path: str) -> Iterator[np.ndarray]:
     return iter(arrays)
 
 
-def _read_npz(path: str) -> dict[str | None, np.ndarray]:
+def _read_npz(path: str) -> dict[str, np.ndarray]:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UsageError(f"cannot read {path}: {error}") from error

@@ -36,7 +36,7 @@ def read(
         _refuse("a .pt2 file", weights=weights, shapes=shapes, select=select)
         from ._frontend.files import capture_pt2
 
-        return capture_pt2(source)
+        return capture_pt2(os.fspath(source))
     from . import _readers
 
     return _readers.read(source, weights=weights, shapes=shapes, select=select)

@@ -66,6 +66,7 @@ class _Worker:
             )
         except OSError as error:
             raise CompileError(f"cannot start the compiler's process: {error}") from error
+        assert self.process.stdout is not None
         self._replies = open(self.process.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
         _workers.add(self)
 

@@ -19,7 +19,7 @@ from .tensors import DLPACK_DEVICE_TYPES, DeviceTensor, as_array, as_bytes, dens
 # The kinds of result, in order of precedence.
 NUMPY, TORCH, TORCH_CUDA, DEVICE = range(4)
 
-_first_byte = ctypes.c_char.from_buffer
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 @dataclass(slots=True)
@@ -256,6 +256,6 @@ def _share_memory(first: Operand, second: Operand) -> bool:
     if first.strided is None or second.strided is None:
         return True
     try:
-        return bool(np.shares_memory(first.strided, second.strided, max_work=100_000))
+        return bool(np.shares_memory(first.strided, second.strided, max_work=100_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

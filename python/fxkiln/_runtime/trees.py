@@ -119,7 +119,7 @@ def build(tree: Tree, leaves: Iterator[Any]) -> Any:
         if issubclass(kind, tuple):
             return kind._make(items) if hasattr(kind, "_make") else kind(items)
         if dataclasses.is_dataclass(kind):
-            return kind(**fields)
+            return kind(**fields)  # type: ignore[operator]
         return kind(fields) if issubclass(kind, Mapping) else Record(fields)  # type: ignore[call-arg]
     except TypeError:
         return Record(fields)
