@@ -5,6 +5,7 @@ Constants may differ from the exact ones in their seventh digit, as models spell
 
 import math
 
+import numpy as np
 from iree.compiler.ir import Operation, Value
 from numpy.polynomial import Polynomial
 
@@ -77,7 +78,7 @@ def gelu(mul: Operation, build: Builder) -> Value | Decline | None:
         return None
 
     approximation, wanted = _ARGUMENTS[op_name(gate)]
-    if not max(map(abs, (argument - wanted).coef)) <= (1e-15 if dtype(x) == "f64" else 2e-7):
+    if not np.abs((argument - wanted).coef).max() <= (1e-15 if dtype(x) == "f64" else 2e-7):
         return Decline("the constants are not GELU's")
     if use_count(gated) > 1 or use_count(gate.result) > 1:
         return Decline("an intermediate has another user and would be computed twice")

@@ -3,6 +3,7 @@
 Values of a half type are computed in f32, and need not be rounded between fused operations.
 """
 
+import gc
 import sys
 
 from iree.compiler import ir
@@ -20,11 +21,14 @@ from .schedule.steps import schedule
 NAME = "generate-kernels"
 # Expressions are rewritten recursively, and an unrolled window makes a deep one.
 _RECURSION_LIMIT = 20_000
+# Scheduling makes many small objects, and Python's default would search them for cycles again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def generate_kernels(backend: Backend, skip: tuple[str, ...] = (), profile: bool = False) -> Pass:
     def run(module: ir.Module, report: Report) -> None:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         programs = [lower_function(function) for function in torch_ir.functions(module)]
         _share_state(programs)
         for program in programs:

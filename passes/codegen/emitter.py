@@ -183,7 +183,12 @@ class Emitter(IndexWriter):
         if lanes is None or lanes.lane not in address.variables:
             if lanes is not None and lanes.guarded:
                 address = maximum(minimum(address, buffer.numel - 1), 0)
-            return f"{name}[{self.index(address)}]", memref, None, False
+            position = self.index(address)
+            if position.width is not None:  # A lookup by the result of a reduction, which is still a vector.
+                if lanes is not None:
+                    return f"{name}[{self.constant(0)}]", memref, position, True
+                position = convert(self, self.first_lane(position), "index")
+            return f"{name}[{position}]", memref, None, False
         varying = Index({m: c for m, c in address.terms.items() if any(lanes.lane in a.variables for a in m)})
         base = f"{name}[{self.index(address - varying)}]"
         if varying == lanes.lane.index:

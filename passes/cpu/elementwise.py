@@ -129,7 +129,7 @@ def _emit_line(
 
     def run(version: Sequence[Store]) -> list[Value]:
         for start, length in _segments(inner, guards):
-            segment = e.variable("segment", length)
+            segment = inner if length == inner.extent else e.variable("segment", length)
             part = [store.rewritten(Rewriter({inner: segment.index + start})) for store in version]
 
             def body(position: Index, segment: Var = segment, part: list[Store] = part) -> None:

@@ -7,7 +7,7 @@ variable, never on an address being in bounds: a padded read computes addresses 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import Any, TypeAlias
 
@@ -84,16 +84,16 @@ Monomial: TypeAlias = tuple[Atom, ...]
 
 
 def _monomial_key(monomial: Monomial) -> str:
-    return "*".join(atom.key for atom in monomial)
+    return monomial[0].key if len(monomial) == 1 else "*".join([atom.key for atom in monomial])
 
 
 class Index:
     """An immutable sum of integer multiples of products of atoms."""
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        keyed = sorted((_monomial_key(m), m, c) for m, c in terms.items() if c)
+        keyed = sorted([(_monomial_key(m), m, c) for m, c in terms.items() if c])
         self.terms = {monomial: factor for _, monomial, factor in keyed}
-        self.key = " + ".join(f"{c}*{key}" if key else str(c) for key, _, c in keyed) or "0"
+        self.key = " + ".join([f"{c}*{key}" if key else str(c) for key, _, c in keyed]) or "0"
         self.static: int | None = None if any(self.terms) else self.terms.get((), 0)
 
     def __hash__(self) -> int:
@@ -108,7 +108,7 @@ class Index:
         return self.key
 
     def __add__(self, other: IndexLike) -> Index:
-        return total((self, other))
+        return self if other == 0 else total((self, other))
 
     __radd__ = __add__
 
@@ -200,16 +200,24 @@ class Index:
                 replaced[atom] = new
         if not replaced:
             return self
-        return recombine(
-            total(
-                product(replaced.get(atom, atom.index) for atom in monomial) * factor
-                for monomial, factor in self.terms.items()
-            )
-        )
+        terms: dict[Monomial, int] = {}
+        for monomial, factor in self.terms.items():
+            expanded = {monomial: 1}
+            if not replaced.keys().isdisjoint(monomial):
+                expanded = product(replaced.get(atom, atom.index) for atom in monomial).terms
+            for each, scale in expanded.items():
+                terms[each] = terms.get(each, 0) + scale * factor
+        return recombine(Index(terms))
 
     @cached_property
     def bounds(self) -> tuple[Index, Index] | None:
         """The least and greatest value, as sizes."""
+        if all(len(m) < 2 and all(isinstance(a, Var) and a.extent.static for a in m) for m in self.terms):
+            reach = [c * (m[0].extent.example - 1) for m, c in self.terms.items() if m]  # type: ignore[attr-defined]
+            base = self.terms.get((), 0)
+            return _number(base + sum(r for r in reach if r < 0)), _number(
+                base + sum(r for r in reach if r > 0)
+            )
         lows, highs = [], []
         for varying, coefficient in self.groups.items():
             ranges = [_atom_bounds(atom) for atom in varying]
@@ -232,7 +240,12 @@ ONE = Index({(): 1})
 
 
 def as_index(value: IndexLike) -> Index:
-    return value if isinstance(value, Index) else Index({(): int(value)})
+    return value if isinstance(value, Index) else _number(int(value))
+
+
+@lru_cache(maxsize=4096)
+def _number(value: int) -> Index:
+    return Index({(): value})
 
 
 def total(values: Iterable[IndexLike]) -> Index:
@@ -331,6 +344,8 @@ def _least_of_atom(atom: Atom) -> int | None:
 
 def nonnegative(value: Index) -> bool:
     """True only if it is proven."""
+    if value.static is not None:
+        return value.static >= 0
     if not value.is_size:
         return value.bounds is not None and nonnegative(value.bounds[0])
     least = _least(value)
@@ -385,6 +400,8 @@ def _separate(value: Index, divisor: Index) -> tuple[Index, Index]:
 def _divide(value: Index, divisor: Index) -> tuple[Index, Index]:
     if divisor == 1:
         return value, ZERO
+    if value.static is not None and divisor.static:
+        return _number(value.static // divisor.static), _number(value.static % divisor.static)
     if divisor == 0:  # Only an empty tensor has such a stride, and it has no element to address.
         return ZERO, ZERO
     whole, rest = _separate(value, divisor)

@@ -76,7 +76,11 @@ class Subject(nn.Module):
         self.signature = workload.graph.signature
         specs = workload.specs
         self.values = [convert(as_tensor(value)) for value in workload.inputs]
-        self.positions = [i for i, spec in enumerate(specs) if spec.type and (spec.used or spec.mutated)]
+        # An operation may take an input only for its shape.
+        named = [bool(node.users) for node in workload.graph.original.graph.find_nodes(op="placeholder")]
+        self.positions = [
+            i for i, spec in enumerate(specs) if spec.type and (named[i] or spec.used or spec.mutated)
+        ]
         self.mutated = [n for n, position in enumerate(self.positions) if specs[position].mutated]
         self.has_state = any(weight.mutated and weight.role != "seed" for weight in self.signature.weights)
         self.is_live = workload.model is not None
