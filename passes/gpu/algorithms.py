@@ -5,7 +5,7 @@ from functools import reduce
 from operator import add
 
 from ..loops import dtypes
-from ..loops.buffer import Buffer
+from ..loops.buffer import Buffer, Role
 from ..loops.domain import extents_of, indices_of, volume
 from ..loops.expr import Expr, Rewriter, cast, const, guarded, index_value, load, lookup, nonneg, substitute
 from ..loops.index import Var, ceil_div, flatten, unflatten
@@ -108,7 +108,7 @@ def _last_update_wins(node: Scatter) -> list[Node]:
     axes = [axis for axis, index in enumerate(store.indices) if not index.variables.isdisjoint(deciding)]
     deciding |= {v for axis in axes for v in store.indices[axis].variables}
     shape, place = tuple(store.buffer.shape[a] for a in axes), tuple(store.indices[a] for a in axes)
-    role = "derived" if node.at_load else "temporary"
+    role: Role = "derived" if node.at_load else "temporary"
     blank = Buffer(shape, "i32", role)
     winners = Buffer(shape, "i32", role, overwrites=blank)
     cells = tuple(Var(f"i{axis}", size) for axis, size in enumerate(shape))

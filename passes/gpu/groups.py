@@ -42,7 +42,7 @@ def _family(node: Node, device: Device, tf32: bool) -> Hashable:
     ):
         return None
     kind = multiplied_as([node.lhs, node.rhs], device, tf32) if isinstance(node, Contraction) else ""
-    return None if kind == "f64" else (type(node), node.in_place, kind)
+    return None if kind == "f64" else (type(node).__name__, node.in_place, kind)
 
 
 @dataclass

@@ -149,7 +149,8 @@ def _generate(g: GpuEmitter, node: Contraction, plan: Plan, memory: Shared) -> N
             first_k = g.let("tile", minimum(number, count - 1), count) * depth
             with g.where(nonneg(count - 1 - number)) if stages > 2 else g.scope():
                 finishers = [
-                    o.fetch(g, *rest, first_k) for o, *rest in zip(operands, targets, firsts, strict=True)
+                    operand.fetch(g, target, first, first_k)
+                    for operand, target, first in zip(operands, targets, firsts, strict=True)
                 ]
                 while stages > 2 and finishers:
                     finishers.pop()()

@@ -14,7 +14,7 @@ from fxkiln._checking.sampling import example_symbols, random_inputs
 
 @pytest.fixture(scope="session")
 def validation(tmp_path_factory, vulkan):
-    """The environment in which the layer checks every call, synchronisation included, and says that it does."""
+    """An environment in which the layer checks calls and synchronisation, and the loader says so."""
     prefix = Path(sys.prefix, "vulkan")
     manifest = prefix / "share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json"
     if not manifest.is_file():
@@ -24,6 +24,8 @@ def validation(tmp_path_factory, vulkan):
     described["layer"]["library_path"] = str(prefix / "lib" / described["layer"]["library_path"])
     (folder / manifest.name).write_text(json.dumps(described))
     return os.environ | {
+        # The layer needs a newer C++ library than the system's, which NumPy would load first.
+        "LD_PRELOAD": str(prefix / "lib/libstdc++.so.6"),
         "VK_LAYER_PATH": str(folder),
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
         "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",

@@ -1,4 +1,4 @@
-"""Whole programs on lavapipe: the small architectures, and the reference cases and dumps if they are there."""
+"""Whole programs on lavapipe: small architectures, and the reference cases and dumps if they are there."""
 
 import importlib.util
 from pathlib import Path

@@ -69,8 +69,8 @@ def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    heads = (t.transpose(1, 2) for t in (q, k, v))
-    return F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
 
 def _biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def _convolution(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 
 def _products(dtype: str) -> dict[str, Case]:
-    cases = {
+    cases: dict[str, tuple[Callable[..., Any], str]] = {
         "linear": (_linear, "256x72x@ 256x72x@ 256x@"),
         "plain": (torch.mm, "250x40x@ 40x128x@"),
         "transposed": (lambda x, y: (x.T @ y).T.contiguous(), "136x128x@ 136x120x@"),

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import sys
-from collections import ChainMap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ class _Entry:
         drawn = [
             w.name for w in self.signature.weights if w.name not in self.graph.weights and w.role != "seed"
         ]
-        self.weights = dict(ChainMap(self.graph.weights, RandomWeights(self.signature, self.samples, drawn)))  # type: ignore[arg-type]
+        self.weights = {**self.graph.weights, **RandomWeights(self.signature, self.samples, drawn)}
         self.module = load(path, device=device, weights=self.weights)
         self.shares_with_torch = device.startswith("cuda") and torch.cuda.is_available()
 
