@@ -145,7 +145,6 @@ def test_the_dit_dump_overflows_where_eager_says_and_reduces_to_that_node(comman
     options = f"{path} --nonfinite --input=@scaled.npz --random-inputs --json"
     found = command(f"check {options}", status=1).json["nonfinite"]
     assert found["node"] == expected
-    print(found)
     assert path.read_text().splitlines()[found["line"] - 1].lstrip().startswith(f"{expected} = ")
     reduced = command(f"reduce {options} -o small.txt").json
     assert reduced["operations"] == [expected]

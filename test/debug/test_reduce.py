@@ -48,9 +48,8 @@ def test_a_compiler_failure_is_kept_and_not_swapped_for_another(command, dump, s
 
 def test_a_failure_of_iree_is_reduced(command, dump):
     dump(lambda x: x.exp().sum(), torch.ones(4))
-    reduced = command(
-        "reduce graph.txt -o small.txt --json --iree-llvmcpu-embedded-linker-path=/bin/false"
-    ).json
+    broken_linker = "--iree-llvmcpu-embedded-linker-path=/bin/false"
+    reduced = command(f"reduce graph.txt -o small.txt --json {broken_linker}").json
     assert len(reduced["operations"]) == 1
     assert "stage: generate code" in command(reduced["command"], status=3).err
 
@@ -66,9 +65,8 @@ def test_a_refusal_in_a_pass_has_a_reproducer(command, dump):
 def test_an_unsupported_operation_has_a_reproducer_and_is_reduced(command, dump):
     dump(lambda x: torch.ops.aten._standard_gamma(x.exp()).sum() + x, torch.ones(4))
     error = command("compile graph.txt -o m.vmfb", status=3).err
-    again = subprocess.run(error.partition("reproduce: ")[2], shell=True, capture_output=True, text=True)
-    assert again.returncode == 3
-    assert "cannot lower aten._standard_gamma" in again.stderr
+    again = command(error.partition("-m fxkiln.tools.cli ")[2], status=3)
+    assert "cannot lower aten._standard_gamma" in again.err
     assert command("reduce graph.txt -o small.txt --json").json["operations"] == ["_standard_gamma"]
 
 

@@ -46,7 +46,6 @@ def test_reduce_leaves_three_of_a_thousand_nodes_within_thirty_compiles(command,
     reduced = command("reduce graph.txt --input=@inputs.npz -o small.txt --json").json
     assert reduced["operations"] == ["exp_122", "exp_123", "mul_61"]
     assert reduced["compiles"] == len(compiles) <= 30
-    print(reduced)
     assert f"# File: graph.txt:{deep}\n" in Path("small.txt").read_text()
     assert "FAIL" in command(f"{reduced['command']} --no-locate", status=1).out
     assert "PASS" in command(f"{reduced['command']} --skip=fuse-softmax").out
@@ -72,6 +71,7 @@ def make():
 """
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_a_dynamic_size_and_shows_only_in_the_state(command, sabotage):
     Path("model.py").write_text(MODEL)
     sabotage("rewrite")
