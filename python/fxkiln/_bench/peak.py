@@ -1,5 +1,6 @@
 """Measures this machine's f32 FMA rate, with kernels that do nothing else, and its memory bandwidth."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -75,7 +76,14 @@ def fma_contestant(threads: int) -> tuple[Contestant, int]:
         return Contestant(lambda: module.call(f"fma_{lanes}x{sums}", views)), flops
 
     candidates = [contestant(*shape) for shape in _SHAPES]
-    return max(candidates, key=lambda pair: pair[1] / min(pair[0].time_once() for _ in range(3)))
+    return max(candidates, key=lambda pair: pair[1] / min(_processor_seconds(pair[0]) for _ in range(5)))
+
+
+def _processor_seconds(contestant: Contestant) -> float:
+    """Unlike elapsed time, this does not let other processes decide which kernel seems fastest."""
+    start = time.process_time()
+    contestant.call()
+    return time.process_time() - start
 
 
 def bandwidth(threads: int) -> float:
