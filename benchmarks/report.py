@@ -38,15 +38,17 @@ def _number(value: float | None, scale: float = 1.0) -> str:
     return "-" if value is None else f"{value * scale:,.{0 if value * scale >= 100 else 1}f}"
 
 
+def _time(record: Record, who: str) -> str:
+    if who in record["seconds"]:
+        return _number(record["seconds"][who], 1e3)
+    if who in record.get("seconds_when_wrong", ()):
+        return f"{_number(record['seconds_when_wrong'][who], 1e3)}, wrong"
+    return "fails" if any(label.split()[0] == who for label in record.get("problems", ())) else "-"
+
+
 def _speed(records: dict[str, Record], contestants: Sequence[str]) -> str:
     def row(name: str, record: Record) -> list[str]:
-        failed = {label.split()[0] for label in record.get("problems", ())}
-        times = [
-            "fails"
-            if who in failed and who not in record["seconds"]
-            else _number(record["seconds"].get(who), 1e3)
-            for who in contestants
-        ]
+        times = [_time(record, who) for who in contestants]
         share = record.get("share_of_peak")
         return [name, *times, f"**{speedup(record):.2f}**", f"{share:.0%}" if share else "-"]
 

@@ -54,6 +54,9 @@ def inference(
         "seconds": {"fxkiln": own.timing.median_seconds}
         | {peer: entry.timing.median_seconds for peer, entry in peers.items() if entry and entry.timing},
         "problems": {entry.label: entry.problem for entry in result.peers if entry.problem},
+        "seconds_when_wrong": {
+            e.name: e.timing.median_seconds for e in result.peers if e.timing and e.problem
+        },
         "share_of_peak": result.share_of_peak,
         # Only Inductor's first compile is cold.
         "compile_seconds": {

@@ -136,7 +136,7 @@ def _row(entry: "Entry", own: "Entry") -> list[str]:
         f"{ratio:.2f}",
         str(entry.timing.calls),
         setup,
-        "",
+        entry.problem,
     ]
 
 

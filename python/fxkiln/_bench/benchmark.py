@@ -35,7 +35,7 @@ _PEAK = "FMA peak"
 
 @dataclass
 class Entry:
-    """One contestant. It has a `timing` if it ran and matched eager, and otherwise a `problem`."""
+    """One contestant. It has a `timing` if it ran, and a `problem` unless it also matched eager."""
 
     name: str
     setting: str = ""
@@ -62,11 +62,11 @@ class Result:
     run_peak_bytes: int | None = None
 
     def best(self, name: str | None = None) -> Entry | None:
-        """The fastest setting of one peer, or of any."""
+        """The fastest setting that matched eager, of one peer or of any."""
         timed = [
             (e.timing.median_seconds, n)
             for n, e in enumerate(self.peers)
-            if e.timing and name in (None, e.name)
+            if e.timing and not e.problem and name in (None, e.name)
         ]
         return self.peers[min(timed)[1]] if timed else None
 
@@ -201,7 +201,7 @@ def _enter(
         except Exception as error:
             lines = [line.strip() for line in str(error).splitlines() if line.strip()]
             entry.problem = f"{type(error).__name__}: {' '.join(lines[:2])}"[:200]
-        if not entry.problem:
+        else:
             entry.timing, contestants[entry.label] = Timing.of([first_call]), contestant
     return contestants
 
@@ -228,7 +228,7 @@ def _verify(
 
 
 def _hopeless(entries: Sequence[Entry]) -> set[str]:
-    times = [(entry, entry.timing.median_seconds) for entry in entries if entry.timing]
+    times = [(entry, entry.timing.median_seconds) for entry in entries if entry.timing and not entry.problem]
     # A first call also pays for lazy set-up, which a second of margin covers.
     return {
         entry.label

@@ -73,11 +73,6 @@ class Peers:
         if peer == "iree":
             tuned = ("--iree-opt-level=O2", "--iree-opt-data-tiling")
             return {"defaults": self._iree, "O2, data tiling": functools.partial(self._iree, *tuned)}
-        if peer == "inductor" and self.subject.mutated and not self.subject.has_state:
-            return {
-                "in place": self._inductor,
-                "functional": functools.partial(self._inductor, functional=True),
-            }
         return {"": getattr(self, f"_{peer}")}
 
     def _in_torch(self, function: Callable[..., Any]) -> Contestant:
@@ -88,15 +83,11 @@ class Peers:
     def _eager(self) -> Contestant:
         return self._in_torch(self.subject.forward)
 
-    def _inductor(self, functional: bool = False) -> Contestant:
+    def _inductor(self) -> Contestant:
         from torch._inductor import config
 
         with config.patch(freezing=True):
-            if functional:
-                compiled = torch.compile(Functional(self.subject), dynamic=False)
-                contestant = Contestant(functools.partial(compiled, *self.subject.fresh_inputs()))
-            else:
-                contestant = self._in_torch(torch.compile(self.subject, dynamic=False))
+            contestant = self._in_torch(torch.compile(self.subject, dynamic=False))
             contestant.time_once()
         return contestant
 
