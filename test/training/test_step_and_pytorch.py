@@ -87,7 +87,7 @@ def test_two_steps_take_turns_on_one_model(target):
 
 
 def test_a_refused_call_changes_nothing():
-    case = mlp()
+    case = mlp(nn.LeakyReLU(0.1))
     optimizer = adamw(case.model)
     step = fxkiln.compile_step(case.model, case.loss_fn, optimizer, case.batch(8))
     x, labels = case.batch(8)
@@ -105,11 +105,14 @@ def test_a_refused_call_changes_nothing():
     case.model.train()[0].bias.requires_grad_(False)
     refused("frozen")
     case.model[0].bias.requires_grad_(True)
+    case.model[2].negative_slope = 0.2
+    refused("negative_slope")
+    case.model[2].negative_slope = 0.1
     optimizer.param_groups[0]["amsgrad"] = True
     refused("amsgrad")
     optimizer.param_groups[0]["amsgrad"] = False
-    with pytest.raises(fxkiln.LoadError, match=r"lacks 2\.bias"):
-        step.load_state_dict({name: value + 1 for name, value in before[0].items() if name != "2.bias"})
+    with pytest.raises(fxkiln.LoadError, match=r"lacks 3\.bias"):
+        step.load_state_dict({name: value + 1 for name, value in before[0].items() if name != "3.bias"})
     torch.testing.assert_close(
         (step.state_dict(), step.optimizer_state_dict()["state"]), before, rtol=0, atol=0
     )

@@ -33,9 +33,9 @@ def test_on_the_cpu(model, optimizer):
     follows_eager(MODELS[model](), optimizer)
 
 
-@pytest.mark.parametrize("layers", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_bert_on_lavapipe(vulkan, layers):
-    follows_eager(bert(layers=layers), "adamw", target=vulkan)
+@pytest.mark.slow
+def test_bert_on_lavapipe(vulkan):
+    follows_eager(bert(), "adamw", target=vulkan)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,8 @@ def test_custom_gradients_hooks_assigned_state_and_outside_tensors():
         batch = make_batch(size)
         assert float(step(*batch)) == pytest.approx(float(eager(*batch)), rel=1e-4)
         class_weights[0] += 1
+        for model in (case.model, eager.model):
+            model.carried = model.carried * 0.5
     eager.assert_same_updates(case.model.state_dict())
     torch.testing.assert_close(case.model.carried, eager.model.carried)
 
@@ -75,7 +77,7 @@ def test_a_parameter_outside_the_model_and_a_declared_length():
     eager, eager_temperature = copy.deepcopy((model, temperature))
     step = fxkiln.compile_step(
         model,
-        lambda model, x: (model(x) / temperature).square().mean(),
+        lambda model, x: (model(x.to("cuda")) / temperature).square().mean(),
         torch.optim.SGD([*model.parameters(), temperature], 0.5),
         (torch.randn(2, 5, 4),),
         dynamic_shapes=({1: torch.export.Dim("length")},),

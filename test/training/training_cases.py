@@ -92,13 +92,13 @@ OPTIMIZERS = {
 
 
 class Eager:
-    """The ordinary loop on a copy of the model, which remembers the largest gradient of each parameter."""
+    """The ordinary loop on a copy of the model, which marks where Adam has divided by rounding noise."""
 
     def __init__(self, case, make_optimizer, clip=lambda parameters: None):
         self.model, self.loss_fn, self.clip = copy.deepcopy(case.model), case.loss_fn, clip
         self.optimizer = make_optimizer(self.model)
         self.start = copy.deepcopy(self.model.state_dict())
-        self.gradients = {}
+        self.noisy = {}
 
     def __call__(self, *batch):
         loss = self.loss_fn(self.model, *batch)
@@ -107,13 +107,17 @@ class Eager:
         return loss.detach()
 
     def update(self):
-        for name, parameter in self.model.named_parameters():
-            if parameter.grad is not None:
-                largest = parameter.grad.abs()
-                self.gradients[name] = torch.maximum(largest, self.gradients.get(name, largest))
         self.clip(self.model.parameters())
         self.optimizer.step()
         self.optimizer.zero_grad()
+        sizes = {
+            name: (state["exp_avg_sq"] / (1 - 0.999 ** state["step"])).sqrt()
+            for name, parameter in self.model.named_parameters()
+            if "exp_avg_sq" in (state := self.optimizer.state.get(parameter, {}))
+        }
+        noise = 1e-6 * max((size.max() for size in sizes.values()), default=0)
+        for name, size in sizes.items():
+            self.noisy[name] = self.noisy.get(name, False) | ((size > 0) & (size < noise))
 
     def assert_same_updates(self, state, tol=1e-3):
         """Compares new minus old: a step that does nothing would pass on the parameters themselves.
@@ -125,14 +129,14 @@ class Eager:
         parameters = dict(self.model.named_parameters())
         largest = max((want[name] - self.start[name]).abs().max() for name in parameters)
         assert largest > 0
-        noise = 1e-6 * max((gradient.max() for gradient in self.gradients.values()), default=0)
+        assert sum(mask.sum() for mask in self.noisy.values()) < 0.02 * sum(map(torch.numel, want.values()))
         for name, value in want.items():
             if not value.is_floating_point():
                 assert torch.equal(state[name], value), name
                 continue
             error = (state[name] - value).abs()
-            if isinstance(self.optimizer, torch.optim.Adam) and name in self.gradients:
-                error = error * ((self.gradients[name] > noise) | (self.gradients[name] == 0))
+            if name in self.noisy:
+                error = error * ~self.noisy[name]
             scale = max((value - self.start[name]).abs().max(), 1e-3 * largest)
             ulp = torch.finfo(value.dtype).eps * value.abs().max()
             assert error.max() <= tol * scale + ulp, f"{name}: off by {error.max() / scale:.2g} of its update"

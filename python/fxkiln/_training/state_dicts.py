@@ -116,7 +116,7 @@ def check_counts(recipe: Recipe, counts: Sequence[float]) -> None:
     remaining = iter(counts)
     for cohort in recipe.cohorts:
         own = [next(remaining) for _ in cohort.members]
-        kinds = own if recipe.optimizer == "Adam" else [count > 0 for count in own]
+        kinds = own if recipe.optimizer == "Adam" else [min(count, 1.0) for count in own]
         if kinds.count(kinds[0]) != len(kinds):
             other = next(index for index, kind in enumerate(kinds) if kind != kinds[0])
             raise LoadError(

@@ -38,7 +38,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         query, key, value, mask, out, kept = ctx.saved_tensors
         dropout, causal, scale = ctx.options
-        with torch.autocast(query.device.type, enabled=False):
+        with torch.autocast("cpu", enabled=False):
             probabilities = aten._safe_softmax(scores(query, key, mask, causal, scale), -1)
             keep = None if kept is None else kept.to(probabilities.dtype) * (1 / (1 - dropout))
             *grads, of_scores = gradients(grad, query, key, value, out, probabilities, scale, keep)
@@ -57,15 +57,13 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """None for a call that is left to PyTorch, which also reports what is wrong with an invalid one."""
-    device = query.device.type
     operands = [query, key, value, attn_mask]
-    if torch.is_autocast_enabled(device):
-        narrow = torch.get_autocast_dtype(device)
+    if torch.is_autocast_enabled("cpu"):
+        narrow = torch.get_autocast_dtype("cpu")
         castable = (torch.float16, torch.bfloat16, torch.float32)
         operands = [x.to(narrow) if x is not None and x.dtype in castable else x for x in operands]
     usual = (
-        device == "cpu"
-        and all(x is not None and x.dim() == 4 and x.dtype == operands[0].dtype for x in operands[:3])  # type: ignore[union-attr]
+        all(x is not None and x.dim() == 4 and x.dtype == operands[0].dtype for x in operands[:3])  # type: ignore[union-attr]
         and key.shape[1] == value.shape[1]
         and (query.shape[1] == key.shape[1] or (enable_gqa and query.shape[1] % key.shape[1] == 0))
         and (attn_mask is None or attn_mask.dtype == torch.bool or attn_mask.is_floating_point())
@@ -73,5 +71,5 @@ def attention(
     )
     if not usual:
         return None
-    with torch.autocast(device, enabled=False):
+    with torch.autocast("cpu", enabled=False):
         return _Attention.apply(*operands, dropout_p, is_causal, scale)

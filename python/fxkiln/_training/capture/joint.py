@@ -53,7 +53,7 @@ def trace_joint(
 ) -> Joint:
     def trace() -> Joint:
         try:
-            with inventory.tensors_restored(), _tracing_state(trainable[0].tensor.device):
+            with inventory.tensors_restored(), _tracing_state():
                 return _Trace(batch, inventory, trainable, label).run(model, loss_fn, autocast)
         except Error:
             raise
@@ -91,13 +91,13 @@ def _fingerprint(module: fx.GraphModule) -> list[str]:
 
 
 @contextlib.contextmanager
-def _tracing_state(device: torch.device) -> Iterator[None]:
+def _tracing_state() -> Iterator[None]:
     with (
         quietly(),
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
+        torch.autocast("cpu", enabled=False),
         # These back ends are chosen by the batch size, which would then be constrained.
         torch.backends.mkldnn.flags(enabled=False),
         torch.backends.nnpack.flags(enabled=False),
@@ -113,7 +113,6 @@ class _Trace:
         self._inventory = inventory
         self._trainable = trainable
         self._label = label
-        self.device = trainable[0].tensor.device
         self._fake_mode = FakeTensorMode(shape_env=batch.sizes.env, allow_non_fake_inputs=True)
         self._stand_ins: dict[Held, Tensor] = {}
         self._state: dict[fx.Node, str] = {}
@@ -128,7 +127,7 @@ class _Trace:
             origins = Origins(self._tracer.graph, self._label)
             self._install()
             attributes = [(module, tensor_attributes(module)) for module in self._inventory.modules]
-            narrowed = torch.autocast(self.device.type, autocast) if autocast else contextlib.nullcontext()
+            narrowed = torch.autocast("cpu", autocast) if autocast else contextlib.nullcontext()
             with writes, RepeatedDraws(), Calls(self._stand_in, origins):
                 with narrowed, cumulative_batch_norms(self._inventory.modules):
                     args, kwargs = self._batch.arguments(tensors)
@@ -141,8 +140,8 @@ class _Trace:
             origins.mark()
             return [*results, *gradients.values()]
 
-        examples = [self._blank([], torch.float32, self.device)]
-        examples += [self._blank(shape, dtype, self.device) for shape, dtype in self._batch.symbolic_types]
+        examples = [self._blank([], torch.float32)]
+        examples += [self._blank(shape, dtype) for shape, dtype in self._batch.symbolic_types]
         with self._fake_mode, enable_python_dispatcher():
             module = proxy_tensor.make_fx(joint, _disable_torch_fn_metadata_mode=True)(*examples)
         self._check_constants(module)
@@ -156,10 +155,11 @@ class _Trace:
         results = list(outputs[:count])
         return Joint(module, inputs, seed, self._state, results, found["tree"], gradients, written)
 
-    def _blank(self, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _blank(self, shape: Any, dtype: torch.dtype) -> Tensor:
+        """On the CPU wherever the real tensor is, so that the trace is the same for every device."""
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             meta = torch.empty_strided(shape, dense_strides(shape), dtype=dtype, device="meta")
-            return FakeTensor(self._fake_mode, meta, device)
+            return FakeTensor(self._fake_mode, meta, torch.device("cpu"))
 
     def _stand_in(self, real: Tensor) -> Tensor:
         if isinstance(real, FakeTensor) or not self._inventory.can_hold(real):
@@ -171,7 +171,7 @@ class _Trace:
                     f"the loss uses a tensor of shape {list(real.shape)} that was computed from parameters "
                     "beforehand\n  try: compute it inside the loss function, or detach it"
                 )
-            fake: Any = self._blank(real.shape, real.dtype, real.device)
+            fake: Any = self._blank(real.shape, real.dtype)
             fake._is_param = isinstance(real, nn.Parameter)
             fake.requires_grad = real.requires_grad
             for hook in (real._backward_hooks or {}).values():

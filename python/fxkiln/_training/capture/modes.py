@@ -65,10 +65,14 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not all(isinstance(arg, FakeTensor | int | float | None) for arg in (*args, *kwargs.values())):
-            args, kwargs = pytree.tree_map_only(Tensor, self._stand_in, (args, kwargs))
+            args, kwargs = pytree.tree_map(self._operand, (args, kwargs))
         name = getattr(func, "__name__", "")
         if name == "__get__":
             return func(*args, **kwargs)
+        if func is Tensor.cuda:
+            return args[0]
+        if torch.is_autocast_enabled("cuda"):
+            raise CaptureError("CUDA autocast is not traced; pass autocast= to compile_step instead")
         if func in _BACKWARD:
             raise CaptureError("the loss function calls backward(): return the loss, and the step does that")
         if name == "__set__" and func.__self__ is Tensor.data:
@@ -85,6 +89,12 @@ class Calls(TorchFunctionMode):
                 lambda _: self._origins.move_to((file, line, f"gradient {function}"))
             )
         return result
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._stand_in(value)
+        names_cuda = isinstance(value, str | torch.device) and str(value).partition(":")[0] == "cuda"
+        return torch.device("cpu") if names_cuda else value
 
 
 def assign(target: Tensor, value: Tensor) -> None:

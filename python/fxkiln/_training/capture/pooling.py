@@ -20,8 +20,8 @@ class _MaxPool(torch.autograd.Function):
         largest = patches.amax(pool.taps)
         winner = torch.zeros_like(largest, dtype=torch.int32)
         # Backwards, so that the first of equal elements wins.
-        for number, tap in reversed(list(enumerate(itertools.product(*map(range, pool.kernel))))):
-            winner = torch.where(patches[(..., *tap)] < largest, winner, number)
+        for number, (row, column) in reversed(list(enumerate(itertools.product(*map(range, pool.kernel))))):
+            winner = torch.where(patches[..., row, column] < largest, winner, number)
         # Padding ties with a window of nothing but -inf, where eager names the first real element.
         first: Any = 0
         for axis in range(pool.axes):
@@ -67,7 +67,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Tensor | None:
     """None for a call that is left to PyTorch, which also reports what is wrong with an invalid one."""
-    if return_indices or not (input.is_cpu and input.requires_grad and input.dim() in (3, 4)):
+    if return_indices or not (input.requires_grad and input.dim() in (3, 4)):
         return None
     pool = Windows(input, 2, kernel_size, stride, padding, dilation, ceil_mode)
     usual = (

@@ -1,5 +1,6 @@
 """Keeps a PyTorch model and optimiser equal to a step's state, whichever side changes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..._errors import UsageError
 from ..._runtime.session import Session
 from ..._runtime.weights import checked, in_memory
 from .. import state_dicts
-from ..capture.tensors import Held, Inventory
+from ..capture.tensors import Held, Inventory, tensor_attributes
 from ..recipe import UPDATE_COUNTS, Recipe, slot_name
 from .homes import Copied, Home, home_for
 
@@ -25,6 +26,18 @@ class Link:
         self._held = {held.name: held for held in inventory.held}
         self._written = written
         self._modes = [(module, module.training) for module in inventory.modules]
+        # Real numbers are settings, such as a dropout rate. Whole ones are as often the user's counters.
+        self._settings = [
+            (module, key, value)
+            for module in inventory.modules
+            for key, value in vars(module).items()
+            if type(value) is float and not math.isnan(value)
+        ]
+        by_id = {id(held.tensor): held for held in inventory.held}
+        for module in inventory.modules:
+            for key, tensor in tensor_attributes(module).items():
+                if id(tensor) in by_id:
+                    by_id[id(tensor)].places.append((vars(module), key))
         self._members = [[(p, p.requires_grad) for p in group["params"]] for group in optimizer.param_groups]
         self._session: Session
         self._device: Any = None
@@ -55,6 +68,12 @@ class Link:
                 raise UsageError(
                     f"the step was compiled with a {type(module).__name__} in {mode} mode, which it has "
                     f"left\n  try: call {mode}() on it before the step"
+                )
+        for module, key, value in self._settings:
+            if (now := getattr(module, key, None)) != value:
+                raise UsageError(
+                    f"the step was compiled with {type(module).__name__}.{key} = {value}, which is now {now}"
+                    "\n  try: call compile_step again, or hold a value that changes in a buffer"
                 )
         groups = self._optimizer.param_groups
         if len(groups) != len(self._members) or not all(
