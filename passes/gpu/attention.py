@@ -175,7 +175,8 @@ class _Workgroup:
         g, node = self._g, self._node
         key += g.lane(self._plan.scores.width)
         here = Rewriter(
-            {node.batch: self._corner[0], node.m: row, node.key: key}, {node.dot: g.wrap(dot)} if dot else None
+            {node.batch: self._corner[0], node.m: row, node.key: key},
+            {node.dot: g.wrap(dot)} if dot else None,
         )
         return guarded(nonneg(node.key.extent - 1 - key), here(value), const(beyond, node.dtype))
 

@@ -22,6 +22,8 @@ _ATOMICS = {
 
 
 class CudaEmitter(GpuEmitter):
+    # Left to itself, ptxas spills a few registers to fit one more workgroup on a processor.
+    attributes = ("nvvm.minctasm = 1 : i32",)
     pair_as_word = "llvm.bitcast {} : vector<2xf16> to i32"
 
     def _ptx(

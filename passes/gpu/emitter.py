@@ -24,6 +24,7 @@ _NATIVE = frozenset({"sqrt", "floor", "ceil", "trunc", "round", "fma", "abs"})
 
 class GpuEmitter(PositionEmitter, ABC):
     binding_space = ", #hal.descriptor_type<storage_buffer>"
+    attributes: tuple[str, ...] = ()  # Of the kernel's function.
 
     def __init__(self, device: Device, skip_if_set: Buffer | None, is_group: bool = False) -> None:
         super().__init__()
@@ -66,7 +67,8 @@ class GpuEmitter(PositionEmitter, ABC):
         # CUDA takes an empty grid as an error.
         grid = [maximum(size, 1) for size in (minimum(count, _GRID_WIDTH), ceil_div(count, _GRID_WIDTH), ONE)]
         as_written = f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{self.threads}, 1, 1]"
-        return self.finish(kind, grid, f"translation_info = #iree_codegen.translation_info<{as_written}>")
+        info = f"translation_info = #iree_codegen.translation_info<{as_written}>"
+        return self.finish(kind, grid, ", ".join((info, *self.attributes)))
 
     @contextmanager
     def where(self, test: Expr) -> Iterator[None]:

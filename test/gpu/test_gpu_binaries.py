@@ -66,7 +66,11 @@ def test_every_kernel(target):
 
 
 @pytest.mark.parametrize(
-    "name", ["ffn_dynamo", "dit_backward_repro", pytest.param("swin_aot", marks=pytest.mark.slow)]
+    "name",
+    [
+        "ffn_dynamo",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("dit_backward_repro", "swin_aot")),
+    ],
 )
 def test_half_precision_dumps_use_tensor_cores(name, shared):
     findings = examined(fxkiln.read(shared / "dumps" / f"{name}.txt"), "cuda:sm_80")
