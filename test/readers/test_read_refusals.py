@@ -223,3 +223,12 @@ def test_selection(monkeypatch):
     assert "2 graphs; choose one with --select" in str(refusal(first + second))
     assert "there is no graph 2" in str(refusal(first + second, select=2))
     assert read_text(first + first).evaluate([torch.zeros(2, 3)]).outputs[0][0, 0] == 1
+
+
+def test_text_in_place_of_a_size():
+    call = "call_function[target=torch.ops.aten.native_layer_norm.default]"
+    listing = f"""graph():
+    %x : [num_users=1] = placeholder[target=x]
+    %y : [num_users=1] = {call}(args = (%x, [''], None, None, 0.1), kwargs = {{}})
+    return (y,)"""
+    assert "x has a size that is no number" in str(refusal(listing))

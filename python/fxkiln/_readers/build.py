@@ -217,7 +217,10 @@ def _check_layouts(program: Program) -> None:
         sizes = declared.shape + (declared.strides or ())
         names = {name for size in sizes for name in symbols_of(size)}
         examples = {name: example_value(program.symbols.get(name) or Symbol(name)) for name in names}
-        values = [evaluate(size, examples) for size in sizes]
+        try:
+            values = [evaluate(size, examples) for size in sizes]
+        except (SyntaxError, ValueError, AttributeError):  # Sizes may be deduced from any text in a call.
+            raise ReadError(f"{parameter.name} has a size that is no number", line=parameter.line) from None
         known = tuple(-1 if value is None else value for value in values)
         shape, strides = known[: len(declared.shape)], known[len(declared.shape) :]
         check_shape(parameter.name, shape, parameter.line)
