@@ -55,6 +55,8 @@ def types(values: Sequence[Value]) -> str:
 
 
 class Writer:
+    counter_dtype = "index"
+
     def __init__(self) -> None:
         self.prologue: list[str] = []  # Dominates every line: constants, bindings and private memory.
         self.lines: list[str] = []
@@ -151,12 +153,13 @@ class Writer:
         carried: Sequence[Value],
         body: Callable[[Value, list[Value]], Sequence[Value]],
     ) -> list[Value]:
-        counter = Value(self.fresh(), "index")
+        counter = Value(self.fresh(), self.counter_dtype)
         inside = [Value(self.fresh(), value.dtype, value.width) for value in carried]
         assigned, results = self._results(carried)
         pairs = ", ".join(f"{new} = {old}" for new, old in zip(inside, carried, strict=True))
         suffix = f" iter_args({pairs}) -> ({types(carried)})" if carried else ""
-        self.line(f"{assigned}scf.for {counter} = {start} to {stop} step {self.constant(1)}{suffix} {{")
+        step = self.constant(1, counter.dtype)
+        self.line(f"{assigned}scf.for {counter} = {start} to {stop} step {step}{suffix} : {counter.type} {{")
         with self.scope():
             self._yield(body(counter, inside), carried)
         self.line("}")

@@ -2,24 +2,20 @@
 
 from ..loops.buffer import Buffer
 from ..loops.domain import indices_of, volume
-from ..loops.expr import Expr, Rewriter, load
+from ..loops.expr import Rewriter, load
 from ..loops.index import ONE, Var
 from ..loops.nodes import Contraction, Map, Node, Reduce, Store
 from .packing import runs_along
 
 
-def _is_constant(value: Expr) -> bool:
-    return all(found.buffer.is_constant for found in value.loads)
-
-
 def restate(node: Contraction) -> list[Node]:
-    if _is_constant(node.lhs) and not _is_constant(node.rhs):
+    if node.lhs.is_constant and not node.rhs.is_constant:
         swap_operands(node)
     if node.batch.extent != 1 and node.batch not in node.rhs.variables:
         rows = Var("m", volume([node.batch, node.m]))
         node.rewrite(Rewriter({node.batch: rows.index // node.m.extent, node.m: rows.index % node.m.extent}))
         node.batch, node.m, node.output_size = Var("b", ONE), rows, ()
-    if node.m.extent == 1 and not _is_constant(node.rhs) and runs_along(node.rhs, node.k[-1]):
+    if node.m.extent == 1 and not node.rhs.is_constant and runs_along(node.rhs, node.k[-1]):
         return _as_dot_products(node)
     return [node]
 
@@ -34,7 +30,7 @@ def orient(node: Contraction) -> None:
     target = node.stores[0].target
     if volume(node.k).example >= 1024 and not any(runs_along(node.lhs, v) for v in (node.m, node.k[-1])):
         return  # Gathering a deep operand would cost more than scattering the results.
-    if not _is_constant(node.rhs) and runs_along(target, node.m) and not runs_along(target, node.n):
+    if not node.rhs.is_constant and runs_along(target, node.m) and not runs_along(target, node.n):
         swap_operands(node)
 
 

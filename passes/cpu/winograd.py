@@ -106,7 +106,7 @@ def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> list[Node]
         node.n.extent.static or 0
     ) <= _MOST_FILTERS:
         return None
-    size = _best_size(node, all(found.buffer.is_constant for found in node.rhs.loads))
+    size = _best_size(node, node.rhs.is_constant)
     if size is None:
         return None
     of_input, of_filter, of_output = matrices(size)

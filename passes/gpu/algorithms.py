@@ -133,7 +133,7 @@ def pack_weights(node: Contraction, device: Device, tf32: bool, packed: dict[Exp
     kind = multiplied_as([node.lhs, node.rhs], device, tf32)
     operand = operands_of(node)[1]
     value = operand.value
-    if node.at_load or not value.loads or not all(found.buffer.is_constant for found in value.loads):
+    if node.at_load or not value.loads or not value.is_constant:
         return []
     stored = value.buffer.dtype if value.op == "load" else value.detail if value.op == "round_to" else None
     dtype = kind if dtypes.is_half(kind) else stored or node.dtype

@@ -5,7 +5,7 @@ from functools import reduce
 
 from ..codegen.arithmetic import convert, operation
 from ..codegen.emitter import Emitter
-from ..codegen.writer import Value, names, types
+from ..codegen.writer import Value, names
 from ..loops.index import Apply, Atom, Index, IndexLike, Lookup, Symbol, as_index, maximum, nonnegative
 from .device import Refusal
 
@@ -22,6 +22,8 @@ def _growth(size: Index) -> int:
 
 
 class PositionEmitter(Emitter):
+    counter_dtype = "i32"
+
     def __init__(self) -> None:
         super().__init__()
         self._dynamic_bounds: dict[frozenset[Atom], list[Index]] = {}
@@ -100,25 +102,6 @@ class PositionEmitter(Emitter):
         sign = binary("shrsi", a, self.constant(int(dtype[1:]) - 1, dtype, a.width))
         quotient = binary("xori", binary("divui", binary("xori", a, sign), b), sign)
         return quotient if function == "div" else binary("subi", a, binary("muli", quotient, b))
-
-    def for_range(
-        self,
-        start: Value,
-        stop: Value,
-        carried: Sequence[Value],
-        body: Callable[[Value, list[Value]], Sequence[Value]],
-    ) -> list[Value]:
-        counter = Value(self.fresh(), "i32")
-        inside = [Value(self.fresh(), value.dtype, value.width) for value in carried]
-        assigned, results = self._results(carried)
-        pairs = ", ".join(f"{new} = {old}" for new, old in zip(inside, carried, strict=True))
-        suffix = f" iter_args({pairs}) -> ({types(carried)})" if carried else ""
-        step = self.constant(1, "i32")
-        self.line(f"{assigned}scf.for {counter} = {start} to {stop} step {step}{suffix} : i32 {{")
-        with self.scope():
-            self._yield(body(counter, inside), carried)
-        self.line("}")
-        return results
 
     def repeat_while(self, first: Value, body: Callable[[Value], tuple[Value, Value]]) -> None:
         """Runs `body`, which gives whether to go on and its own next argument, at least once."""

@@ -73,6 +73,11 @@ class Expr:
         below = tuple(dict.fromkeys(found for child in self.children for found in child.loads))
         return (*below, self) if self.op == "load" else below
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether all that it reads is known at load."""
+        return all(found.buffer.is_constant for found in self.loads)
+
     def __add__(self, other: Operand) -> Expr:
         return apply("add", self, other)
 
