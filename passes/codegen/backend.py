@@ -34,6 +34,7 @@ class Site:
     status: Buffer | None = None  # None if the program has no guards.
     code: int = 0  # What a Check writes to `status` when it fails.
     timeline: Buffer | None = None  # When profiling: where the kernel records its start and end.
+    claims: Buffer | None = None  # Counters by which threads divide the work. None at load.
 
 
 class Backend(Protocol):
@@ -44,6 +45,10 @@ class Backend(Protocol):
     @property
     def parallelism(self) -> int:
         """How many independent rows it takes to keep the device busy."""
+
+    @property
+    def claim_words(self) -> int:
+        """How many zeroed 64-bit words the kernels of a call need to divide their work."""
 
     @property
     def products_pad(self) -> bool:

@@ -14,6 +14,7 @@ from .matmul import emit_matmul
 from .matmul_plan import Blocked, plan_product
 from .rows import emit_rows
 from .serial import emit_check, emit_scan, emit_scatter
+from .sharing import CLAIM_WORDS
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class CpuBackend:
     device = "local"
     products_pad = False
     parallelism = 16
+    claim_words = CLAIM_WORDS
 
     def choose_algorithms(self, program: Program) -> None:
         producers = program.producers()

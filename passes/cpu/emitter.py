@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 
 from ..codegen.arithmetic import convert, operation
-from ..codegen.backend import THREADS, Kernel, Site
+from ..codegen.backend import Kernel, Site
 from ..codegen.emitter import Emitter
 from ..codegen.writer import Value
 from ..loops.buffer import Buffer
@@ -19,17 +20,13 @@ from ..loops.index import (
     Var,
     as_index,
     ceil_div,
-    maximum,
     minimum,
     unflatten,
 )
+from . import sharing
 from .machine import Machine
 
 _ATTRIBUTES = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
-# In cycles, roughly. Less than this is not worth another thread.
-_LEAST_SHARE = 6_000
-# A longer kernel is cut finer than the threads, so that a delayed thread holds up less.
-_LONG_KERNEL = 1_000_000
 _ENOUGH_UNITS = 48
 
 
@@ -43,14 +40,23 @@ class CpuEmitter(Emitter):
         self.native_halves = ("f16",) if machine.has_f16 else ()
         self._grid = ONE
 
-    @property
-    def _workgroup(self) -> Value:
-        return self.early("stream.dispatch.workgroup.id[0] : index", "index")
+    @cached_property
+    def workgroup(self) -> Index:
+        return self._launch_size("id", 0)
+
+    @cached_property
+    def workgroup_count(self) -> Index:
+        return self._launch_size("count", 1)
+
+    def _launch_size(self, name: str, least: int) -> Index:
+        symbol = Symbol(f"workgroup.{name}", least, 2 * least)
+        self.known.maps[-1][symbol] = self.early(f"stream.dispatch.workgroup.{name}[0] : index", "index")
+        return symbol.index
 
     @contextmanager
     def kernel(self, in_place: bool) -> Iterator[None]:
         if self.site.timeline is not None:
-            with self.when(operation(self, "eq", self._workgroup, self.constant(0))):
+            with self.when(operation(self, "eq", self.index(self.workgroup), self.constant(0))):
                 ticks = self.op('llvm.call_intrinsic "llvm.readcyclecounter"() : () -> i64', "i64")
                 self.store(self.site.timeline, ZERO, ticks)
         with ExitStack() as stack:
@@ -68,9 +74,9 @@ class CpuEmitter(Emitter):
     def size(self, value: IndexLike, example: int, least: int = 0) -> Index:
         """`value`, as a size that is fixed for as long as it is in scope."""
         value = as_index(value)
-        return value if value.is_size else self._named(self.index(value), example, least)
+        return value if value.is_size else self.named(self.index(value), example, least)
 
-    def _named(self, value: Value, example: int, least: int) -> Index:
+    def named(self, value: Value, example: int, least: int) -> Index:
         symbol = Symbol(f"size{self.fresh()}", least, example)
         self.known[symbol] = value
         return symbol.index
@@ -86,15 +92,31 @@ class CpuEmitter(Emitter):
     def scratch(self, count: int, dtype: str) -> Buffer:
         return Buffer((as_index(count),), dtype, "local")
 
-    def share(self, units: Index, cycles: Index, finely: bool = True) -> tuple[Index, Index]:
-        """This workgroup's run of `units`, which take about `cycles` in all."""
-        pieces = THREADS.index * (4 if finely and cycles.example > _LONG_KERNEL else 1)
-        self._grid = maximum(minimum(minimum(units, cycles // _LEAST_SHARE), pieces), 1)
-        if self._grid == 1:
-            return ZERO, units
-        count = self._named(self.early("stream.dispatch.workgroup.count[0] : index", "index"), 2, 1)
-        own = self._named(self._workgroup, 0, 0)
-        return self.size(own * units // count, 0), self.size((own + 1) * units // count, units.example)
+    def atomic(self, kind: str, buffer: Buffer, address: Index, operand: Value) -> Value:
+        """Returns the old value."""
+        name, memref = self.memref(buffer)
+        self._written.add(buffer)
+        types = f"({operand.type}, {memref}) -> {operand.type}"
+        return self.op(
+            f"memref.atomic_rmw {kind} {operand}, {name}[{self.index(address)}] : {types}", operand.dtype
+        )
+
+    def relax(self) -> None:
+        """Leaves the core to its other hardware thread for a moment."""
+        self.line(f'llvm.inline_asm has_side_effects "{self.machine.pause}", "" : () -> ()')
+
+    @contextmanager
+    def repeat(self, test: Callable[[], tuple[Value, Value]]) -> Iterator[Value]:
+        """A loop that runs while the first result of `test` holds. Yields the second."""
+        header = len(self.lines)
+        with self.scope():
+            holds, passed = test()
+        inside = Value(self.fresh(), passed.dtype)
+        self.lines.insert(header, f"scf.while : () -> ({passed.type}) {{")
+        self.line(f"scf.condition({holds}) {passed} : {passed.type}\n}} do {{\n^body({inside}: {inside.type}):")
+        with self.scope():
+            yield inside
+        self.line("scf.yield\n}")
 
     @contextmanager
     def nest(self, loops: Sequence[Var]) -> Iterator[None]:
@@ -106,14 +128,14 @@ class CpuEmitter(Emitter):
             yield
 
     @contextmanager
-    def shared_run(self, loops: Sequence[Var], cycles: Index, finely: bool = True) -> Iterator[Index]:
-        """This workgroup's share of all of `loops`. Yields how many iterations it has done already."""
+    def shared_run(self, loops: Sequence[Var], cycles: Index) -> Iterator[None]:
+        """This workgroup's share of all of `loops`, which take about `cycles`. They come in no fixed order."""
         unit = self.variable("unit", volume(loops))
-        start, stop = self.share(unit.extent, cycles, finely)
-        with self.loop(unit, start, stop):
+        self._grid = sharing.workgroups_for(unit.extent, cycles)
+        with self.loop(unit) if self._grid == 1 else sharing.share(self, unit, cycles):
             for loop, index in zip(loops, unflatten(unit.index, extents_of(loops)), strict=True):
                 self.known[loop] = self.index(index)
-            yield unit.index - start
+            yield
 
     @contextmanager
     def shared_nest(self, loops: Sequence[Var], cycles: Index) -> Iterator[None]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from ..codegen.arithmetic import operation
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import merge_loops, volume
-from ..loops.expr import Expr, Rewriter, const, load, nonneg, substitute
+from ..loops.expr import Expr, Rewriter, const, index_value, load, substitute
 from ..loops.index import ZERO, Index, Var, ceil_div, minimum
 from ..loops.nodes import Store
 from .elementwise import emit_map
@@ -28,6 +29,7 @@ class _MatmulKernel:
         self._first_row = self._row_block.index * node.block_rows
         self._first_column = self._column_block.index * node.block_columns
         self._sums = e.scratch(node.block_rows * node.block_columns, node.dtype)
+        self._copied = e.scratch(1, "i64")  # Which block of rows the copy of the left operand holds.
         self._rows = self._columns = ZERO
 
     def emit(self) -> None:
@@ -35,11 +37,12 @@ class _MatmulKernel:
         # One row at a time, the product is bound by memory, not by arithmetic.
         cycles = volume([node.batch, node.n, *node.k]) * (node.m.extent + 8) // (2 * node.tile.lanes)
         units = [node.batch, self._row_block, self._column_block]
-        finely = node.lhs_copy is None or volume(units[:2]).example >= 32
-        with e.shared_run(units, cycles, finely) as done:
+        if node.lhs_copy:
+            e.store(self._copied, ZERO, e.constant(-1, "i64"))
+        with e.shared_run(units, cycles):
             self._rows = e.block(self._row_block.index, node.block_rows, node.m.extent)
             self._columns = e.block(self._column_block.index, node.block_columns, node.n.extent)
-            lhs = self._copy_lhs(done) if node.lhs_copy else node.lhs
+            lhs = self._copy_lhs() if node.lhs_copy else node.lhs
             self._sum(lhs)
             row, column = e.variable("row", self._rows), e.variable("column", self._columns)
             place = Rewriter(
@@ -48,7 +51,7 @@ class _MatmulKernel:
             )
             emit_map(e, [row, column], [store.rewritten(place) for store in node.stores])
 
-    def _copy_lhs(self, done: Index) -> Expr:
+    def _copy_lhs(self) -> Expr:
         """Copies the block's rows, unless the previous unit did. Returns how to read them."""
         e, node = self._e, self._node
         depth, row = volume(node.k).example, e.variable("row", self._rows)
@@ -59,7 +62,9 @@ class _MatmulKernel:
         else:
             size, address = node.block_rows * depth, flat_depth(node.k) * node.block_rows + row.index
         copy = e.scratch(size, node.dtype)
-        with e.when(e.value(nonneg(-done) | nonneg(-self._column_block.index))):
+        wanted = e.value(index_value(node.batch.index * self._row_block.extent + self._row_block.index))
+        with e.when(operation(e, "ne", e.load(self._copied, ZERO), wanted)):
+            e.store(self._copied, ZERO, wanted)
             value = substitute(node.lhs, {node.m: self._first_row + row.index})
             emit_map(e, [row, *node.k], [Store(copy, (address,), value)])
         return substitute(load(copy, [address]), {row: node.m.index - self._first_row})

@@ -28,6 +28,7 @@ class GpuBackend:
     gpu: Device
     tf32: bool = False
     products_pad = True
+    claim_words = 0
 
     @property
     def device(self) -> str:

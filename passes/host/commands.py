@@ -59,6 +59,7 @@ class Global:
     name: str
     lifetime: str
     size: int
+    zeroed: bool = False
 
     @property
     def declaration(self) -> str:
@@ -96,6 +97,15 @@ class CommandWriter(IndexWriter):
         resource = Resource(self.fresh(), lifetime, self.index(maximum(size, 4)))
         self.line(f"{resource.name} = stream.resource.alloc uninitialized {ON} : {resource.sized}")
         return resource
+
+    def zeroed(self, resource: Resource) -> Resource:
+        span = f"%captured[{self.constant(0)} for {resource.size}]"
+        fill = f"stream.cmd.fill {self.constant(0, 'i32')}, {span} : i32 -> {resource.sized}"
+        done = self.named(
+            f"stream.cmd.execute once {ON} with({resource.name} as %captured: {resource.sized})"
+            f" {{\n{fill}\n}} => !stream.timepoint"
+        )
+        return self.wait(done, [resource])[0]
 
     def allocate_pooled(self, size: Index) -> tuple[Resource, str]:
         """Memory that earlier results gave back, and so needs no page faults; and when it is ready."""

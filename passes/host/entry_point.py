@@ -33,7 +33,7 @@ class EntryPoint(CommandWriter):
         loader: Loader,
         plan: Workspace,
         workspace: Global | None,
-        timeline: dict[Buffer, tuple[Global, int]],
+        counters: dict[Buffer, tuple[Global, int]],
     ) -> str:
         """Without a `workspace` of a fixed size, the call grows the module's as it needs."""
         program = self._program
@@ -45,7 +45,7 @@ class EntryPoint(CommandWriter):
                 self._places[argument] = Place(self._import(name, argument))
         ready = self._allocate_results()
         self._place_temporaries(plan, workspace)
-        for buffer, (stored, offset) in timeline.items():
+        for buffer, (stored, offset) in counters.items():
             self._places[buffer] = Place(self.load_global(stored), as_index(offset))
         if self._launches:
             self.run(self._launches, lambda b: self._places.get(b) or loader.place(self, b), ready)

@@ -8,7 +8,7 @@ from ..codegen.backend import THREADS, Backend, Kernel, Site
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
-from ..loops.index import ONE, Symbol
+from ..loops.index import ONE, Symbol, as_index
 from ..loops.nodes import Check, Node
 from .likeness import Likeness
 
@@ -42,6 +42,7 @@ class Library:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.status = Buffer((ONE,), "i32", "status")
+        self.claims = Buffer((as_index(backend.claim_words),), "i64", "status")
         self.codes: dict[str, int] = {}
         # Counts that depend on the threads alone. As globals, they let IREE record a call's commands once.
         self.fixed_counts = {THREADS.index: "__threads"}
@@ -52,7 +53,8 @@ class Library:
 
     def launch(self, node: Node, guarded: bool, timeline: Buffer | None = None) -> Launch:
         code = self.codes.setdefault(node.message, len(self.codes) + 1) if isinstance(node, Check) else 0
-        kernel = self._generate(node, Site(self.status if guarded else None, code, timeline))
+        claims = None if node.at_load else self.claims
+        kernel = self._generate(node, Site(self.status if guarded else None, code, timeline, claims))
         for count in kernel.grid:
             if {atom for atom in count.nested_atoms() if isinstance(atom, Symbol)} == {THREADS}:
                 self.fixed_counts.setdefault(count, f"__count{len(self.fixed_counts)}")

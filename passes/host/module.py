@@ -37,8 +37,11 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     is_fixed = all(len(plan.slots) == 1 for plan in plans)
     workspace = Global("__workspace", "transient", report.workspace_bytes) if is_fixed else None
     timeline = Global("__ticks", "variable", _TICK_BYTES * len(ticks)) if ticks else None
-    own = [stored for stored in (STAGING if library.codes else None, workspace, timeline) if stored]
-    tick_places = {tick: (timeline, _TICK_BYTES * n) for n, tick in enumerate(ticks or ()) if timeline}
+    is_shared = any(library.claims in launch.kernel.buffers for launches in per_call for launch in launches)
+    claims = Global("__claims", "variable", library.claims.nbytes.example, zeroed=True) if is_shared else None
+    own = [stored for stored in (STAGING if library.codes else None, workspace, timeline, claims) if stored]
+    counters = {tick: (timeline, _TICK_BYTES * n) for n, tick in enumerate(ticks or ()) if timeline}
+    counters |= {library.claims: (claims, 0)} if claims else {}
 
     lines = [
         f'util.global private {DEVICE} = #hal.device.alias<"{backend.device}"> : !hal.device',
@@ -51,7 +54,7 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
         lines.append("util.global private mutable @__workspace : !stream.resource<transient>")
         lines.append("util.global private mutable @__workspace_size = 0 : index")
     for program, launches, plan in zip(programs, per_call, plans, strict=True):
-        lines.append(EntryPoint(library, program, launches).write(loader, plan, workspace, tick_places))
+        lines.append(EntryPoint(library, program, launches).write(loader, plan, workspace, counters))
     if loader.state:
         w = CommandWriter(library)
         lines.append(
@@ -92,7 +95,8 @@ def _initializer(library: Library, loader: Loader, own: Sequence[Global]) -> str
     for count, name in library.fixed_counts.items():
         first.line(f"util.global.store {first.index(count)}, @{name} : index")
     for stored in own:
-        first.store_global(stored.name, first.allocate(stored.lifetime, stored.size))
+        resource = first.allocate(stored.lifetime, stored.size)
+        first.store_global(stored.name, first.zeroed(resource) if stored.zeroed else resource)
     loader.write(second)
     return "\n".join(f"util.initializer {{\n{w.text}\nutil.return\n}}" for w in (first, second))
 

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, invert, same_index, volume
-from ..loops.expr import Expr, Rewriter
-from ..loops.index import Var, flatten, unflatten
+from ..loops.expr import Expr, Rewriter, walk
+from ..loops.index import Var, exact_quotient, flatten, unflatten
 from ..loops.nodes import Map, Node, Product, Reduce, Rows, Stage, Store
 from ..loops.program import Program
 from .inline import MOST_BUFFERS, is_window
 
 _RECENT_SIBLINGS = 4
+_MOST_PARTS = 4
 
 
 def fuse_nodes(program: Program, merge: bool) -> None:
@@ -52,11 +53,13 @@ def fuse_nodes(program: Program, merge: bool) -> None:
 def _merge(host: Node, node: Node) -> Node | None:
     if len({*host.reads, *host.writes, *node.reads}) > MOST_BUFFERS + 8:
         return None
-    if any(isinstance(each, Map) and len(each.stores) > len(each.writes) for each in (host, node)):
+    if any(isinstance(each, Map | Product) and len(each.stores) > len(each.writes) for each in (host, node)):
         return None
     merged: Node | None = None
     if isinstance(host, Map | Product) and isinstance(node, Map):
         merged = _append_epilogue(host, node)
+        if merged is None and isinstance(host, Product) and (parts := _side_by_side(node, host)):
+            merged = _append_epilogue(host, parts)
     elif isinstance(host, Map) and isinstance(node, Reduce) and not is_window(host):
         merged = _start_rows(host, node)
     elif isinstance(host, Rows) and isinstance(node, Map | Reduce):
@@ -101,6 +104,22 @@ def _append_epilogue(host: Map | Product, node: Map) -> Node | None:
         return None
     host.stores += stores
     return host
+
+
+def _side_by_side(node: Map, host: Product) -> Map | None:
+    """A concatenation of parts as large as the product, restated to compute an element of each at once."""
+    count = exact_quotient(volume(node.variables), volume([host.batch, host.m, host.n]))
+    tests = [e for e in walk(node.exprs) if e.op == "nonneg" and len(e.variables) == 1]
+    axes = {variable for test in tests for variable in test.variables}
+    if count is None or len(axes) != 1 or not 1 < (count.static or 0) <= _MOST_PARTS:
+        return None
+    (axis,) = axes
+    if axis.extent % count != 0:
+        return None
+    part = Var(axis.name, axis.extent // count)
+    places = [Rewriter({axis: part.index + part.extent * n}) for n in range(count.example)]
+    variables = tuple(part if variable == axis else variable for variable in node.variables)
+    return Map(variables, [store.rewritten(place) for place in places for store in node.stores])
 
 
 def _natural_order(node: Reduce, row: Var, column: Var) -> Rewriter:

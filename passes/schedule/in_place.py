@@ -64,8 +64,8 @@ def _reads_only_what_it_writes(writer: Node, old: Buffer, new: Buffer) -> bool:
         return not reads
     if any(found.buffer is old for operand in writer.operands for found in operand.loads):
         return False
-    (address,) = (store.address for store in writer.stores if store.buffer is new)
-    return all(same_index(found.address, address) for found in reads)
+    written = [store.address for store in writer.stores if store.buffer is new]
+    return all(any(same_index(found.address, address) for address in written) for found in reads)
 
 
 def _is_no_op(node: Node) -> bool:

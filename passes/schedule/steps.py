@@ -12,9 +12,7 @@ from .inline import inline_maps
 from .layout import choose_layouts
 from .phases import hoist_constants, remove_dead_code
 from .reductions import expand_softmax, split_long_reductions, unroll_small_reductions
-
-# Steps that only make a program faster, and so can be left out.
-OPTIONAL_STEPS = ("inline-maps", "fuse-attention", "fuse-nodes", "group-kernels")
+from .sparse_updates import narrow_updates
 
 
 def schedule(
@@ -38,6 +36,8 @@ def schedule(
     # Must follow attention, which looks for a whole softmax.
     expand_softmax(program)
     inline()
+    if "sparse-updates" not in skip:
+        narrow_updates(program)
     choose_layouts(program)
     backend.choose_algorithms(program)
     remove_dead_code(program)
