@@ -1,16 +1,19 @@
-"""Fixtures for every test: a comparison with eager, a Vulkan device, and child processes."""
+"""Fixtures for every test: a comparison with eager, a Vulkan device, commands and child processes."""
 
 import copy
+import json
 import os
 import subprocess
 import sys
 import textwrap
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import fxkiln
+from fxkiln.tools import cli
 
 settings.register_profile("fxkiln", derandomize=True, deadline=None, database=None)
 settings.load_profile("fxkiln")
@@ -66,6 +69,38 @@ def run_python():
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout
+
+    return run
+
+
+@dataclass
+class Outcome:
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `fxkiln WORDS` in an empty directory, and asserts its exit status.
+
+    It runs inside the test's process, which saves importing torch each time.
+    """
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, status=0, program=cli.main):
+        capsys.readouterr()
+        try:
+            actual = program([str(word) for word in words])
+        except SystemExit as stop:
+            actual = stop.code
+        outcome = Outcome(*capsys.readouterr())
+        assert actual == status, outcome
+        assert "Traceback" not in outcome.err or "--debug" in words
+        return outcome
 
     return run
 

@@ -4,19 +4,21 @@ from ..codegen.writer import Value
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
-from ..loops.expr import Expr, Rewriter, apply, const, load, substitute
+from ..loops.expr import FALSE, Expr, Rewriter, apply, const, load, substitute
 from ..loops.functions import combine
 from ..loops.index import Index, Var, as_index, ceil_div, minimum
 from ..loops.nodes import Attention, Store, identity
 from ..schedule.reductions import softmax_scale, softmax_shift
 from .elementwise import emit_map
 from .emitter import CpuEmitter
+from .masking import are_ordinary, hidden_keys, visible_keys
 from .packing import pack_panels, slack
 from .tile import Operand, Tile, choose_tile, each_tile, multiply
 
 _MOST_QUERIES = 256
 _MOST_KEYS = 512
 _ENOUGH_UNITS = 8
+_FEWEST_SKIPPED_KEYS = 64
 
 
 def emit_attention(e: CpuEmitter, node: Attention) -> None:
@@ -53,6 +55,7 @@ class _AttentionKernel:
         self._sums = e.scratch(self._queries * self._width, dtype)
         self._largest, self._totals = (e.scratch(self._queries, dtype) for _ in range(2))
         self._is_online = ceil_div(node.key.extent, self._keys) != 1
+        self._hidden = hidden_keys(node) if node.key.extent.example > _FEWEST_SKIPPED_KEYS else None
 
     @staticmethod
     def _even_block(extent: Index, most: int, multiple: int, fewest_blocks: int) -> int:
@@ -102,6 +105,14 @@ class _AttentionKernel:
             e, self._value_copy, value_width, self._keys * value_width, [key], node.n, place(node.values)
         )
 
+        may_skip = FALSE
+        if self._hidden is not None:
+            corner = substitute(place(self._hidden), {node.m: first_query, key: key.extent - 1})
+            (ordinary,) = e.branch(
+                e.value(corner), lambda: [self._has_ordinary_copies(queries, key)], lambda: [e.value(FALSE)]
+            )
+            may_skip = e.wrap(ordinary)
+
         def product(
             tile: Tile,
             depth: Var,
@@ -122,29 +133,50 @@ class _AttentionKernel:
                 multiply(e, tile, [depth], lhs, rhs, target, starts, self._is_online and target is self._sums)
 
         def tile_at(tile: Tile, first: Index) -> None:
-            rows = range(tile.rows)
-            score_rows = [as_index(row * self._pitch) for row in rows]
-            lhs = Operand(self._query_copy, [(first + row) * self._depth for row in rows], node.depth.index)
-            product(tile, node.depth, lhs, self._key_copy, self._depth, key.extent, self._scores, score_rows)
             is_whole = (node.m.extent % self._score_tile.rows).static is not None
             row = e.variable(
                 "row", tile.rows if is_whole else e.size(minimum(queries - first, tile.rows), tile.rows)
             )
-            at = Rewriter({node.m: first_query + first + row.index})
-            self._weigh(row, first + row.index, key, at(place(node.score)), at(place(node.weight)))
+            at, seen = Rewriter({node.m: first_query + first + row.index}), key
+            width = e.machine.lanes_of(node.dtype) * (2 if key.extent.example > 8 * e.machine.lanes else 1)
+            if self._hidden is not None:
+                seen = e.variable("key", visible_keys(e, at(place(self._hidden)), row, key, width, may_skip))
+            score, weight = (substitute(at(place(x)), {key: seen.index}) for x in (node.score, node.weight))
+
+            rows = range(tile.rows)
+            score_rows = [as_index(row * self._pitch) for row in rows]
+            lhs = Operand(self._query_copy, [(first + row) * self._depth for row in rows], node.depth.index)
+            product(tile, node.depth, lhs, self._key_copy, self._depth, seen.extent, self._scores, score_rows)
+            self._weigh(row, first + row.index, seen, score, weight, width)
             lhs, sums = (
-                Operand(self._scores, score_rows, key.index),
+                Operand(self._scores, score_rows, seen.index),
                 [(first + r) * self._width for r in rows],
             )
             value_tile = self._value_tile.with_rows(tile.rows)
-            product(value_tile, key, lhs, self._value_copy, self._keys, node.n.extent, self._sums, sums)
+            product(value_tile, seen, lhs, self._value_copy, self._keys, node.n.extent, self._sums, sums)
 
         each_tile(e, self._score_tile, queries, node.m.extent, tile_at)
 
-    def _weigh(self, row: Var, query: Index, key: Var, score: Expr, weight: Expr) -> None:
+    def _has_ordinary_copies(self, queries: Index, key: Var) -> Value:
+        """Leaves out the ends of short panels, which hold anything."""
+        e, node = self._e, self._node
+        element = e.variable("element", queries * self._depth)
+        runs = [([element], load(self._query_copy, [element.index]))]
+        for copy, width, columns, depth, pitch in (
+            (self._key_copy, self._score_tile.width, key.extent, node.depth.extent, self._depth),
+            (self._value_copy, self._value_tile.width, node.n.extent, key.extent, self._keys),
+        ):
+            panel, step = e.variable("panel", columns // width), e.variable("step", depth)
+            whole, rest = e.variable("element", depth * width), e.variable("column", columns % width)
+            runs += [
+                ([panel, whole], load(copy, [panel.index * pitch * width + whole.index])),
+                ([step, rest], load(copy, [(panel.extent * pitch + step.index) * width + rest.index])),
+            ]
+        return are_ordinary(e, runs)
+
+    def _weigh(self, row: Var, query: Index, key: Var, score: Expr, weight: Expr, width: int) -> None:
         """Turns a tile's rows of dot products into weights that are not yet normalised."""
         e, node = self._e, self._node
-        width = e.machine.lanes_of(node.dtype) * (2 if key.extent.example > 8 * e.machine.lanes else 1)
         lowest, zero = identity("max", node.dtype), const(0, node.dtype)
 
         def put(position: Index, value: Value) -> None:

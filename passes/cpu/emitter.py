@@ -113,7 +113,9 @@ class CpuEmitter(Emitter):
             holds, passed = test()
         inside = Value(self.fresh(), passed.dtype)
         self.lines.insert(header, f"scf.while : () -> ({passed.type}) {{")
-        self.line(f"scf.condition({holds}) {passed} : {passed.type}\n}} do {{\n^body({inside}: {inside.type}):")
+        self.line(
+            f"scf.condition({holds}) {passed} : {passed.type}\n}} do {{\n^body({inside}: {inside.type}):"
+        )
         with self.scope():
             yield inside
         self.line("scf.yield\n}")
@@ -129,7 +131,7 @@ class CpuEmitter(Emitter):
 
     @contextmanager
     def shared_run(self, loops: Sequence[Var], cycles: Index) -> Iterator[None]:
-        """This workgroup's share of all of `loops`, which take about `cycles`. They come in no fixed order."""
+        """This workgroup's share of all of `loops`, which take about `cycles`, in no fixed order."""
         unit = self.variable("unit", volume(loops))
         self._grid = sharing.workgroups_for(unit.extent, cycles)
         with self.loop(unit) if self._grid == 1 else sharing.share(self, unit, cycles):

@@ -17,12 +17,12 @@ class Machine:
     cache_bytes: int  # Level 2, for one core.
     has_fma: bool
     has_f16: bool
-    pause: str = "pause"  # The instruction for a loop that waits.
+    pause: str = "pause"  # The instruction, if any, for a loop that waits.
 
     @staticmethod
     def of(architecture: str, features: Collection[str], cache_bytes: int) -> "Machine":
         if architecture == "aarch64":
-            return Machine(4, ((6, 4), (8, 3), (10, 2), (12, 1)), cache_bytes, True, True, "isb")
+            return Machine(4, ((6, 4), (8, 3), (10, 2), (12, 1)), cache_bytes, True, True, pause="")
         if "avx512f" in features:
             return Machine(16, ((6, 4), (8, 3), (10, 2), (12, 1)), cache_bytes, True, True)
         lanes, has_fma = 8 if "avx" in features else 4, "fma" in features

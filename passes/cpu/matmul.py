@@ -1,20 +1,34 @@
-"""Matrix products and convolutions: register tiles fill a block in scratch memory, then its epilogue runs."""
+"""Matrix products and convolutions, by register tiles.
 
-from collections.abc import Sequence
+A short epilogue runs on each tile's registers. Any other runs over a block of sums in scratch memory.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from ..codegen.arithmetic import operation
+from ..codegen.writer import Value
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import merge_loops, volume
-from ..loops.expr import Expr, Rewriter, const, index_value, load, substitute
+from ..loops.expr import Expr, Rewriter, const, index_value, load, nonneg, substitute
 from ..loops.index import ZERO, Index, Var, ceil_div, minimum
 from ..loops.nodes import Store
+from .arrangement import accesses, operations
 from .elementwise import emit_map
 from .emitter import CpuEmitter
 from .machine import CACHE_LINE_BYTES
 from .matmul_plan import Blocked, flat_depth, row_and_step
 from .packing import pack_panels, slack
 from .tile import Operand, Tile, each_tile, multiply
+
+# An epilogue of more instructions than this would be too long to repeat for each register.
+_SHORT_EPILOGUE = 10
+# A shallower tile is done before a prefetch for it could be.
+_PREFETCHING_DEPTH = 64
+_SMALLEST_PREFETCHED_BYTES = 64 << 10
 
 
 def emit_matmul(e: CpuEmitter, node: Blocked) -> None:
@@ -29,27 +43,48 @@ class _MatmulKernel:
         self._first_row = self._row_block.index * node.block_rows
         self._first_column = self._column_block.index * node.block_columns
         self._sums = e.scratch(node.block_rows * node.block_columns, node.dtype)
-        self._copied = e.scratch(1, "i64")  # Which block of rows the copy of the left operand holds.
+        # Which block the copy of each operand holds.
+        self._held = e.scratch(1, "i64"), e.scratch(1, "i64")
         self._rows = self._columns = ZERO
+        self._is_direct = (
+            not node.block_depth
+            and node.n.extent % node.tile.width == 0
+            and operations(node.stores) <= _SHORT_EPILOGUE
+            and all(access.address.stride(node.n) in (0, 1) for access in accesses(node.stores))
+        )
 
     def emit(self) -> None:
         e, node = self._e, self._node
         # One row at a time, the product is bound by memory, not by arithmetic.
         cycles = volume([node.batch, node.n, *node.k]) * (node.m.extent + 8) // (2 * node.tile.lanes)
-        units = [node.batch, self._row_block, self._column_block]
-        if node.lhs_copy:
-            e.store(self._copied, ZERO, e.constant(-1, "i64"))
+        blocks = [self._row_block, self._column_block]
+        units = [node.batch, *(reversed(blocks) if node.by_columns else blocks)]
+        for held in self._held:
+            e.store(held, ZERO, e.constant(-1, "i64"))
         with e.shared_run(units, cycles):
             self._rows = e.block(self._row_block.index, node.block_rows, node.m.extent)
             self._columns = e.block(self._column_block.index, node.block_columns, node.n.extent)
             lhs = self._copy_lhs() if node.lhs_copy else node.lhs
             self._sum(lhs)
-            row, column = e.variable("row", self._rows), e.variable("column", self._columns)
-            place = Rewriter(
-                {node.m: self._first_row + row.index, node.n: self._first_column + column.index},
-                {node.result: load(self._sums, [row.index * node.block_columns + column.index])},
-            )
-            emit_map(e, [row, column], [store.rewritten(place) for store in node.stores])
+            if not self._is_direct:
+                self._run_epilogue()
+
+    def _run_epilogue(self) -> None:
+        e, node = self._e, self._node
+        row, column = e.variable("row", self._rows), e.variable("column", self._columns)
+        place = Rewriter(
+            {node.m: self._first_row + row.index, node.n: self._first_column + column.index},
+            {node.result: load(self._sums, [row.index * node.block_columns + column.index])},
+        )
+        emit_map(e, [row, column], [store.rewritten(place) for store in node.stores])
+
+    @contextmanager
+    def _unless_held(self, held: Buffer, block: Var) -> Iterator[None]:
+        e = self._e
+        wanted = e.value(index_value(self._node.batch.index * block.extent + block.index))
+        with e.when(operation(e, "ne", e.load(held, ZERO), wanted)):
+            e.store(held, ZERO, wanted)
+            yield
 
     def _copy_lhs(self) -> Expr:
         """Copies the block's rows, unless the previous unit did. Returns how to read them."""
@@ -62,9 +97,7 @@ class _MatmulKernel:
         else:
             size, address = node.block_rows * depth, flat_depth(node.k) * node.block_rows + row.index
         copy = e.scratch(size, node.dtype)
-        wanted = e.value(index_value(node.batch.index * self._row_block.extent + self._row_block.index))
-        with e.when(operation(e, "ne", e.load(self._copied, ZERO), wanted)):
-            e.store(self._copied, ZERO, wanted)
+        with self._unless_held(self._held[0], self._row_block):
             value = substitute(node.lhs, {node.m: self._first_row + row.index})
             emit_map(e, [row, *node.k], [Store(copy, (address,), value)])
         return substitute(load(copy, [address]), {row: node.m.index - self._first_row})
@@ -91,7 +124,8 @@ class _MatmulKernel:
             panel_size = (node.block_depth or depth[0].extent.example) * volume(depth[1:]).example * width
             copy = e.scratch(node.block_columns // width * panel_size + slack(e, width), node.dtype)
             placed = substitute(rhs, {node.n: self._first_column + column.index})
-            pack_panels(e, copy, width, panel_size, depth, column, placed)
+            with e.scope() if node.block_depth else self._unless_held(self._held[1], self._column_block):
+                pack_panels(e, copy, width, panel_size, depth, column, placed)
             buffer, start = copy, panel.index * panel_size
         else:
             packed = substitute(rhs, {node.n: self._first_column + panel.index * width})
@@ -107,6 +141,9 @@ class _MatmulKernel:
             starts = [Rewriter({node.m: row}).index(row_start) for row in rows]
             if row_start.stride(node.m) is None or node.m.extent.static is None:
                 starts = [e.size(each, 0, -(2**62)) for each in starts]
+            left = self._first_column + panel.index * width
+            if self._is_direct and volume(depth).example >= _PREFETCHING_DEPTH:
+                self._prefetch_epilogue(rows, left)
             multiply(
                 e,
                 tile,
@@ -118,25 +155,48 @@ class _MatmulKernel:
                 self._sums,
                 [(first + row) * node.block_columns + panel.index * width for row in range(tile.rows)],
                 accumulate=node.block_depth > 0,
-                each_pass=lambda at, steps: self._prefetch_panel(buffer, start, loops, first, at, steps),
+                each_pass=partial(self._prefetch_panel, buffer, start, loops, first),
+                finish=partial(self._finish, tile, first, left) if self._is_direct else None,
             )
 
         with e.nest([panel]):
             each_tile(e, node.tile, self._rows, node.m.extent, tile_at)
+
+    def _finish(self, tile: Tile, first: Index, left: Index, sums: list[Value], lane: Index) -> None:
+        e, node = self._e, self._node
+        is_whole = (node.m.extent % node.tile.rows).static is not None
+        for row in range(tile.rows):
+            m = self._first_row + first + row
+            with e.scope() if is_whole or not row else e.when(e.value(nonneg(node.m.extent - 1 - m))):
+                for vector in range(tile.vectors):
+                    n = left + vector * tile.lanes + lane
+                    total = e.wrap(sums[row * tile.vectors + vector])
+                    place = Rewriter({node.m: m, node.n: n}, {node.result: total})
+                    e.store_all([store.rewritten(place) for store in node.stores])
+
+    def _prefetch_epilogue(self, rows: Sequence[Index], left: Index) -> None:
+        node = self._node
+        for access in accesses(node.stores):
+            if access.variables >= {node.m, node.n} and not access.address.lookups:
+                line = CACHE_LINE_BYTES // dtypes.SIZES[access.buffer.dtype]
+                for row, column in itertools.product(rows, range(0, node.tile.width, line)):
+                    place = Rewriter({node.m: row, node.n: left + column})
+                    self._e.prefetch(access.buffer, place.index(access.address))
 
     def _prefetch_panel(
         self, buffer: Buffer, start: Index, depth: Sequence[Var], first: Index, at: Rewriter, steps: int
     ) -> None:
         """While the tiles pass over one panel, each fetches its part of the next."""
         node, width = self._node, self._node.tile.width
-        if node.copies_rhs or buffer.nbytes.example < self._e.machine.cache_bytes // 2:
+        if node.copies_rhs or buffer.nbytes.example < _SMALLEST_PREFETCHED_BYTES:
             return
         line = CACHE_LINE_BYTES // dtypes.SIZES[buffer.dtype]
-        tiles = min(node.block_rows, node.m.extent.example) // node.tile.rows
+        rows = node.m.extent.example if node.by_columns else min(node.block_rows, node.m.extent.example)
+        tiles, first = rows // node.tile.rows, first + self._first_row * node.by_columns
         if tiles < 2:  # The processor's own prefetcher does better on a plain stream.
             return
         pace = -(-width // tiles)
         done = first // node.tile.rows * volume(depth) + at.index(flat_depth(depth))
-        ahead = volume(node.k) * width
+        ahead = volume(node.k) * (node.block_columns if node.by_columns else width)
         for offset in range(0, steps * pace, line):
             self._e.prefetch(buffer, start + done * pace + ahead + offset)

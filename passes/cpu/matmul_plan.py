@@ -22,7 +22,7 @@ _BLOCK_COLUMNS = 64
 _PACKED_DEPTH = 256
 # If the right operand stays in the level-1 cache, results are best stored a few whole rows at a time.
 _SMALL_OPERAND_BYTES, _ROWS_OF_SMALL = 24 << 10, 12
-_ENOUGH_UNITS = 16
+_ENOUGH_UNITS, _FINE_UNITS = 16, 48
 # A longer step between the elements of a row wastes most of each cache line.
 _LONGEST_STEP = 64
 
@@ -42,6 +42,7 @@ class Blocked(Contraction):
     # "rows" and "columns" say how the unit lays out its own copy.
     lhs_copy: Literal["rows", "columns"] | None = None
     copies_rhs: bool = False
+    by_columns: bool = False  # Whether consecutive units share their columns, and not their rows.
 
 
 def plan_product(source: Contraction, machine: Machine) -> list[Node]:
@@ -77,9 +78,9 @@ def plan_product(source: Contraction, machine: Machine) -> list[Node]:
         else:
             ahead.append(_pack_lhs(node, by_columns))
     _choose_blocks(node, most_rows)
-    panel_depth = machine.cache_bytes // (4 if rows <= _MOST_ROWS else 8) // (node.tile.width * element)
-    copied_depth = machine.scratch_bytes // 5 // (node.block_columns * element)
-    _block_depth(node, min(_PACKED_DEPTH, copied_depth) if node.copies_rhs else panel_depth)
+    _block_depth(node, _most_depth(node, machine))
+    if not (node.copies_rhs and node.block_depth):
+        _refine_blocks(node, packing.writes[0], machine)
     return [*ahead, node]
 
 
@@ -180,6 +181,33 @@ def _choose_blocks(node: Blocked, most_rows: int) -> None:
     choices = [(height, width) for height in splittable for width in dividing]
     height, width = next((choice for choice in choices if is_even(*choice)), (heights[0], 1))
     node.block_rows, node.block_columns = height * tile.rows, width * tile.width
+
+
+def _refine_blocks(node: Blocked, packed: Buffer, machine: Machine) -> None:
+    """Cuts blocks to fewer rows, which threads share more evenly, if the right operand stays cached."""
+    columns = ceil_div(node.n.extent, node.block_columns).example
+    row_bytes = packed.nbytes.example // packed.shape[0].example
+    fits = machine.cache_bytes // 2
+    node.by_columns = (
+        node.lhs_copy is None
+        and (node.copies_rhs or node.m.extent.example <= min(node.n.extent.example, _MOST_ROWS))
+        and row_bytes // columns <= fits
+    )
+    if node.by_columns or (row_bytes <= fits and (columns == 1 or not node.copies_rhs)):
+        tiles = ceil_div(node.m.extent, node.tile.rows).example
+        blocks = -(-_FINE_UNITS // (node.batch.extent.example * columns))
+        height = max(-(-tiles // blocks), 2)
+        node.block_rows = min(node.block_rows, height * node.tile.rows)
+
+
+def _most_depth(node: Blocked, machine: Machine) -> int:
+    element = dtypes.SIZES[node.dtype]
+    if not node.copies_rhs:
+        share = 4 if node.m.extent.example <= _MOST_ROWS else 8
+        return machine.cache_bytes // share // (node.tile.width * element)
+    # A copy of the whole depth serves several units.
+    room = machine.scratch_bytes * (1 if node.lhs_copy else 3) // 5 // (node.block_columns * element)
+    return room if (volume(node.k).static or room + 1) <= room else min(_PACKED_DEPTH, room)
 
 
 def _block_depth(node: Blocked, most: int) -> None:

@@ -12,7 +12,7 @@ from .emitter import CpuEmitter
 from .machine import Machine
 
 _UNROLL = 4
-_FULLY_UNROLLED = 8
+_FULLY__UNROLLED = 8
 # Fewer sums than this leave the multipliers waiting for their own results.
 _BUSY_SUMS = 8
 
@@ -77,10 +77,12 @@ def multiply(
     target_starts: Sequence[Index],
     accumulate: bool,
     each_pass: Callable[[Rewriter, int], None] | None = None,
+    finish: Callable[[list[Value], Index], None] | None = None,
 ) -> None:
     """Writes or adds the tile's sums to `target`. The left starts are of rows; the right, of vectors.
 
     `each_pass` is told where each pass of the innermost loop begins, and how many steps it has.
+    If there is a `finish`, it gets the sums, row by row, and the lane, and nothing is written.
     """
     places = [start + vector * tile.lanes for start in target_starts for vector in range(tile.vectors)]
     with e.vector(tile.lanes) as lane:
@@ -106,13 +108,17 @@ def multiply(
             if len(remaining) > 1:
                 return e.fold(remaining[0], sums, lambda carried: loops(remaining[1:], carried))
             length = depth[-1].extent
-            if length.static is not None and length.static <= _FULLY_UNROLLED:
+            if length.static is not None and length.static <= _FULLY__UNROLLED:
                 return steps(as_index(0), length.static, sums)
             whole, rest = e.variable("pass", length // _UNROLL), e.variable("rest", length % _UNROLL)
             sums = e.fold(whole, sums, lambda carried: steps(whole.index * _UNROLL, _UNROLL, carried))
             return e.fold(rest, sums, lambda carried: steps(whole.extent * _UNROLL + rest.index, 1, carried))
 
-        for place, total in zip(places, loops(depth, sums), strict=True):
+        sums = loops(depth, sums)
+        if finish:
+            finish(sums, lane)
+            return
+        for place, total in zip(places, sums, strict=True):
             e.store(target, place + lane, total)
 
 

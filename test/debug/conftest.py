@@ -1,9 +1,7 @@
 """The command line in this process, dumps of test programs, and a compiler with a fault in it."""
 
-import json
 import shlex
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,34 +10,14 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxkiln._compiler import pool
-from fxkiln.tools import cli
-
-
-@dataclass
-class Outcome:
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
 
 
 @pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    """Runs `fxkiln LINE` in an empty directory, and asserts its exit status."""
-    monkeypatch.chdir(tmp_path)
+def command(command, tmp_path, monkeypatch):
+    """Takes a whole line, as the reproducers print it, and keeps their files in the test's directory."""
     (temporary := tmp_path / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-
-    def run(line, status=0):
-        capsys.readouterr()
-        actual = cli.main(shlex.split(line.removeprefix("fxkiln ")))
-        outcome = Outcome(*capsys.readouterr())
-        assert actual == status, outcome.out + outcome.err
-        return outcome
-
-    return run
+    return lambda line, status=0: command(*shlex.split(line.removeprefix("fxkiln ")), status=status)
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ EPILOGUES = (
     lambda y: y.relu() * y[..., :1],
     lambda y: (y.sigmoid(), y * 2),
     lambda y: y.flip(-1).roll(1, -2),
+    lambda y: torch.cat([y * 2, y.sigmoid()], -1),
+    lambda y: (z := torch.cat([y.relu(), -y, y + 1], -2), z.cos()),
 )
 
 

@@ -1,6 +1,7 @@
 """Each generator against eager, on random sizes, strides, dtypes and epilogues."""
 
 import dataclasses
+import math
 import os
 
 import kernel_cases
@@ -101,6 +102,49 @@ def test_dynamic_sizes(matches_eager):
         also=[inputs(1, 1, 2, 3), inputs(3, 601, 7, 19), inputs(2, 6, 33, 4)],
         dynamic_shapes=({0: batch, 1: length}, {0: batch, 2: height, 3: width}),
     )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_hidden_keys_are_skipped_unless_they_would_spoil_the_result(matches_eager, dynamic):
+    def attend(q, k, v, bias):
+        padded = q @ k.transpose(-1, -2) / 4 + bias
+        later = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).triu(1)
+        causal = (k @ q.transpose(-1, -2)).masked_fill(later, -math.inf)
+        return padded.softmax(-1) @ v, causal.softmax(-1) @ v
+
+    def arguments(length=701, spoilt=None, value=math.nan):
+        tensors = [torch.randn(2, length, size) for size in (20, 20, 37)] + [torch.zeros(2, 1, length)]
+        tensors[3][0, :, length // 3 :] = tensors[3][1, :, 5:-70] = -math.inf
+        if spoilt is not None:
+            tensors[spoilt][0, -1, -1] = value
+        return tuple(tensors)
+
+    calls = [arguments(spoilt=n, value=value) for n in range(4) for value in (math.nan, math.inf)]
+    length = torch.export.Dim("length")
+    shapes = [{1: length}] * 3 + [{2: length}] if dynamic else None
+    calls += [arguments(size) for size in (3, 130) if dynamic]
+    module = matches_eager(attend, *arguments(), also=calls, dynamic_shapes=shapes)
+    assert [dispatch.kind for dispatch in module.report.dispatches].count("attention") == 2
+
+
+@pytest.mark.parametrize("threads", [1, 3, 9])
+def test_threads_do_each_unit_of_work_exactly_once(threads):
+    """An update in place shows a unit that is done twice. Surplus threads start late, and are helped."""
+
+    def accumulate(total, counts, x, w):
+        total += x.relu() @ w
+        counts += 1
+
+    x, w = (torch.randint(-3, 4, shape).float() for shape in ((301, 70), (70, 192)))
+    total, counts = torch.zeros(301, 192), torch.zeros(700, 301)
+    rows = {0: torch.export.Dim("rows")}
+    module = fxkiln.compile(
+        accumulate, (total, counts, x, w), dynamic_shapes=(rows, None, rows, None), threads=threads
+    )
+    for _ in range(200):
+        module(total, counts, x, w)
+    assert torch.equal(total, 200 * (x.relu() @ w))
+    assert counts.eq(200).all()
 
 
 def test_the_memory_of_attention_grows_linearly():

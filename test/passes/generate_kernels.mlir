@@ -8,6 +8,8 @@
 // CHECK: @attention: fused: attention
 // CHECK: @keeps_shared_scores: declined: the scores or probabilities have another user
 // CHECK: @keeps_softmax_over_queries: declined: the softmax is not over the keys
+// CHECK: @keeps_squared_probabilities: declined: the probabilities are changed by more than a factor
+// CHECK: @keeps_a_wide_head: declined: a head's size is dynamic or above 512
 
 // The weight is packed once, through its transpose, and the bias and ReLU are the product's epilogue.
 // CHECK-NEXT: @linear: at load: elementwise
@@ -49,6 +51,18 @@ func.func @update(%w: !mat, %g: !mat) -> (!mat {fxkiln.updates = 0}) {
   return %y : !mat
 }
 
+// Both halves are written from the product's epilogue.
+// CHECK-NEXT: @concatenation: kernel: matmul: aten.cat, aten.mm, aten.neg, aten.relu
+func.func @concatenation(%x: !mat, %w: !mat) -> !torch.vtensor<[32,64],f32> {
+  %one = torch.constant.int 1
+  %p = torch.aten.mm %x, %w : !mat, !mat -> !mat
+  %a = torch.aten.relu %p : !mat -> !mat
+  %b = torch.aten.neg %p : !mat -> !mat
+  %parts = torch.prim.ListConstruct %a, %b : (!mat, !mat) -> !torch.list<vtensor>
+  %y = torch.aten.cat %parts, %one : !torch.list<vtensor>, !torch.int -> !torch.vtensor<[32,64],f32>
+  return %y : !torch.vtensor<[32,64],f32>
+}
+
 // CHECK-NEXT: @attention: kernel: attention: aten._softmax, aten.mm, aten.t
 // APART:      @attention: kernel: matmul
 // APART-NEXT: @attention: kernel: rows
@@ -78,4 +92,24 @@ func.func @keeps_softmax_over_queries(%q: !mat, %k: !mat, %v: !mat) -> !mat {
   %p = torch.aten._softmax %scores, %zero, %false : !mat, !torch.int, !torch.bool -> !mat
   %y = torch.aten.mm %p, %v : !mat, !mat -> !mat
   return %y : !mat
+}
+
+func.func @keeps_squared_probabilities(%q: !mat, %k: !mat, %v: !mat) -> !mat {
+  %one = torch.constant.int 1
+  %false = torch.constant.bool false
+  %scores = torch.aten.mm %q, %k : !mat, !mat -> !mat
+  %p = torch.aten._softmax %scores, %one, %false : !mat, !torch.int, !torch.bool -> !mat
+  %square = torch.aten.mul.Tensor %p, %p : !mat, !mat -> !mat
+  %y = torch.aten.mm %square, %v : !mat, !mat -> !mat
+  return %y : !mat
+}
+
+!wide = !torch.vtensor<[32,640],f32>
+func.func @keeps_a_wide_head(%q: !mat, %k: !mat, %v: !wide) -> !wide {
+  %one = torch.constant.int 1
+  %false = torch.constant.bool false
+  %scores = torch.aten.mm %q, %k : !mat, !mat -> !mat
+  %p = torch.aten._softmax %scores, %one, %false : !mat, !torch.int, !torch.bool -> !mat
+  %y = torch.aten.mm %p, %v : !mat, !wide -> !wide
+  return %y : !wide
 }

@@ -58,3 +58,37 @@ def test_optional_passes_can_be_left_out(case, assert_close, skip):
 def test_a_required_pass_cannot_be_left_out(case):
     with pytest.raises(fxkiln.UsageError, match="cannot be skipped"):
         case[0].lower(skip=["decompose-addmm"])
+
+
+def sparse_step(table, tokens, gradient):
+    looked_up = table[tokens]
+    table.add_(torch.zeros_like(table).index_put([tokens], gradient, accumulate=True), alpha=-0.5)
+    return looked_up
+
+
+def decayed_step(table, tokens, gradient):
+    table.mul_(0.5).add_(torch.zeros_like(table).index_put([tokens], gradient, accumulate=True))
+
+
+def step_that_keeps_the_old_table(table, tokens, gradient):
+    old = table.clone()
+    sparse_step(table, tokens, gradient)
+    return old.t() @ table
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+@pytest.mark.parametrize("step", [sparse_step, decayed_step, step_that_keeps_the_old_table])
+def test_a_table_is_updated_only_where_its_gradient_reaches(matches_eager, request, target, step):
+    def arguments():
+        return torch.randn(400, 19), torch.randint(-5, 5, (2, 11)), torch.randn(2, 11, 19)
+
+    target = request.getfixturevalue(target) if target == "vulkan" else target
+    module = matches_eager(step, *arguments(), also=[arguments(), arguments()], target=target)
+    table, tokens, gradient = arguments()
+    moved = sum(dispatch.bytes_moved for dispatch in module.report.dispatches)
+    assert (moved < table.nbytes) == (step is sparse_step)
+
+    before, tokens[1, 3] = table.clone(), 400
+    with pytest.raises(fxkiln.CallError, match="out of range"):
+        module(table, tokens, gradient)
+    assert torch.equal(table, before)
