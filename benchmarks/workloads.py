@@ -74,13 +74,15 @@ def _eager_peak_bytes(workload: Workload) -> int:
     subject = Subject(workload, widen=False)
     inputs = subject.fresh_inputs()
     held = sum(tensor.nbytes for tensor in (*subject.parameters(), *subject.buffers(), *inputs))
-    if workload.uses_half:  # Too slow to run on a CPU without f16 arithmetic, and the bound holds without it.
-        return idle + held
+    # Without f16 arithmetic such a graph is too slow to run, and it needs at least half of what f32 does.
+    if workload.uses_half:
+        subject = Subject(workload, widen=True)
+        inputs = subject.fresh_inputs()
     Path("/proc/self/clear_refs").write_text("5")  # Restarts the high-water mark.
     before = host.peak_resident_bytes()
     with torch.no_grad():
         subject(*inputs)
-    return idle + held + host.peak_resident_bytes() - before
+    return idle + held + (host.peak_resident_bytes() - before) // (2 if workload.uses_half else 1)
 
 
 def training_step(name: str, against: Sequence[str], seconds: float) -> Record:

@@ -14,7 +14,15 @@ __all__ = ["OPTIONAL", "Options", "Target", "iree_flags", "parse_target", "pipel
 # What `Options.skip` may name, in the order in which they run: passes, then steps of generate-kernels.
 OPTIONAL = (
     *("fold-constants", "simplify-layout", "fuse-layer-norm", "fuse-softmax", "fuse-gelu"),
-    *("inline-maps", "fuse-attention", "sparse-updates", "winograd", "fuse-nodes", "group-kernels"),
+    *(
+        "inline-maps",
+        "fuse-attention",
+        "sparse-updates",
+        "winograd",
+        "fuse-nodes",
+        "fuse-windows",
+        "group-kernels",
+    ),
 )
 
 

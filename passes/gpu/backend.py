@@ -16,17 +16,20 @@ from .emitter import GpuEmitter
 from .engines import Engine, MmaEngine
 from .groups import Group, grouped
 from .matmul import generate_matmuls
+from .patches import generate_patches
 from .rows import generate_rows
 from .scan import generate_scan
 from .scatter import generate_scatter
 from .stand_in import StandInEmitter
 from .vulkan import VulkanEmitter
+from .windows import Windowed, fuse_windows
 
 
 @dataclass(frozen=True)
 class GpuBackend:
     gpu: Device
     tf32: bool = False
+    fuses_windows: bool = True
     products_pad = True
     claim_words = 0
 
@@ -49,6 +52,9 @@ class GpuBackend:
                 nodes += pack_weights(node, self.gpu, self.tf32, packed)
             nodes.append(node)
         program.nodes = nodes
+        # Last, because it chooses tiles for the operands as they now are.
+        if self.fuses_windows:
+            fuse_windows(program, self.gpu, self.tf32)
 
     def group_kernels(self, program: Program) -> None:
         program.nodes = grouped(program.nodes, self.gpu, self.tf32)
@@ -66,6 +72,8 @@ class GpuBackend:
 
     def _emit(self, g: GpuEmitter, members: list[Node], site: Site) -> str:
         """Returns the kind of the kernel. The members are of one type."""
+        if isinstance(first := members[0], Windowed):
+            return _named("convolution", generate_patches(g, first))
         if products := [node for node in members if isinstance(node, Contraction)]:
             kind = "convolution" if any(len(node.k) > 1 for node in products) else "matmul"
             return _named(kind, generate_matmuls(g, products, self.tf32))

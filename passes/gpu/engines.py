@@ -24,6 +24,10 @@ class Engine(ABC):
         return "f64" if self.kind == "f64" else "f32"
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    @property
     def slices(self) -> int:
         """How many sets of threads share out k, each with sums of its own."""
         return 1

@@ -19,13 +19,13 @@ from .shared import Shared
 from .tiles import Operand
 
 
-def _pitch(engine: Engine, columns: int) -> int:
+def pitch_of(engine: Engine, columns: int) -> int:
     return columns + (8 if engine.width == 2 else 4)
 
 
 def epilogue_words(engine: Engine, rectangle: tuple[int, int] | None = None) -> int:
     rows, columns = rectangle or engine.block
-    return _pitch(engine, columns) * rows * engine.slices
+    return pitch_of(engine, columns) * rows * engine.slices
 
 
 def _largest_rectangle(engine: Engine, words: int) -> tuple[int, int]:
@@ -50,7 +50,7 @@ def run_stores(
     """`corner` is the tile's batch, first row and first column."""
     batch, first_row, first_column = corner
     rows, columns = _largest_rectangle(engine, memory.length)
-    pitch, across = _pitch(engine, columns), engine.columns // columns
+    pitch, across = pitch_of(engine, columns), engine.columns // columns
     along_n = Operand(node.stores[0].target, node.m, node.n).along_k
     width = WIDTH if is_multiple((node.n if along_n else node.m).extent, WIDTH) else 1
     runs_in_line, runs = (columns if along_n else rows) // width, rows * columns // width
@@ -76,8 +76,8 @@ def run_stores(
         with g.where(nonneg(runs - 1 - run) & nonneg(node.m.extent - 1 - m) & nonneg(node.n.extent - 1 - n)):
             parts = [total((row + part * rows) * pitch + column) for part in range(engine.slices)]
             g.known[node.result] = reduce(partial(g.combine, "add"), parts)
-            m = _vector(g, m, node.m.extent, 1 if along_n else width)
-            n = _vector(g, n, node.n.extent, width if along_n else 1)
+            m = vector_at(g, m, node.m.extent, 1 if along_n else width)
+            n = vector_at(g, n, node.n.extent, width if along_n else 1)
             here = Rewriter({node.batch: batch, node.m: m, node.n: n})
             g.store_all([store.rewritten(here) for store in node.stores])
 
@@ -93,5 +93,5 @@ def run_stores(
     g.each(engine.rows // rows * across, pass_on)
 
 
-def _vector(g: GpuEmitter, first: Index, extent: Index, width: int) -> Index:
+def vector_at(g: GpuEmitter, first: Index, extent: Index, width: int) -> Index:
     return g.let("run", first // width, extent // width) * width + g.lane(width)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..codegen.writer import Value
@@ -69,14 +70,29 @@ def _shapes(kind: str, are_copied: bool) -> Iterator[tuple[Engine, int, float]]:
     yield MmaEngine(16, 64, kind, 1, 4), 32, 0.25
 
 
-def _plans(node: Contraction, device: Device, tf32: bool) -> list[Plan]:
+def _tall_shapes(kind: str) -> Iterator[tuple[Engine, int, float]]:
+    if kind == "f32":
+        yield FmaEngine(192, 64, kind, 16, 16), 8, 0.85
+        yield FmaEngine(256, 32, kind, 32, 8), 8, 0.75
+        yield FmaEngine(128, 32, kind, 16, 8), 8, 0.7
+        yield FmaEngine(64, 32, kind, 16, 8), 16, 0.5
+    elif kind != "f64":
+        yield MmaEngine(128, 32, kind, 4, 1), 16, 0.55
+
+
+def room_for(node: Contraction, device: Device) -> int:
+    """In words of shared memory."""
+    return min(device.shared_bytes, _USEFUL_BYTES) // dtypes.SIZES[node.dtype]
+
+
+def plans_for(node: Contraction, device: Device, tf32: bool, are_tall: bool = False) -> list[Plan]:
+    """`are_tall` adds tiles of many rows and few columns."""
     operands = operands_of(node)
     kind = multiplied_as([operand.value for operand in operands], device, tf32)
     stored = "f32" if kind == "tf32" else kind
     are_copied = device.async_copy and all(operand.is_plain(stored) for operand in operands)
-    room = min(device.shared_bytes, _USEFUL_BYTES) // dtypes.SIZES[node.dtype]
     plans = []
-    for engine, words, speed in _shapes(kind, are_copied):
+    for engine, words, speed in [*_shapes(kind, are_copied), *(_tall_shapes(kind) if are_tall else ())]:
         depth = words * (2 if dtypes.is_half(kind) else 1)
         lhs = engine.tile(engine.rows, depth, operands[0].along_k)
         rhs = engine.tile(engine.columns, depth, operands[1].along_k)
@@ -84,13 +100,13 @@ def _plans(node: Contraction, device: Device, tf32: bool) -> list[Plan]:
             o.is_copied(tile, device) for o, tile in zip(operands, (lhs, rhs), strict=True)
         )
         options = [Plan(engine, (lhs, rhs), stages, speed) for stages in ((4, 3, 2) if deep else (2,))]
-        plans += [plan for plan in options if plan.words <= room][:1]
+        plans += [plan for plan in options if plan.words <= room_for(node, device)][:1]
     if not plans:
         raise Refusal("no tile fits in the target's shared memory")
     return plans
 
 
-def _time(plan: Plan, node: Contraction, processors: int) -> float:
+def time_of(plan: Plan, node: Contraction, processors: int) -> float:
     count = math.prod(size.example for size in plan.workgroups(node))
     depth = plan.tiles[0].depth
     work = plan.engine.rows * plan.engine.columns * math.ceil(volume(node.k).example / depth) * depth
@@ -102,7 +118,7 @@ def choose_plans(nodes: Sequence[Contraction], device: Device, tf32: bool) -> li
     processors = max(device.processors // len(nodes), 1)
     by_threads: defaultdict[int, list[tuple[float, Plan]]] = defaultdict(list)
     for node in nodes:
-        timed = [(_time(plan, node, processors), plan) for plan in _plans(node, device, tf32)]
+        timed = [(time_of(plan, node, processors), plan) for plan in plans_for(node, device, tf32)]
         # The last to be entered under a number of threads is the fastest.
         best = {plan.engine.threads: (time, plan) for time, plan in sorted(timed, key=lambda pair: -pair[0])}
         for threads, pair in best.items():
@@ -115,11 +131,16 @@ def generate_matmuls(g: GpuEmitter, nodes: Sequence[Contraction], tf32: bool) ->
     plans = choose_plans(nodes, g.device, tf32)
     memory = Shared(g, max(plan.words for plan in plans), plans[0].engine.word)
     for node, plan in zip(nodes, plans, strict=True):
-        _generate(g, node, plan, memory)
+        with summed_tile(g, node, plan, memory) as (sums, corner):
+            run_stores(g, node, plan.engine, sums, memory, corner)
     return plans[0].engine
 
 
-def _generate(g: GpuEmitter, node: Contraction, plan: Plan, memory: Shared) -> None:
+@contextmanager
+def summed_tile(
+    g: GpuEmitter, node: Contraction, plan: Plan, memory: Shared
+) -> Iterator[tuple[list[Value], tuple[Index, ...]]]:
+    """In each workgroup: the sums of its tile, and the tile's batch, first row and first column."""
     engine, stages, depth = plan.engine, plan.stages, plan.tiles[0].depth
     batches, down, across = plan.workgroups(node)
     for size in (node.m.extent, node.n.extent, volume(node.k)):
@@ -175,4 +196,4 @@ def _generate(g: GpuEmitter, node: Contraction, plan: Plan, memory: Shared) -> N
             g.each(stages - 1, fill)
         sums = g.fold(step, engine.zeros(g), advance)
         g.await_copies(0)
-        run_stores(g, node, engine, sums, memory, (batch, *firsts))
+        yield sums, (batch, *firsts)

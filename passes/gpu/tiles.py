@@ -63,6 +63,7 @@ class Placed:
         if along_k == self.tile.along_k:
             self.memory.store(self.position(row, k), vector)
             return
+        assert self.tile.per_word == 1
         for step, element in enumerate(elements):
             self.memory.store(self.position(row, k) + step * self.tile.pitch, element)
 

@@ -74,6 +74,8 @@ def _convolution(
             return combine("mul", read(i[0], channel, i[2:], r[1:]), load(by_tap, [i[1], *r]))
 
         sums = b.reduce("add", b.shape, [depth, *window], dtype, term)
+        if bias is None:
+            return b.map(lambda i: element(sums, i, b.dtype))
     else:
         group, m, n = Var("b", ONE * groups), Var("m", product([images, *output_size])), Var("n", per_group)
         taps, channel = variables_for(window, "t"), Var("k", depth)

@@ -4,10 +4,10 @@ Elementwise nodes become the epilogue of a product, and reductions over the same
 sweep with the elementwise work around them: a norm or a softmax with its residual and casts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..loops.buffer import Buffer
-from ..loops.domain import extents_of, invert, same_index, volume
+from ..loops.domain import extents_of, indices_of, invert, same_index, volume
 from ..loops.expr import Expr, Rewriter, walk
 from ..loops.index import Var, exact_quotient, flatten, unflatten
 from ..loops.nodes import Map, Node, Product, Reduce, Rows, Stage, Store
@@ -24,6 +24,7 @@ def fuse_nodes(program: Program, merge: bool) -> None:
     producers: dict[Buffer, Node] = {}
     already_read: set[Node] = set()
     row_kernels: list[Node] = []
+    readers = program.readers()
     for place, node in enumerate(program.nodes):
         sources = list(dict.fromkeys(producers[b] for b in node.reads if b in producers))
         sources = [source for source in sources if source.at_load == node.at_load]
@@ -31,6 +32,8 @@ def fuse_nodes(program: Program, merge: bool) -> None:
         hosts = sorted(sources, key=lambda source: (isinstance(source, Map), -places[source]))
         if isinstance(node, Reduce):
             hosts += [rows for rows in row_kernels[-_RECENT_SIBLINGS:] if rows.at_load == node.at_load]
+        if _widens_for_a_reduction(node, readers):
+            hosts = [host for host in hosts if not isinstance(host, Product)]
         kernel = None
         for host in hosts if merge else ():
             if (places[host] >= ready or host not in already_read) and (kernel := _merge(host, node)):
@@ -44,10 +47,47 @@ def fuse_nodes(program: Program, merge: bool) -> None:
             kernel = _as_rows(node) if isinstance(node, Reduce) else node
             places[kernel] = place
         if isinstance(kernel, Rows) and kernel not in row_kernels[-_RECENT_SIBLINGS:]:
+            for sibling in row_kernels[-_RECENT_SIBLINGS:] if merge else ():
+                is_unread = already_read.isdisjoint({sibling, kernel}) and sibling not in sources
+                if is_unread and _take_sibling(kernel, sibling):
+                    places[kernel] = max(places[kernel], places.pop(sibling))
+                    row_kernels = [each for each in row_kernels if each is not sibling]
             row_kernels.append(kernel)
         already_read.update(sources)
         producers |= dict.fromkeys(kernel.writes, kernel)
     program.nodes = sorted(places, key=lambda node: (not node.at_load, places[node]))
+
+
+def _widens_for_a_reduction(node: Node, readers: Mapping[Buffer, Sequence[Node]]) -> bool:
+    """As an epilogue it would store twice the bytes that the reduction's kernel needs to compute it."""
+    if not isinstance(node, Map) or len(node.stores) != 1:
+        return False
+    result = node.stores[0].buffer
+    large = [source for source in node.reads if source.numel == result.numel]
+    return (
+        len(large) == 1
+        and large[0].nbytes.example < result.nbytes.example
+        and any(
+            isinstance(reader, Reduce)
+            and volume(reader.loops) == result.numel
+            and not _starves_threads(_as_rows(reader))
+            for reader in readers[result][:1]
+        )
+    )
+
+
+def _take_sibling(rows: Rows, sibling: Node) -> bool:
+    """Lets one sweep serve both, if they read the same elements."""
+    if not isinstance(sibling, Rows) or (sibling.loops, sibling.at_load) != (rows.loops, rows.at_load):
+        return False
+    shared = set(rows.loads) & set(sibling.loads)
+    if not any(rows.column in found.variables for found in shared):
+        return False
+    if len({*rows.reads, *rows.writes, *sibling.reads, *sibling.writes}) > MOST_BUFFERS:
+        return False
+    rows.stages = [*sibling.stages, *rows.stages]
+    rows.inherit(sibling)
+    return True
 
 
 def _merge(host: Node, node: Node) -> Node | None:
@@ -72,6 +112,8 @@ def _merge(host: Node, node: Node) -> Node | None:
 
 def _solve(loops: Sequence[Var], read: Expr, store: Store) -> tuple[Rewriter, list[Var]] | None:
     """The iteration of `loops` at which `read` is the element that `store` writes."""
+    if read.indices == indices_of(loops) and read.buffer.shape == extents_of(loops):
+        return Rewriter(dict(zip(loops, store.indices, strict=True))), []
     solved = invert(loops, flatten(read.indices, read.buffer.shape), read.buffer.numel, store.position)
     return None if solved is None else (Rewriter(solved[0]), solved[1])
 

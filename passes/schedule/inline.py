@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..loops.buffer import Buffer
-from ..loops.domain import volume
+from ..loops.domain import indices_of, volume
 from ..loops.expr import Expr, Rewriter, substitute, walk
 from ..loops.functions import EXPANSIONS
-from ..loops.nodes import Map, Node, Product
+from ..loops.nodes import Map, Node, Product, Rows
 from ..loops.program import Program
 from .phases import pinned_buffers
 
@@ -15,6 +15,7 @@ from .phases import pinned_buffers
 MOST_BUFFERS = 20
 _LARGEST_EXPRESSION = 600
 _SMALLEST_WINDOW = 9
+_MOST_REPEATED = 4
 _FREE = frozenset({"const", "load", "index", "nonneg", "guarded", "cast", "round_to", "and", "slot"})
 
 
@@ -68,6 +69,26 @@ def inline_maps(program: Program, products_pad: bool = False) -> None:
                 dict.fromkeys(r for r in (*readers[source], *readers[buffer]) if r is not node)
             )
     program.nodes = kept[::-1]
+
+
+def inline_into_rows(program: Program) -> None:
+    """After fusion: a cheap value whose readers have all become one row kernel is computed there."""
+    readers, pinned = program.readers(), pinned_buffers(program)
+    for node in program.nodes:
+        if not isinstance(node, Map) or len(node.stores) != 1 or not pinned.isdisjoint(node.writes):
+            continue
+        (store,), (rows, *others) = node.stores, readers[node.stores[0].buffer] or [node]
+        if not isinstance(rows, Rows) or others or rows.at_load != node.at_load:
+            continue
+        is_read_once = [found.buffer for found in rows.loads].count(store.buffer) == 1
+        is_plain = store.indices == indices_of(node.variables) and cost(store.value) <= _MOST_REPEATED
+        if (
+            is_read_once
+            and is_plain
+            and volume(rows.loops) == store.buffer.numel
+            and not _is_full(rows, node)
+        ):
+            inline_into(rows, node)
 
 
 def _is_worth_inlining(node: Map, all_readers: Mapping[Buffer, Sequence[Node]], products_pad: bool) -> bool:

@@ -8,10 +8,11 @@ from ..loops.program import Program
 from .attention import fuse_attention
 from .fuse import fuse_nodes, keep_rows_private
 from .in_place import plan_updates
-from .inline import inline_maps
+from .inline import inline_into_rows, inline_maps
 from .layout import choose_layouts
+from .long_reductions import split_long_reductions
 from .phases import hoist_constants, remove_dead_code
-from .reductions import expand_softmax, split_long_reductions, unroll_small_reductions
+from .reductions import expand_softmax, unroll_small_reductions
 from .sparse_updates import narrow_updates
 
 
@@ -44,6 +45,9 @@ def schedule(
     split_long_reductions(program, backend.parallelism)
     fuse_nodes(program, merge="fuse-nodes" not in skip)
     remove_dead_code(program)
+    if "inline-maps" not in skip:
+        inline_into_rows(program)
+        remove_dead_code(program)
     keep_rows_private(program)
     backend.prepare_operands(program)
     remove_dead_code(program)

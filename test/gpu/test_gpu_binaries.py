@@ -23,7 +23,7 @@ QUICK = {
         ),
         *("large_matmul_f16", "large_matmul_f32", "large_attention_f16", "matmul_dynamic_bf16"),
     ),
-    "cuda:sm_75": ("matmul_unaligned_f16",),
+    "cuda:sm_75": ("matmul_unaligned_f16", "convolution_separable_f32"),
     "cuda:sm_120": ("matmul_dynamic_rows_f16",),
     "vulkan:nvidia": ("layer_norm_f16", "scatter_atomic"),
     "vulkan:portable": ("scalars", "large_matmul_f32", "attention_wide_f16"),

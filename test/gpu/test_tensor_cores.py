@@ -5,7 +5,7 @@ import torch
 
 from fxkiln._gpu_check.cases import CASES, HALVES, Case
 
-QUICK = ("matmul_transposed_f16", "attention_causal_f16")
+QUICK = ("matmul_transposed_f16", "attention_causal_f16", "convolution_pooled_f16")
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,15 @@ def _convolution(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return F.conv2d(F.conv2d(x, first, stride=2, padding=1).relu(), second, padding=1)
 
 
+def _separable(x: Tensor, pointwise: Tensor, depthwise: Tensor) -> Tensor:
+    expanded = F.conv2d(x, pointwise, pointwise[:, 0, 0, 0]).clamp(0, 6)
+    return F.conv2d(expanded, depthwise, padding=1, groups=depthwise.shape[0]).relu()
+
+
+def _pooled(x: Tensor, filters: Tensor) -> Tensor:
+    return F.max_pool2d(F.conv2d(x, filters, padding=1), 3, 2, 1)
+
+
 def _products(dtype: str) -> dict[str, Case]:
     cases: dict[str, tuple[Callable[..., Any], str]] = {
         "linear": (_linear, "256x72x@ 256x72x@ 256x@"),
@@ -98,6 +107,8 @@ def _products(dtype: str) -> dict[str, Case]:
     }
     made = {f"matmul_{name}": Case("matmul", *case) for name, case in cases.items()}
     made["convolution"] = Case("convolution", _convolution, "2x3x17x15x@ 16x3x3x3x@ 24x16x3x3x@")
+    made["convolution_separable"] = Case("convolution", _separable, "mx8x19x14x@ 40x8x1x1x@ 40x1x3x3x@")
+    made["convolution_pooled"] = Case("convolution", _pooled, "2x3x21x30x@ 7x3x3x3x@")
     made["attention"] = Case("attention", _attention, "1x2x70x64x@ 1x2x130x64x@ 1x2x130x64x@")
     made["attention_causal"] = Case("attention", _causal, "2xmx2x32x@ 2xmx2x32x@ 2xmx2x32x@")
     made["attention_biased"] = Case("attention", _biased, "1x2x9x20x@ 1x2x99x20x@ 1x2x99x12x@ 9x99x@")
@@ -136,6 +147,7 @@ ROWS = {
     "group_norm": Case("rows", lambda x: F.group_norm(x.permute(0, 3, 1, 2), 2), "2x5x6x8xf32"),
     "columns": Case("rows", lambda x: (x.sum(0), x.amax(0)), "300x70xf32"),
     "split": Case("rows", lambda x: x.square().sum(), "300001xf32"),
+    "split_variance": Case("rows", lambda x: torch.var_mean(x + 100, (0, 2)), "mx3x2000xf32"),
     "argmax": Case("rows", lambda x: (x.argmax(1), (x > 3).any(1)), "6x700xf16"),
     "scan": Case("scan", lambda x, i: (x.cumsum(1), i.cumsum(0)), "3x1001xf32 mx5xi64"),
 }

@@ -1,8 +1,6 @@
 """`compile_step`, and the step that it returns."""
 
 import contextlib
-import ctypes
-import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,6 +20,7 @@ from ..checkpoint import as_path
 from ..progress import Progress
 from ..step import Step, with_progress
 from .link import Link
+from .memory import return_unused_memory
 
 
 class LiveStep(Step):
@@ -143,15 +142,8 @@ def compile_step(
     link = Link(optimizer, captured.recipe, captured.inventory, captured.written)
     step = LiveStep(module, progress, optimizer, link)
     del captured, compiled
-    _return_freed_memory()
+    return_unused_memory()
     return step
-
-
-def _return_freed_memory() -> None:
-    """The graphs and the parameters' old memory would otherwise stay resident for the whole run."""
-    gc.collect()
-    with contextlib.suppress(AttributeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _plain_model(model: Any) -> nn.Module:

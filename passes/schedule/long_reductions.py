@@ -1,0 +1,92 @@
+"""A long reduction to few results runs in two steps: parts side by side, then the parts' total."""
+
+import math
+from collections.abc import Hashable
+
+from ..loops import dtypes
+from ..loops.buffer import Buffer, Role
+from ..loops.domain import extents_of, indices_of, order_loops, step_size, volume
+from ..loops.expr import Expr, cast, guarded, index_value, nonneg, select, substitute
+from ..loops.functions import at_least
+from ..loops.index import Var, ceil_div, maximum, minimum
+from ..loops.nodes import Node, Reduce, Store, identity
+from ..loops.program import Program
+from .layout import choose_layout, main_addresses
+
+
+def split_long_reductions(program: Program, parallelism: int) -> None:
+    nodes: list[Node] = []
+    known: dict[Hashable, Expr] = {}
+    for node in program.nodes:
+        if isinstance(node, Reduce) and (parts := _part_count(node, parallelism)) > 1:
+            nodes += _Parts(node, parts, known).split()
+        nodes.append(node)
+    program.nodes = nodes
+
+
+def _part_count(node: Reduce, parallelism: int) -> int:
+    rows, length = volume(node.variables).example, volume(node.reduced).example
+    addresses = main_addresses(node.loads)
+    # Results that lie side by side in the source are computed together, as one vector.
+    if addresses and any(step_size(addresses[0], loop) == 1 for loop in node.variables):
+        rows, length = math.ceil(rows / 64), length * min(rows, 64)
+    if length < 2**15 or (rows >= parallelism and length < 2**20):
+        return 1
+    return min(max(math.ceil(parallelism / max(rows, 1)), length // 2**18), length // 2**12, 1024)
+
+
+class _Parts:
+    def __init__(self, node: Reduce, wanted: int, known: dict[Hashable, Expr]) -> None:
+        self._node, self._known = node, known
+        loops = order_loops([loop for loop in node.reduced if loop.extent != 1], main_addresses(node.loads))
+        outer = next((loop for loop in loops if loop.extent.example >= wanted), None)
+        self._outer = outer = outer or max(loops, key=lambda loop: loop.extent.example)
+        size = outer.extent.static
+        count = next(
+            (n for n in range(wanted, 2 * wanted) if size and size % n == 0), min(wanted, size or wanted)
+        )
+        self._part, self._inside = Var("part", count), Var(outer.name, ceil_div(outer.extent, count))
+        self._steps: list[Node] = []
+
+    def split(self) -> list[Node]:
+        """Returns the first steps, and turns the node into the second."""
+        node, value = self._node, self._node.store.value
+        deviation = value.args[0] if value.op == "mul" and value.args[0] is value.args[1] else value
+        is_variance = (
+            node.reduction == "add"
+            and deviation is not value
+            and deviation.op == "sub"
+            and dtypes.is_float(value.dtype)
+            and deviation.args[1].variables.isdisjoint(node.reduced)
+        )
+        total = self._squared_deviations(*deviation.args) if is_variance else self._of_each(value)
+        node.reduced, node.store = (self._part,), Store(node.store.buffer, node.store.indices, total)
+        return self._steps
+
+    def _squared_deviations(self, value: Expr, centre: Expr) -> Expr:
+        """Each part is measured from its own mean (Chan, Golub and LeVeque), so it waits for no other."""
+        left = self._outer.extent - self._part.index * self._inside.extent
+        others = volume(loop for loop in self._node.reduced if loop != self._outer)
+        count = cast(index_value(minimum(maximum(left, 0), self._inside.extent) * others), value.dtype)
+        mean = self._of_each(value) / at_least(count, 1)
+        between = count * (mean - centre) * (mean - centre)
+        return self._of_each((value - mean) * (value - mean)) + select(count > 0, between, 0)
+
+    def _of_each(self, value: Expr) -> Expr:
+        node, outer = self._node, self._outer
+        position = self._part.index * self._inside.extent + self._inside.index
+        dtype = dtypes.computed(node.store.buffer.dtype)
+        inside = nonneg(outer.extent - 1 - position)
+        value = guarded(inside, substitute(value, {outer: position}), identity(node.reduction, dtype))
+        variables = (self._part, *node.variables)
+        reduced = tuple(self._inside if loop == outer else loop for loop in node.reduced)
+        if (key := (node.reduction, node.at_load, variables, reduced, value)) not in self._known:
+            role: Role = "derived" if node.at_load else "temporary"
+            store = Store(Buffer(extents_of(variables), dtype, role), indices_of(variables), value)
+            step = Reduce(
+                variables, reduced, node.reduction, store, origins=node.origins, at_load=node.at_load
+            )
+            choose_layout(step)
+            self._steps.append(step)
+            self._known[key] = store.target
+        return self._known[key]
