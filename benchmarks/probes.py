@@ -38,22 +38,23 @@ def _medians(calls: dict[str, Callable[[], Any] | Contestant], seconds: float) -
     return {name: timing.median_seconds for name, timing in interleave(contestants, seconds).items()}
 
 
-def _matmul(rows: int, depth: int, columns: int, seconds: float) -> dict[str, float]:
+def _matmul(rows: int, depth: int, columns: int, seconds: float) -> dict[str, list[float]]:
     layer, x = torch.nn.Linear(depth, columns, bias=False), torch.randn(rows, depth)
     packed, plain = fxkiln.compile(layer, (x,)), fxkiln.compile(functional.linear, (x, layer.weight))
     _verify(packed(x), layer(x))
     _verify(plain(x, layer.weight), layer(x))
     peak, peak_flops = fma_contestant(host.core_count())
     calls = {"weights packed": lambda: packed(x), "weights as an argument": lambda: plain(x, layer.weight)}
-    times = _medians({**calls, "eager": lambda: layer(x), "FMA peak": peak}, seconds)
+    contestants = {name: Contestant(call) for name, call in {**calls, "eager": lambda: layer(x)}.items()}
+    flops = dict.fromkeys(contestants, 2 * rows * depth * columns) | {"FMA peak": peak_flops}
     return {
-        name: (peak_flops if name == "FMA peak" else 2 * rows * depth * columns) / t
-        for name, t in times.items()
+        name: [flops[name] / timing.median_seconds, flops[name] / timing.fastest_seconds]
+        for name, timing in interleave(contestants | {"FMA peak": peak}, seconds).items()
     }
 
 
 def matmuls(seconds: float) -> Record:
-    """FLOP/s by M x K x N."""
+    """FLOP/s by M x K x N, of the median call and of the fastest."""
     return {" x ".join(map(str, shape)): _matmul(*shape, seconds) for shape in _MATMULS}
 
 

@@ -75,15 +75,20 @@ def _costs(records: dict[str, Record]) -> str:
     return _table(header, rows)
 
 
+def _rates(rates: Sequence[float], peaks: Sequence[float]) -> str:
+    shares = [f" ({rate / peak:.0%})" * (rates != peaks) for rate, peak in zip(rates, peaks, strict=True)]
+    return " / ".join(f"{rate / 1e9:.0f}{share}" for rate, share in zip(rates, shares, strict=True))
+
+
 def _probes(probes: dict[str, Record]) -> list[str]:
     parts = []
     if shapes := probes.get("matmuls"):
         kinds = list(next(iter(shapes.values())))
         rows = [
-            [shape, *(f"{rates[kind] / 1e9:.0f} ({rates[kind] / rates['FMA peak']:.0%})" for kind in kinds)]
+            [shape, *(_rates(rates[kind], rates["FMA peak"]) for kind in kinds)]
             for shape, rates in shapes.items()
         ]
-        parts.append(_table(["GFLOP/s at M x K x N", *kinds], rows))
+        parts.append(_table(["GFLOP/s at M x K x N: median call / fastest call", *kinds], rows))
     lines = []
     if times := probes.get("decoding"):
         listed = ", ".join(

@@ -1,12 +1,14 @@
 """Choosing a device, and running on one whose memory is not the host's."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
 
 import fxkiln
 from fxkiln import _stages
-from fxkiln._runtime import discovery, host
+from fxkiln._runtime import discovery, host, workers
 from fxkiln._runtime.program import Requirements
 
 VULKAN_REPORT = """api: 1.3.280
@@ -118,6 +120,21 @@ def test_workers_keep_to_the_allowed_cpus_and_take_a_core_each(saved, run_python
 @pytest.fixture(scope="module")
 def on_vulkan(lookup_graph, vulkan):
     return lookup_graph.lower(vulkan).compile()
+
+
+def test_the_caller_waits_as_a_batch_thread_and_gets_its_policy_back():
+    seen = []
+
+    class Context:
+        def invoke(self, *_):
+            seen.append(os.sched_getscheduler(0))
+            raise RuntimeError
+
+    if os.sched_getscheduler(0) != os.SCHED_OTHER:
+        pytest.skip("the tests run under another scheduling policy")
+    with pytest.raises(RuntimeError):
+        workers.invoke_and_wait(Context(), None, None, None)
+    assert (seen, os.sched_getscheduler(0)) == ([os.SCHED_BATCH], os.SCHED_OTHER)
 
 
 def test_vulkan_results_updates_and_state_come_back(on_vulkan, make_lookup, assert_close, tmp_path):

@@ -136,7 +136,7 @@ def benchmark(
     for entry in (own, *result.peers):
         entry.timing = timings.get(entry.label, entry.timing)
     if _PEAK in timings:
-        result.fma_peak_flops = peak_flops / timings[_PEAK].median_seconds
+        result.fma_peak_flops = peak_flops / timings[_PEAK].fastest_seconds
     return result
 
 

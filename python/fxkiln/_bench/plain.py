@@ -33,7 +33,7 @@ class PlainModule:
         arguments, results = rt.VmVariantList(len(views)), rt.VmVariantList(1)
         for view in views:
             arguments.push_ref(view)
-        self._context.invoke(self._module.lookup_function(name), arguments, results)
+        self.device.invoke(self._context, self._module.lookup_function(name), arguments, results)
         return [results.get_as_object(position, rt.HalBufferView) for position in range(len(results))]
 
 

@@ -83,6 +83,12 @@ class Device:
             return create_hal_driver("local-sync").create_default_device()
         return workers.threaded_device(self.threads)
 
+    def invoke(self, context: Any, function: Any, arguments: Any, results: Any) -> None:
+        if self.is_host and self.threads > 1:
+            workers.invoke_and_wait(context, function, arguments, results)
+        else:
+            context.invoke(function, arguments, results)
+
     def _allocate(self, length: int, memory: Any = _Memory.DEVICE_LOCAL, usage: Any = _Usage.DEFAULT) -> Any:
         # GPU kernels may address memory in whole words.
         return self._allocator.allocate_buffer(memory, usage, max(length + -length % 4, 4))

@@ -127,7 +127,7 @@ class Session:
     def invoke(self, name: str, arguments: Any, result_count: int) -> Any:
         results = rt.VmVariantList(result_count)
         try:
-            self._native[2].invoke(self._functions[name], arguments, results)
+            self.device.invoke(self._native[2], self._functions[name], arguments, results)
         except IREE_ERRORS as error:
             raise failure(error, CallError, f"the call failed on {self.device.info.name}") from error
         return results

@@ -1,7 +1,8 @@
-"""Starts IREE's CPU worker threads, and keeps them on the cores that the process may use."""
+"""Starts IREE's CPU worker threads, keeps them on the cores that the process may use, and waits for them."""
 
 import contextlib
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,28 @@ def threaded_device(count: int) -> Any:
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(thread, cpus)
     return device
+
+
+def invoke_and_wait(context: Any, function: Any, arguments: Any, results: Any) -> None:
+    """Calls a function whose work is done by the workers.
+
+    The worker that finishes wakes the caller, which spins until that worker has set a flag. A caller that
+    took the worker's core on waking would spin for milliseconds, until the scheduler's next tick. Linux does
+    not let a batch thread do that, so the caller is one for the length of the call.
+    """
+    is_ordinary = sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
+    try:
+        if is_ordinary:
+            _set_policy(os.SCHED_BATCH)
+        context.invoke(function, arguments, results)
+    finally:
+        if is_ordinary:
+            _set_policy(os.SCHED_OTHER)
+
+
+def _set_policy(policy: int) -> None:
+    with contextlib.suppress(OSError):  # A sandbox may refuse.
+        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def _placement(count: int) -> list[set[int]]:
