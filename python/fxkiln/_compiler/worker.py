@@ -143,8 +143,10 @@ def main() -> None:
             reply = "done", globals()[job](lambda step: send("step", step, 0), *arguments)
         except Error as error:
             reply = "refused", error
-        except Exception:
-            reply = "failed", traceback.format_exc()
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f'File "{frame.filename}", line {frame.lineno} in {frame.name}'
+            reply = "failed", f"{type(error).__name__}: {error}\n  raised at: {place}"
         send(*reply, _peak_bytes())
 
 

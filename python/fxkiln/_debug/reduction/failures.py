@@ -23,7 +23,7 @@ from . import dump
 from .case import Case
 
 _LOCATION = re.compile(r"loc\(.*?\)+|\S*/\S*|\S*:\d+(:\d+)?:?|%\w+|0x\w+|\d+")
-_FRAME = re.compile(r'^\s*File "[^"]*?([^"/]+)", line (\d+)', re.MULTILINE)
+_FRAME = re.compile(r'File "[^"]*?([^"/]+)", line (\d+)')
 
 
 class Failure(Protocol):
@@ -126,8 +126,8 @@ def _gist(error: Error) -> tuple[str, tuple[Any, ...]]:
     lines = str(error).splitlines()
     place = next((line.strip() for line in lines if line.startswith("  stage: ")), "")
     frames = _FRAME.findall(str(error))
-    if lines[0].startswith("Traceback"):
-        message = next((line for line in lines[1:] if not line.startswith(" ")), lines[0])
+    if any(line.startswith("  raised at: ") for line in lines):
+        message = lines[0]
         identity = message.partition(":")[0], frames[-1:]
     else:
         message = next((line for line in lines if "error: " in line), lines[0])
