@@ -13,6 +13,8 @@ from ..loops.nodes import Node, Reduce, Store, identity
 from ..loops.program import Program
 from .layout import choose_layout, main_addresses
 
+_TAKE_VARIANCES = ("aten.var_mean.correction", "aten.native_layer_norm")
+
 
 def split_long_reductions(program: Program, parallelism: int) -> None:
     nodes: list[Node] = []
@@ -51,14 +53,10 @@ class _Parts:
     def split(self) -> list[Node]:
         """Returns the first steps, and turns the node into the second."""
         node, value = self._node, self._node.store.value
-        deviation = value.args[0] if value.op == "mul" and value.args[0] is value.args[1] else value
-        is_variance = (
-            node.reduction == "add"
-            and deviation is not value
-            and deviation.op == "sub"
-            and dtypes.is_float(value.dtype)
-            and deviation.args[1].variables.isdisjoint(node.reduced)
-        )
+        # Around any other centre, an infinity must give infinity, where this form gives NaN.
+        is_variance = node.origins[0].op in _TAKE_VARIANCES and value.op == "mul"
+        deviation = value.args[0] if is_variance and value.args[0] is value.args[1] else value
+        is_variance &= deviation.op == "sub" and deviation.args[1].variables.isdisjoint(node.reduced)
         total = self._squared_deviations(*deviation.args) if is_variance else self._of_each(value)
         node.reduced, node.store = (self._part,), Store(node.store.buffer, node.store.indices, total)
         return self._steps
@@ -69,8 +67,10 @@ class _Parts:
         others = volume(loop for loop in self._node.reduced if loop != self._outer)
         count = cast(index_value(minimum(maximum(left, 0), self._inside.extent) * others), value.dtype)
         mean = self._of_each(value) / at_least(count, 1)
-        between = count * (mean - centre) * (mean - centre)
-        return self._of_each((value - mean) * (value - mean)) + select(count > 0, between, 0)
+        deviation, shift = value - mean, mean - centre
+        # The deviations would sum to zero but for the rounding of the mean.
+        between = (count * shift + 2 * self._of_each(deviation)) * shift
+        return self._of_each(deviation * deviation) + select(count > 0, between, 0)
 
     def _of_each(self, value: Expr) -> Expr:
         node, outer = self._node, self._outer

@@ -148,11 +148,15 @@ def test_threads_do_each_unit_of_work_exactly_once(threads):
 
 
 def test_a_long_variance_reads_its_input_once_and_keeps_its_digits(matches_eager):
-    def moments(x):
-        return torch.var_mean(x, 1)
+    def variance(x):
+        return torch.var(x, 1)
 
-    calls = [(torch.randn(2, length) + torch.linspace(300, 305, length),) for length in (100_001, 3, 70_000)]
-    module = matches_eager(moments, *calls[0], also=calls[1:], dynamic_shapes=({1: torch.export.Dim("n")},))
+    calls = [
+        (torch.randn(2, length) + torch.linspace(3e4, 3e4 + 5, length),) for length in (100_001, 3, 70_000)
+    ]
+    calls.append((calls[0][0].index_fill(1, torch.tensor(5), math.inf),))
+    matches_eager(lambda x: (x - 1).square().sum(1), *calls[-1])
+    module = matches_eager(variance, *calls[0], also=calls[1:], dynamic_shapes=({1: torch.export.Dim("n")},))
     assert sum(dispatch.bytes_moved for dispatch in module.report.dispatches) < 1.1 * calls[0][0].nbytes
 
 
