@@ -3,32 +3,27 @@
 A short epilogue runs on each tile's registers. Any other runs over a block of sums in scratch memory.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from ..codegen.arithmetic import operation
 from ..codegen.writer import Value
-from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import merge_loops, volume
 from ..loops.expr import Expr, Rewriter, const, index_value, load, nonneg, substitute
 from ..loops.index import ZERO, Index, Var, ceil_div, minimum
 from ..loops.nodes import Store
+from . import prefetch
 from .arrangement import accesses, operations
 from .elementwise import emit_map
 from .emitter import CpuEmitter
-from .machine import CACHE_LINE_BYTES
 from .matmul_plan import Blocked, flat_depth, row_and_step
 from .packing import pack_panels, slack
 from .tile import Operand, Tile, each_tile, multiply
 
 # An epilogue of more instructions than this would be too long to repeat for each register.
 _SHORT_EPILOGUE = 10
-# A shallower tile is done before a prefetch for it could be.
-_PREFETCHING_DEPTH = 64
-_SMALLEST_PREFETCHED_BYTES = 64 << 10
 
 
 def emit_matmul(e: CpuEmitter, node: Blocked) -> None:
@@ -142,8 +137,15 @@ class _MatmulKernel:
             if row_start.stride(node.m) is None or node.m.extent.static is None:
                 starts = [e.size(each, 0, -(2**62)) for each in starts]
             left = self._first_column + panel.index * width
-            if self._is_direct and volume(depth).example >= _PREFETCHING_DEPTH:
-                self._prefetch_epilogue(rows, left)
+            prefetch.for_epilogue(e, node, rows, left)
+
+            def each_pass(at: Rewriter, steps: int) -> None:
+                row, step = first + self._first_row * node.by_columns, at.index(flat_depth(loops))
+                if node.copies_rhs:
+                    prefetch.source_panel(e, node, rhs, depth[0], left, row, step, steps)
+                else:
+                    prefetch.packed_panel(e, node, buffer, start, row, volume(loops), step, steps)
+
             multiply(
                 e,
                 tile,
@@ -155,7 +157,7 @@ class _MatmulKernel:
                 self._sums,
                 [(first + row) * node.block_columns + panel.index * width for row in range(tile.rows)],
                 accumulate=node.block_depth > 0,
-                each_pass=partial(self._prefetch_panel, buffer, start, loops, first),
+                each_pass=each_pass,
                 finish=partial(self._finish, tile, first, left) if self._is_direct else None,
             )
 
@@ -173,30 +175,3 @@ class _MatmulKernel:
                     total = e.wrap(sums[row * tile.vectors + vector])
                     place = Rewriter({node.m: m, node.n: n}, {node.result: total})
                     e.store_all([store.rewritten(place) for store in node.stores])
-
-    def _prefetch_epilogue(self, rows: Sequence[Index], left: Index) -> None:
-        node = self._node
-        for access in accesses(node.stores):
-            if access.variables >= {node.m, node.n} and not access.address.lookups:
-                line = CACHE_LINE_BYTES // dtypes.SIZES[access.buffer.dtype]
-                for row, column in itertools.product(rows, range(0, node.tile.width, line)):
-                    place = Rewriter({node.m: row, node.n: left + column})
-                    self._e.prefetch(access.buffer, place.index(access.address))
-
-    def _prefetch_panel(
-        self, buffer: Buffer, start: Index, depth: Sequence[Var], first: Index, at: Rewriter, steps: int
-    ) -> None:
-        """While the tiles pass over one panel, each fetches its part of the next."""
-        node, width = self._node, self._node.tile.width
-        if node.copies_rhs or buffer.nbytes.example < _SMALLEST_PREFETCHED_BYTES:
-            return
-        line = CACHE_LINE_BYTES // dtypes.SIZES[buffer.dtype]
-        rows = node.m.extent.example if node.by_columns else min(node.block_rows, node.m.extent.example)
-        tiles, first = rows // node.tile.rows, first + self._first_row * node.by_columns
-        if tiles < 2:  # The processor's own prefetcher does better on a plain stream.
-            return
-        pace = -(-width // tiles)
-        done = first // node.tile.rows * volume(depth) + at.index(flat_depth(depth))
-        ahead = volume(node.k) * (node.block_columns if node.by_columns else width)
-        for offset in range(0, steps * pace, line):
-            self._e.prefetch(buffer, start + done * pace + ahead + offset)
