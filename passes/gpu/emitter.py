@@ -25,6 +25,7 @@ _NATIVE = frozenset({"sqrt", "floor", "ceil", "trunc", "round", "fma", "abs"})
 class GpuEmitter(PositionEmitter, ABC):
     binding_space = ", #hal.descriptor_type<storage_buffer>"
     attributes: tuple[str, ...] = ()  # Of the kernel's function.
+    has_else = True  # Whether a branch may have work on both sides.
 
     def __init__(self, device: Device, skip_if_set: Buffer | None, is_group: bool = False) -> None:
         super().__init__()
@@ -123,7 +124,7 @@ class GpuEmitter(PositionEmitter, ABC):
     def _guarded(self, test: Expr, yes: Expr, no: Expr) -> Value:
         test = without_lanes(test)
         taken, outer = self.value(test), self._active
-        if taken.width is None and yes.loads and no.loads:
+        if self.has_else and taken.width is None and yes.loads and no.loads:
             return self.branch(taken, lambda: [self.value(yes)], lambda: [self.value(no)])[0]
         # Without a branch, a thread has all of its loads in flight at once.
         sides = []

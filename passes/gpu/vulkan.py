@@ -17,6 +17,8 @@ _ATOMICS = {"add": "IAdd", "max": "SMax", "min": "SMin"}
 
 class VulkanEmitter(GpuEmitter):
     pair_as_word = "spirv.Bitcast {} : vector<2xf16> to i32"
+    # MLIR merges two sides that differ only in their operands, and its SPIR-V then always takes the first's.
+    has_else = False
 
     def select(self, test: Value, yes: Value, no: Value) -> Value:
         # MLIR folds a broadcast test of arith.select into a scalar one, which SPIR-V 1.3 does not allow.

@@ -25,7 +25,7 @@ QUICK = {
     ),
     "cuda:sm_75": ("matmul_unaligned_f16", "convolution_separable_f32"),
     "cuda:sm_120": ("matmul_dynamic_rows_f16",),
-    "vulkan:nvidia": ("layer_norm_f16", "scatter_atomic"),
+    "vulkan:nvidia": ("layer_norm_f16", "scatter_atomic", "join_alike"),
     "vulkan:portable": ("scalars", "large_matmul_f32", "attention_wide_f16"),
 }
 

@@ -110,7 +110,7 @@ def rows(pick):
             lambda x: (x.abs().sum(dim), x.amax((0, 2)), x.argmin(dim)),
             lambda x: x * torch.rsqrt(x.float().square().mean(dim, keepdim=True) + 1).to(x.dtype),
             lambda x: x.float().abs().cumsum(dim),
-            lambda x: torch.var_mean(x.float() + 50, (0, 2), correction=0),
+            lambda x: torch.var(x.float() + 50, (0, 2), correction=0),
             lambda x: (x - x.mean(dim, keepdim=True)) * (x * x.flip(dim)).mean(dim, keepdim=True),
         ]
     )

@@ -24,13 +24,14 @@ def check_cases(assert_close):
     """Compiles the cases as the entry points of one module, which is much quicker than one for each."""
 
     def check(cases, target="cpu"):
+        threads = 2 if target == "cpu" else None
         graphs = {name: fxkiln.capture(function, inputs) for name, (function, inputs) in cases.items()}
         for name, graph in graphs.items():
-            module = fxkiln.compile({name: graph}, target=target, threads=2) if graph.weights else None
+            module = fxkiln.compile({name: graph}, target=target, threads=threads) if graph.weights else None
             if module is not None:
                 compare(module, name, *cases[name])
         plain = {name: graph for name, graph in graphs.items() if not graph.weights}
-        module = fxkiln.compile(plain, target=target, threads=2) if plain else None
+        module = fxkiln.compile(plain, target=target, threads=threads) if plain else None
         for name in plain:
             compare(module, name, *cases[name])
 
@@ -51,6 +52,12 @@ def cases_of(generators, seeds):
 @pytest.mark.parametrize("generator", kernel_cases.GENERATORS)
 def test_random_programs(check_cases, generator):
     check_cases(cases_of([generator], SEEDS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("generator", kernel_cases.GENERATORS)
+def test_random_programs_on_vulkan(check_cases, vulkan, generator):
+    check_cases(cases_of([generator], SEEDS), vulkan)
 
 
 @pytest.mark.parametrize("shaped_like", [{"features": ("avx512f",)}, {"arch": "aarch64"}, {"features": ()}])

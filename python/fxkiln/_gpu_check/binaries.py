@@ -162,5 +162,7 @@ def _examine_spirv(path: Path, findings: Findings) -> None:
         shared += count * _SPIRV_SIZES[element] * int(length)
     for name, threads in re.findall(r"OpExecutionMode %(\w+) LocalSize (\d+) 1 1", text):
         findings.kernels[name] = Binary(int(threads), shared)
+    if re.search(r"OpBranchConditional %\w+ (%\w+) \1\b", text):
+        findings.problems.append(f"{path.name}: the two sides of a branch were merged, which loses one")
     if done.returncode:
         findings.problems.append(f"{path.name}: {(done.stderr or done.stdout).strip()}")

@@ -130,6 +130,7 @@ ELEMENTWISE = {
         lambda x, y: (torch.cat([x, y], 1), F.pad(x, (3, 1, 2, 0)).roll(2, 0)),
         "5x8xf32 5x12xf32",
     ),
+    "join_alike": Case("elementwise", lambda x, y, z: torch.cat([x, y, z], 1), "9x16xf32 9x16xf32 9x16xf32"),
     "gather": Case("check", lambda x, i: (x[i], x[:, i]), "9x12xf32 mxi64"),
     "update": Case("check", _update, "5x16xf32 9x16xf32 5xi64"),
     "pool": Case("elementwise", lambda x: F.max_pool2d(x, 3, 2, 1), "1x4x9x9xf32"),
