@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import _stages
@@ -170,7 +171,8 @@ def _own_contestant(module: Module, inputs: Sequence[Any]) -> Contestant:
     def reset() -> None:
         for tensor, initial in zip(live, inputs, strict=True):
             if tensor is not initial:
-                tensor.copy_(initial)
+                # Not by torch, whose threads would still be spinning on the cores during the call.
+                np.copyto(as_array(tensor), as_array(initial))
         if has_state:
             module.reset_state()
 
