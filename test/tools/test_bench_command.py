@@ -39,7 +39,7 @@ def test_the_report_of_a_half_precision_model(command, factories):
 
 
 def test_a_wrong_or_broken_peer_is_reported_and_not_counted(command, factories, monkeypatch):
-    def forgets_to_update(self):
+    def forgets_to_update(self, **options):
         w, x = self.subject.fresh_inputs()
         return Contestant(lambda: [*self.subject(w.clone(), x), w])
 
@@ -49,6 +49,18 @@ def test_a_wrong_or_broken_peer_is_reported_and_not_counted(command, factories, 
     assert "does not match eager: update of w" in printed
     assert "openvino is not installed" in printed
     assert "times the best peer, eager" in printed
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_only_a_wrong_inductor_runs_again_without_its_patterns(command, factories, monkeypatch, is_wrong):
+    def inductor(self, pattern_matcher=True):
+        error = is_wrong and pattern_matcher
+        return self._in_torch(lambda *inputs: [out + error for out in self.subject(*inputs)])
+
+    monkeypatch.setattr(Peers, "_inductor", inductor)
+    report = command("bench", f"{factories}:classifier", "--against=inductor", "--seconds=0", "--json").json
+    counted = {setting: outcome == "timed" for (_, setting), outcome in timed(report).items()}
+    assert counted == ({"": False, "no patterns": True} if is_wrong else {"": True})
 
 
 def test_a_wrong_module_is_not_timed(command, factories, monkeypatch):

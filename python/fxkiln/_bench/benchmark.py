@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -128,7 +128,11 @@ def benchmark(
         for widen in precisions if against else ():
             peers = Peers(Subject(workload, widen=widen), threads, Path(directory))
             for name in dict.fromkeys(against):
-                contestants |= _enter(peers, name, widen, workload, check, result)
+                for builders in (peers.builders(name), peers.remedies(name)):
+                    ran = _enter(builders, name, widen, workload, check, result)
+                    contestants |= ran
+                    if not ran or any(e.label in ran and not e.problem for e in result.peers):
+                        break
         if module.device == "cpu":
             contestants[_PEAK], peak_flops = fma_contestant(threads)
         hopeless = _hopeless(result.peers)
@@ -180,11 +184,16 @@ def _own_contestant(module: Module, inputs: Sequence[Any]) -> Contestant:
 
 
 def _enter(
-    peers: Peers, name: str, widen: bool, workload: Workload, check: eager.EagerCheck, result: Result
+    builders: Mapping[str, Callable[[], Contestant]],
+    name: str,
+    widen: bool,
+    workload: Workload,
+    check: eager.EagerCheck,
+    result: Result,
 ) -> dict[str, Contestant]:
     """Sets up and verifies each setting of a peer, and records it in `result`."""
     contestants = {}
-    for setting, build in peers.builders(name).items():
+    for setting, build in builders.items():
         entry = Entry(name, ", ".join(filter(None, [setting, "in f32" if widen else ""])))
         result.peers.append(entry)
         announce("set up", entry.label)

@@ -75,6 +75,13 @@ class Peers:
             return {"defaults": self._iree, "O2, data tiling": functools.partial(self._iree, *tuned)}
         return {"": getattr(self, f"_{peer}")}
 
+    def remedies(self, peer: str) -> dict[str, Callable[[], Contestant]]:
+        """Settings that are worth trying only if the peer does not match eager with its usual ones."""
+        if peer != "inductor":
+            return {}
+        # One of its patterns turns `add(x, mm(a, b), alpha=...)` into an addmm without the alpha.
+        return {"no patterns": functools.partial(self._inductor, pattern_matcher=False)}
+
     def _in_torch(self, function: Callable[..., Any]) -> Contestant:
         inputs = self.subject.fresh_inputs()
         updated = [inputs[n] for n in self.subject.mutated]
@@ -83,11 +90,11 @@ class Peers:
     def _eager(self) -> Contestant:
         return self._in_torch(self.subject.forward)
 
-    def _inductor(self) -> Contestant:
+    def _inductor(self, **options: bool) -> Contestant:
         from torch._inductor import config
 
         with config.patch(freezing=True):
-            contestant = self._in_torch(torch.compile(self.subject, dynamic=False))
+            contestant = self._in_torch(torch.compile(self.subject, dynamic=False, options={**options}))
             contestant.time_once()
         return contestant
 
