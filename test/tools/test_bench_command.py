@@ -78,6 +78,7 @@ def test_an_unknown_peer_is_refused(command, factories):
     ("factory", "peers"),
     [
         ("step", "onnxruntime,openvino,iree"),
+        ("beyond_onnx", "onnxruntime,openvino"),
         pytest.param("classifier", "inductor,iree", marks=pytest.mark.slow),
     ],
 )

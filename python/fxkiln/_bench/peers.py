@@ -18,10 +18,22 @@ from typing import Any
 import torch
 
 from .._compiler import driver
+from .._frontend.decompositions.convolution import convolution_backward
 from .._runtime.tensors import as_array, dense
 from .plain import HOST_FLAGS, PlainModule, array_of
 from .subject import Functional, Subject
 from .timing import Contestant
+
+
+def _iota(length: int, *, start: int, step: int, dtype: torch.dtype, **_: Any) -> torch.Tensor:
+    return torch.arange(length, dtype=dtype) * step + start
+
+
+# Common in dumps. Without these, the exporter would keep the two fastest peers out of the comparison.
+_MISSING_FROM_ONNX: dict[Any, Callable[..., Any]] = {
+    torch.ops.prims.iota.default: _iota,
+    torch.ops.aten.convolution_backward.default: convolution_backward,
+}
 
 
 @contextlib.contextmanager
@@ -105,7 +117,12 @@ class Peers:
         inputs = self.subject.fresh_inputs()
         names = [f"input_{n}" for n in range(len(inputs))]
         path = str(self._directory / f"{id(self)}.onnx")
-        torch.onnx.export(Functional(self.subject), tuple(inputs), path, input_names=names, verbose=False)
+        export = functools.partial(torch.onnx.export, f=path, input_names=names, verbose=False)
+        try:
+            export(Functional(self.subject), tuple(inputs))
+        except torch.onnx.OnnxExporterError:
+            program = torch.export.export(Functional(self.subject), tuple(inputs))
+            export(program.run_decompositions(dict(_MISSING_FROM_ONNX)))
         return path, {name: dense(as_array(tensor)) for name, tensor in zip(names, inputs, strict=True)}
 
     def _onnxruntime(self) -> Contestant:
