@@ -33,6 +33,8 @@ def _iota(length: int, *, start: int, step: int, dtype: torch.dtype, **_: Any) -
 _MISSING_FROM_ONNX: dict[Any, Callable[..., Any]] = {
     torch.ops.prims.iota.default: _iota,
     torch.ops.aten.convolution_backward.default: convolution_backward,
+    # The exporter's own translation does not broadcast.
+    torch.ops.aten.copy.default: lambda target, source, *_: source.to(target.dtype).expand_as(target),
 }
 
 

@@ -42,7 +42,7 @@ def beyond_onnx():
         geometry = [2], [1], [1], False, [0], 1
         dx, dw, _ = torch.ops.aten.convolution_backward(grad, x, w, [0], *geometry, [True, True, False])
         steps = torch.ops.prims.iota(3, start=1, step=2, dtype=torch.int64, device="cpu", requires_grad=False)
-        return dx, dw * steps
+        return dx, dw * steps, torch.ops.aten.copy(x, grad.sum())
 
     torch.manual_seed(0)
     return gradient, (torch.randn(2, 4, 4), torch.randn(2, 3, 8), torch.randn(4, 3, 3))
