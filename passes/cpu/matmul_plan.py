@@ -64,7 +64,10 @@ def plan_product(source: Contraction, machine: Machine) -> list[Node]:
         batch = node.batch.index if node.batch in node.rhs.variables else ZERO
         node.rhs = load(packing.writes[0], [batch, panel, *indices_of(node.k), column])
 
-    most_rows = _MOST_ROWS if rows <= _MOST_ROWS or node.copies_rhs else _ROWS_OF_MANY
+    # Each block of rows fetches the whole right operand again, which costs more the further away that is.
+    is_distant = _bytes_per_batch(packing.writes[0]) > 8 * machine.cache_bytes
+    rows_of_many = _ROWS_OF_MANY * (2 if is_distant else 1)
+    most_rows = _MOST_ROWS if rows <= _MOST_ROWS or node.copies_rhs else rows_of_many
     most_rows = min(most_rows, machine.scratch_bytes // 4 // (max(_BLOCK_COLUMNS, node.tile.width) * element))
     if not node.copies_rhs and packing.writes[0].nbytes.example <= _SMALL_OPERAND_BYTES:
         most_rows = _ROWS_OF_SMALL
@@ -142,6 +145,10 @@ def _pack_rhs(node: Blocked, machine: Machine) -> Map:
     return _filling(node, [_own_batch(node, node.rhs), panel, *node.k, column], dtype, value)
 
 
+def _bytes_per_batch(packed: Buffer) -> int:
+    return packed.nbytes.example // packed.shape[0].example
+
+
 def _pack_lhs(node: Blocked, by_columns: bool) -> Map:
     batch = _own_batch(node, node.lhs)
     if by_columns:
@@ -186,7 +193,7 @@ def _choose_blocks(node: Blocked, most_rows: int) -> None:
 def _refine_blocks(node: Blocked, packed: Buffer, machine: Machine) -> None:
     """Cuts blocks to fewer rows, which threads share more evenly, if the right operand stays cached."""
     columns = ceil_div(node.n.extent, node.block_columns).example
-    row_bytes = packed.nbytes.example // packed.shape[0].example
+    row_bytes = _bytes_per_batch(packed)
     fits = machine.cache_bytes // 2
     node.by_columns = (
         node.lhs_copy is None
@@ -203,8 +210,11 @@ def _refine_blocks(node: Blocked, packed: Buffer, machine: Machine) -> None:
 def _most_depth(node: Blocked, machine: Machine) -> int:
     element = dtypes.SIZES[node.dtype]
     if not node.copies_rhs:
-        share = 4 if node.m.extent.example <= _MOST_ROWS else 8
-        return machine.cache_bytes // share // (node.tile.width * element)
+        whole = machine.cache_bytes // 4 // (node.tile.width * element)
+        if node.m.extent.example <= _MOST_ROWS or (volume(node.k).static or whole + 1) <= whole:
+            return whole
+        # Many rows stream through the cache beside the panels, so shallow blocks of those stay in it best.
+        return whole // 4
     # A copy of the whole depth serves several units.
     room = machine.scratch_bytes * (1 if node.lhs_copy else 3) // 5 // (node.block_columns * element)
     return room if (volume(node.k).static or room + 1) <= room else min(_PACKED_DEPTH, room)

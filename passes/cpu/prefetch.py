@@ -66,7 +66,11 @@ def packed_panel(
     steps: int,
 ) -> None:
     """For `steps` of the tile at `row`, which is at `step` of the panel of `depth` that begins at `start`."""
-    ahead = volume(node.k) * (node.block_columns if node.by_columns else node.tile.width)
+    if node.by_columns:
+        ahead = volume(node.k) * node.block_columns
+    else:
+        # With a blocked depth, what follows is the next block of the same panel.
+        ahead = (depth if node.block_depth else volume(node.k)) * node.tile.width
     for place in _share_of_panel(node, packed, row, depth, step, steps):
         e.prefetch(packed, start + ahead + place)
 

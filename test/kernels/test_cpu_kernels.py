@@ -112,6 +112,14 @@ def test_dynamic_sizes(matches_eager):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+def test_many_rows_by_weights_far_larger_than_the_cache(matches_eager, dynamic):
+    """Such a product has taller and shallower blocks. No size here is a multiple of one."""
+    shapes = ({0: torch.export.Dim("rows")},) if dynamic else None
+    others = [(torch.randn(rows, 4099),) for rows in (2, 145) if dynamic]
+    matches_eager(torch.nn.Linear(4099, 1103), torch.randn(307, 4099), also=others, dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
 def test_hidden_keys_are_skipped_unless_they_would_spoil_the_result(matches_eager, dynamic):
     def attend(q, k, v, bias):
         padded = q @ k.transpose(-1, -2) / 4 + bias
