@@ -15,11 +15,11 @@ from pathlib import Path
 import torch
 
 import fxkiln
-from fxkiln._bench.peers import quietly
-from fxkiln._bench.subject import Workload
-from fxkiln._checking.ranges import samples
-from fxkiln._checking.sampling import RandomWeights, random_inputs
-from fxkiln._gpu_check import binaries, bundle, cases, stock
+from fxkiln._diagnose.bench.peers import quietly
+from fxkiln._diagnose.bench.subject import Workload
+from fxkiln._diagnose.gpu_check import binaries, bundle, cases, stock
+from fxkiln._graph.ranges import samples
+from fxkiln._graph.sampling import RandomWeights, random_inputs
 from fxkiln.pipelines import gpu, parse_target
 
 TARGETS = [*(f"cuda:{arch}" for arch in gpu.CUDA), *(f"vulkan:{profile}" for profile in gpu.VULKAN)]

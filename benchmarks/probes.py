@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import fxkiln
-from fxkiln._bench.peak import fma_contestant
-from fxkiln._bench.profile import profile
-from fxkiln._bench.timing import Contestant, interleave
-from fxkiln._runtime import host
+from fxkiln._base import machine
+from fxkiln._diagnose.bench.peak import fma_contestant
+from fxkiln._diagnose.bench.profile import profile
+from fxkiln._diagnose.bench.timing import Contestant, interleave
 
 Record = dict[str, Any]
 
@@ -43,7 +43,7 @@ def _matmul(rows: int, depth: int, columns: int, seconds: float) -> dict[str, li
     packed, plain = fxkiln.compile(layer, (x,)), fxkiln.compile(functional.linear, (x, layer.weight))
     _verify(packed(x), layer(x))
     _verify(plain(x, layer.weight), layer(x))
-    peak, peak_flops = fma_contestant(host.core_count())
+    peak, peak_flops = fma_contestant(machine.core_count())
     calls = {"weights packed": lambda: packed(x), "weights as an argument": lambda: plain(x, layer.weight)}
     contestants = {name: Contestant(call) for name, call in {**calls, "eager": lambda: layer(x)}.items()}
     flops = dict.fromkeys(contestants, 2 * rows * depth * columns) | {"FMA peak": peak_flops}

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import fxkiln
-from fxkiln._bench.timing import Contestant, Timing, interleave
-from fxkiln._runtime import host
+from fxkiln._base import machine
+from fxkiln._diagnose.bench.timing import Contestant, Timing, interleave
 
 Trainer = Callable[[], Tensor]
 
@@ -131,7 +131,7 @@ def _own_peak_bytes(name: str, variant: str, threads: int) -> int:
     Path("/proc/self/clear_refs").write_text("5")  # Restarts the high-water mark.
     for _ in range(3):
         train()
-    return host.peak_resident_bytes()
+    return machine.peak_resident_bytes()
 
 
 def _report(name: str, timings: dict[str, Timing], options: Any) -> None:
@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" or ".join(WORKLOADS))
     parser.add_argument("--against", default="eager,inductor")
     parser.add_argument("--seconds", type=float, default=5.0, help="for each contestant")
-    parser.add_argument("--threads", type=int, default=host.core_count())
+    parser.add_argument("--threads", type=int, default=machine.core_count())
     parser.add_argument("--memory", action="store_true", help="also measure peak memory")
     parser.add_argument("--only-memory-of", help=argparse.SUPPRESS)
     options = parser.parse_args()

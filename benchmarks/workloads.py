@@ -12,12 +12,12 @@ import torch
 import training
 
 import fxkiln
-from fxkiln._bench.benchmark import benchmark
-from fxkiln._bench.subject import Subject, Workload
-from fxkiln._bench.timing import interleave
-from fxkiln._checking.ranges import samples
-from fxkiln._checking.sampling import RandomWeights, random_inputs
-from fxkiln._runtime import host
+from fxkiln._base import machine
+from fxkiln._diagnose.bench.benchmark import benchmark
+from fxkiln._diagnose.bench.subject import Subject, Workload
+from fxkiln._diagnose.bench.timing import interleave
+from fxkiln._graph.ranges import samples
+from fxkiln._graph.sampling import RandomWeights, random_inputs
 
 Record = dict[str, Any]
 
@@ -69,7 +69,7 @@ def inference(
 
 def _eager_peak_bytes(workload: Workload) -> int:
     """A lower bound: a process with torch imported, the tensors, and what a call adds to them."""
-    probe = "import torch; from fxkiln._runtime import host; print(host.peak_resident_bytes())"
+    probe = "import torch; from fxkiln._base import machine; print(machine.peak_resident_bytes())"
     idle = int(subprocess.run([sys.executable, "-c", probe], capture_output=True, check=True).stdout)
     subject = Subject(workload, widen=False)
     inputs = subject.fresh_inputs()
@@ -79,14 +79,14 @@ def _eager_peak_bytes(workload: Workload) -> int:
         subject = Subject(workload, widen=True)
         inputs = subject.fresh_inputs()
     Path("/proc/self/clear_refs").write_text("5")  # Restarts the high-water mark.
-    before = host.peak_resident_bytes()
+    before = machine.peak_resident_bytes()
     with torch.no_grad():
         subject(*inputs)
-    return idle + held + (host.peak_resident_bytes() - before) // (2 if workload.uses_half else 1)
+    return idle + held + (machine.peak_resident_bytes() - before) // (2 if workload.uses_half else 1)
 
 
 def training_step(name: str, against: Sequence[str], seconds: float) -> Record:
-    threads, peers = host.core_count(), [peer for peer in against if peer in ("eager", "inductor")]
+    threads, peers = machine.core_count(), [peer for peer in against if peer in ("eager", "inductor")]
     timings = interleave(training.contestants(name, peers, threads), seconds)
     best: dict[str, float] = {}
     for variant, timing in sorted(timings.items(), key=lambda item: item[1].median_seconds):

@@ -2,8 +2,8 @@
 
 from iree.compiler import ir
 
-from .._errors import UnsupportedOp, UnsupportedOpError
-from .._report import Report
+from .._base.errors import UnsupportedOp, UnsupportedOpError
+from .._base.report import Report
 from . import torch_ir
 from .loops import dtypes
 from .lowering.function import RULES, STRUCTURAL

@@ -7,7 +7,7 @@ from typing import Any
 
 from iree.compiler import ir, rewrite
 
-from .._report import Report, Rewrite
+from .._base.report import Report, Rewrite
 from . import torch_ir
 from .rewrite import Builder, Decline, Pass, Rule
 

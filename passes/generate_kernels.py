@@ -8,7 +8,7 @@ import sys
 
 from iree.compiler import ir
 
-from .._report import Report, Rewrite
+from .._base.report import Report, Rewrite
 from . import torch_ir
 from .codegen.backend import Backend
 from .host.module import write_module

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from iree.compiler import ir
 
-from .._report import Report
+from .._base.report import Report
 from .torch_ir import SHAPES_ATTRIBUTE, Shape, dtype, shape, tensor_type
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from .._report import SourceOp
+from .._base.report import SourceOp
 
 Shape = tuple[int | str | None, ...]  # A string is an expression over symbols; None is unknown.
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .._errors import UsageError
+from .._base.errors import UsageError
 from . import cpu
 from .target import Options, Target
 

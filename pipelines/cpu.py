@@ -8,9 +8,9 @@ import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._compiler.tools import iree_compile_path
-from .._errors import UsageError
-from .._runtime import host
+from .._base import machine
+from .._base.errors import UsageError
+from .._base.toolchain import iree_compile_path
 from .target import Options, Target
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _LEAST_AVX512_CACHE_BYTES = 512 << 10
 @functools.cache
 def parse(processor: str) -> Target:
     if processor in ("", "host"):
-        features = tuple(host.present_features())
+        features = tuple(machine.present_features())
         return Target("cpu", platform.machine(), features, (), "host", _host_cache_bytes())
     processor = {"arm64": "aarch64", "x86_64": "x86-64"}.get(processor, processor)
     # A family's name stands for LLVM's "generic", which every architecture has.

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from .._errors import UsageError
+from .._base.errors import UsageError
 from ..passes.gpu.device import Device
 from .target import Options, Target
 

@@ -108,9 +108,9 @@ def command(capsys, tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def assert_close():
     """Asserts that two results, nested or not, match as the docs define it."""
-    from fxkiln._checking.compare import SINGLE_F32_OP_TOLERANCE, TOLERANCES, compare
-    from fxkiln._frontend.trees import flatten
-    from fxkiln._runtime.dtypes import name_of
+    from fxkiln._base.dtypes import name_of
+    from fxkiln._diagnose.compare import SINGLE_F32_OP_TOLERANCE, TOLERANCES, compare
+    from fxkiln._graph.trees import flatten
 
     def check(got, want, tol=None, name="result"):
         got_leaves, want_leaves = flatten(got)[0], flatten(want)[0]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from .. import __version__
-from .._errors import Error
+from .._base.errors import Error
 from . import terminal
 from .commands import bench, check, compile, devices, inspect, reduce, run
 

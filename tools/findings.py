@@ -4,15 +4,15 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._debug import stepping
-from .._debug.locate import DECOMPOSITION, KERNELS
+from .._diagnose.locate import DECOMPOSITION, KERNELS
+from .._graph import stepping
 from . import terminal
 
 if TYPE_CHECKING:
-    from .._debug.locate import Fault
-    from .._debug.nonfinite import Range, Scan
-    from .._frontend.specs import Origin
-    from .._graph import Graph
+    from .._diagnose.locate import Fault
+    from .._diagnose.nonfinite import Range, Scan
+    from .._graph.graph import Graph
+    from .._graph.specs import Origin
 
 _LISTED = 5
 _PASS_NOTES = {

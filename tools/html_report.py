@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import _stages
+from .._base.errors import CallError, DeviceError, UsageError
+from .._base.files import replacing
 from .._compiler import driver
-from .._debug.report import page
-from .._errors import CallError, DeviceError, UsageError
-from .._files import replacing
+from .._diagnose.report import page
 from .._runtime.program import Program
 from . import sources, terminal, values
 
 if TYPE_CHECKING:
-    from .._bench.profile import Profile
-    from .._graph import Graph
+    from .._diagnose.bench.profile import Profile
+    from .._graph.graph import Graph
 
 
 def write(arguments: argparse.Namespace) -> int:
@@ -64,7 +64,7 @@ def _of_source(arguments: argparse.Namespace) -> page.Contents:
 
 
 def _profile(arguments: argparse.Namespace, graph: "Graph", options: dict[str, Any]) -> "Profile":
-    from .._bench.profile import profile
+    from .._diagnose.bench.profile import profile
 
     weights, inputs = values.weights_for_graph(arguments, graph), values.inputs_for_graph(arguments, graph)
     return profile(

@@ -8,8 +8,8 @@ from pathlib import Path
 from iree.compiler import ir
 
 from .. import pipelines
-from .._errors import Error, ReadError
-from .._report import Report
+from .._base.errors import Error, ReadError
+from .._base.report import Report
 from ..passes.driver import run_pass
 
 

@@ -9,12 +9,12 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._errors import UsageError
-from .._progress import announce
+from .._base.errors import UsageError
+from .._base.progress import announce
 from . import terminal
 
 if TYPE_CHECKING:
-    from .._graph import Graph
+    from .._graph.graph import Graph
 
 _KINDS = {
     **dict.fromkeys(["local", "cpu", "llvm-cpu", "local-task", "local-sync"], "cpu"),
@@ -162,7 +162,7 @@ def read(arguments: argparse.Namespace, *, quiet: bool = False) -> Source:
     if arguments.weights and not is_dump(arguments.source):
         source = _with_checkpoint(source, arguments.weights)
     if arguments.keep_f32:
-        from .._debug.precision import keep_in_f32
+        from .._graph.keep_f32 import keep_in_f32
 
         graph = keep_in_f32({"main": source.graph}, arguments.keep_f32)["main"]
         source = dataclasses.replace(source, graph=graph)
@@ -171,7 +171,7 @@ def read(arguments: argparse.Namespace, *, quiet: bool = False) -> Source:
 
 def _from_factory(name: str) -> Source:
     from .. import _api
-    from .._frontend.files import run_factory
+    from .._sources.live.files import run_factory
 
     made = run_factory(name)
     graph = _api.capture(made.model, made.args, made.kwargs, dynamic_shapes=made.dynamic_shapes)

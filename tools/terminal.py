@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import _progress
+from .._base.progress import listening
 
 _QUIET_SECONDS = 0.5
 _REDRAW_SECONDS = 0.2
@@ -61,7 +61,7 @@ def progress() -> Iterator[None]:
     threading.Thread(target=_status.draw_until, args=(done,), daemon=True).start()
     _status.text = "starting"
     try:
-        with _progress.listening(_status.update):
+        with listening(_status.update):
             yield
     finally:
         done.set()

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._checking.sampling import RandomWeights, random_inputs
-from .._errors import UsageError
-from .._runtime import dtypes
-from .._signature import Input, Signature
+from .._base import dtypes
+from .._base.errors import UsageError
+from .._base.signature import Input, Signature
+from .._graph.sampling import RandomWeights, random_inputs
 from . import sources, terminal
 
 if TYPE_CHECKING:
-    from .._graph import Graph
+    from .._graph.graph import Graph
     from .._runtime.program import Sample
 
 _TYPED = re.compile(r"((?:\d+x)*)(bf16|f16|f32|f64|bool|i1|(?:si|ui|i|u)(?:8|16|32|64))(?:=(.*))?", re.DOTALL)
@@ -185,8 +185,8 @@ def seed(arguments: argparse.Namespace) -> int:
 
 def inputs_for_graph(arguments: argparse.Namespace, graph: "Graph", call: int = 0) -> list[Any]:
     """For commands that need no inputs to be useful: the model's own examples, or else made-up ones."""
-    from .._checking.eager import copy_mutated
-    from .._checking.ranges import samples
+    from .._diagnose.against_eager import copy_mutated
+    from .._graph.ranges import samples
 
     asked = arguments.input or arguments.random_inputs or arguments.size
     if graph.example_inputs is not None and not asked and call == 0:
@@ -197,7 +197,7 @@ def inputs_for_graph(arguments: argparse.Namespace, graph: "Graph", call: int = 
 
 def weights_for_graph(arguments: argparse.Namespace, graph: "Graph") -> RandomWeights:
     """Made-up values for the weights that `graph` lacks. A --weights file must be complete unless asked."""
-    from .._checking.ranges import samples
+    from .._graph.ranges import samples
     from .._runtime.weights import WeightSet, require
 
     missing = WeightSet({w.name: w for w in graph.signature.weights}).filled_from(graph.weights).missing

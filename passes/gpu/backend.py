@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..._errors import UnsupportedOp, UnsupportedOpError
+from ..._base.errors import UnsupportedOp, UnsupportedOpError
 from ..codegen.backend import Kernel, Site
 from ..loops.expr import Expr
 from ..loops.nodes import Attention, Check, Contraction, Map, Node, Rows, Scan, Scatter

@@ -5,7 +5,7 @@ Mutated inputs and state are written in place. An input that no kernel reads is 
 
 from collections.abc import Sequence
 
-from ..._errors import CompileError
+from ..._base.errors import CompileError
 from ..codegen.arithmetic import convert, operation
 from ..codegen.writer import Value, element_type
 from ..loops.buffer import Buffer

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from ..._report import Dispatch
+from ..._base.report import Dispatch
 from ..codegen.backend import THREADS, Backend, Kernel, Site
 from ..loops import dtypes
 from ..loops.buffer import Buffer

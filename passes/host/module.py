@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..._report import Report
+from ..._base.report import Report
 from ..codegen.arithmetic import convert
 from ..codegen.backend import THREADS, Backend
 from ..codegen.writer import Value

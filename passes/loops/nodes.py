@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from ..._report import SourceOp
+from ..._base.report import SourceOp
 from . import dtypes
 from .buffer import Buffer
 from .domain import volume

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ..._report import SourceOp
+from ..._base.report import SourceOp
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import indices_of, variables_for

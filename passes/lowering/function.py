@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 from iree.compiler import ir
 
-from ..._errors import UnsupportedOp, UnsupportedOpError
-from ..._report import SourceOp
+from ..._base.errors import UnsupportedOp, UnsupportedOpError
+from ..._base.report import SourceOp
 from .. import torch_ir
 from ..loops import dtypes
 from ..loops.buffer import Buffer, Role

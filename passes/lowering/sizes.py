@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..._errors import CompileError
+from ..._base.errors import CompileError
 from ..loops import functions
 from ..loops.expr import Expr, apply, cast, const, index_value, select
 from ..loops.index import Index, Symbol, as_index, ceil_div, maximum, minimum, nonnegative, product

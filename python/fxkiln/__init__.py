@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._errors import (
+from ._base.errors import (
     CallError,
     CaptureError,
     CompileError,
@@ -17,13 +17,13 @@ from ._errors import (
 
 if TYPE_CHECKING:
     from ._api import capture, compile, read
-    from ._graph import Graph
+    from ._graph.graph import Graph
     from ._runtime.module import Module, load
     from ._runtime.tensors import DeviceTensor
+    from ._runtime.training.checkpoint import read_checkpoint
+    from ._runtime.training.step import Step, load_step
     from ._stages import Compiled, Lowered
-    from ._training.checkpoint import read_checkpoint
-    from ._training.live.step import compile_step
-    from ._training.step import Step, load_step
+    from ._torch.step.step import compile_step
 
 __version__ = "0.1.0"
 
@@ -56,17 +56,17 @@ __all__ = [
 _HOMES = {
     "Compiled": "_stages",
     "DeviceTensor": "_runtime.tensors",
-    "Graph": "_graph",
+    "Graph": "_graph.graph",
     "Lowered": "_stages",
     "Module": "_runtime.module",
-    "Step": "_training.step",
+    "Step": "_runtime.training.step",
     "capture": "_api",
     "compile": "_api",
-    "compile_step": "_training.live.step",
+    "compile_step": "_torch.step.step",
     "load": "_runtime.module",
-    "load_step": "_training.step",
+    "load_step": "_runtime.training.step",
     "read": "_api",
-    "read_checkpoint": "_training.checkpoint",
+    "read_checkpoint": "_runtime.training.checkpoint",
 }
 
 if not TYPE_CHECKING:

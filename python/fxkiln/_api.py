@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import _stages
-from ._errors import UsageError
-from ._files import PathLike
-from ._progress import announce
+from ._base.errors import UsageError
+from ._base.files import PathLike
+from ._base.progress import announce
 from ._runtime.module import Module
 from ._runtime.weights import Weights
 
 if TYPE_CHECKING:
-    from ._graph import Graph
+    from ._graph.graph import Graph
 
 
 def read(
@@ -34,12 +34,12 @@ def read(
     announce("read", str(source))
     if Path(source).suffix == ".pt2":
         _refuse("a .pt2 file", weights=weights, shapes=shapes, select=select)
-        from ._frontend.files import capture_pt2
+        from ._sources.live.files import capture_pt2
 
         return capture_pt2(os.fspath(source))
-    from . import _readers
+    from ._sources import dumps
 
-    return _readers.read(source, weights=weights, shapes=shapes, select=select)
+    return dumps.read(source, weights=weights, shapes=shapes, select=select)
 
 
 def capture(
@@ -54,7 +54,7 @@ def capture(
     `dynamic_shapes` is as for `torch.export.export`.
     """
     announce("capture")
-    from ._frontend.capture import capture as trace
+    from ._sources.live.capture import capture as trace
 
     return trace(model, () if args is None else args, kwargs, dynamic_shapes=dynamic_shapes)
 
@@ -87,7 +87,7 @@ def compile(
     If weights lack values, the module can be saved but not called. To compile for a device that is
     absent, use `graph.lower(target).compile().save(path)`.
     """
-    from ._graph import Graph
+    from ._graph.graph import Graph
 
     _stages.resolve_target(target)
     _stages.resolve_options(options)

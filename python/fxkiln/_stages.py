@@ -7,23 +7,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._checking.ranges import samples
+from ._base import dtypes, machine
+from ._base.errors import DeviceError, Error, UsageError
+from ._base.files import PathLike
+from ._base.progress import announce
+from ._base.report import Report
+from ._base.signature import TensorType
 from ._compiler import driver
-from ._errors import DeviceError, Error, UsageError
-from ._files import PathLike
-from ._progress import announce
-from ._report import Report
-from ._runtime import discovery, dtypes, host
+from ._graph.ranges import samples
+from ._runtime import discovery
 from ._runtime import weights as weight_files
 from ._runtime.module import Module, device_for
 from ._runtime.program import Manifest, Program, Requirements
 from ._runtime.session import Session
 from ._runtime.weights import Weights, WeightSet
-from ._signature import TensorType
 from .pipelines import Options, Target, parse_target
 
 if TYPE_CHECKING:
-    from ._graph import Graph
+    from ._graph.graph import Graph
 
 
 class Lowered:
@@ -66,7 +67,7 @@ def _features_enabled_by(iree_flags: Sequence[str]) -> list[str]:
             raise UsageError(f"{flag} would change the target: name it with target= instead")
         if name == "iree-llvmcpu-target-cpu-features":
             enabled = [feature[1:] for feature in value.split(",") if feature.startswith("+")]
-            features += host.present_features() if value == "host" else enabled
+            features += machine.present_features() if value == "host" else enabled
     return features
 
 
@@ -137,7 +138,7 @@ def resolve_options(options: Mapping[str, Any]) -> Options:
 
 
 def entry_points(source: "Graph | Mapping[str, Graph]") -> "dict[str, Graph]":
-    from ._graph import Graph
+    from ._graph.graph import Graph
 
     graphs = dict(source) if isinstance(source, Mapping) else {"main": source}
     if not graphs:
@@ -160,7 +161,7 @@ def entry_points(source: "Graph | Mapping[str, Graph]") -> "dict[str, Graph]":
 
 
 def import_graphs(graphs: "Mapping[str, Graph]") -> bytes:
-    from ._frontend import importer
+    from ._compiler import importer
 
     announce("import")
     try:
@@ -168,7 +169,7 @@ def import_graphs(graphs: "Mapping[str, Graph]") -> bytes:
     except MemoryError:
         raise
     except Exception as failure:
-        from ._debug.reproducer import of_import
+        from ._compiler.import_failures import of_import
 
         raise of_import(failure, graphs) from None if isinstance(failure, Error) else failure
 
@@ -183,7 +184,7 @@ def lower(
 ) -> Lowered:
     resolved, settings, graphs = resolve_target(target), resolve_options(options), entry_points(source)
     if keep_f32:
-        from ._debug.precision import keep_in_f32
+        from ._graph.keep_f32 import keep_in_f32
 
         graphs = keep_in_f32(graphs, keep_f32)
     bytecode, findings = driver.lower(import_graphs(graphs), resolved, settings, cached=cache)

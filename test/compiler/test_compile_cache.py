@@ -68,7 +68,7 @@ def test_the_key_covers_the_source_of_the_passes(tmp_path, run_python):
 
     before = key()
     assert key() == before
-    with (package / "passes" / "primitives.py").open("a") as file:
+    with (package / "passes" / "driver.py").open("a") as file:
         file.write("# An edit.\n")
     assert key() != before
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import fxkiln
-from fxkiln import _progress
+from fxkiln._base import progress
 from fxkiln._compiler import driver, pool
 
 
@@ -57,7 +57,7 @@ def wait_for(condition):
 
 def test_one_worker_serves_several_compiles_reports_progress_and_has_no_torch(graph):
     stages = []
-    with _progress.listening(lambda *stage: stages.append(stage)):
+    with progress.listening(lambda *stage: stages.append(stage)):
         graph.lower(cache=False).compile()
     (worker,) = pool._idle
     graph.lower(cache=False)
@@ -76,7 +76,7 @@ def test_a_crash_in_a_pass_is_an_error_with_a_command_that_runs(graph):
             worker.process.send_signal(signal.SIGSEGV)
 
     pool.stop_workers()
-    with _progress.listening(crash), pytest.raises(fxkiln.CompileError, match="signal 11") as caught:
+    with progress.listening(crash), pytest.raises(fxkiln.CompileError, match="signal 11") as caught:
         graph.lower(cache=False)
     assert f"reproduce: {caught.value.command}" in str(caught.value)
     assert "torch.aten.relu" in Path(caught.value.reproducer, "input.mlir").read_text()

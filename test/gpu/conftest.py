@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from fxkiln._checking.eager import EagerCheck
-from fxkiln._checking.ranges import samples
-from fxkiln._checking.sampling import example_symbols, random_inputs
+from fxkiln._diagnose.against_eager import EagerCheck
+from fxkiln._graph.ranges import samples
+from fxkiln._graph.sampling import example_symbols, random_inputs
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import pytest
 
 import fxkiln
 from fxkiln import _stages
-from fxkiln._gpu_check import binaries, bundle, cases
+from fxkiln._diagnose.gpu_check import binaries, bundle, cases
 from fxkiln.pipelines import gpu
 
 TARGETS = [*(f"cuda:{arch}" for arch in gpu.CUDA), *(f"vulkan:{profile}" for profile in gpu.VULKAN)]

@@ -3,8 +3,8 @@
 import torch
 
 import fxkiln
-from fxkiln._bench.subject import Workload
-from fxkiln._gpu_check.stock import Traffic, stock_traffic
+from fxkiln._diagnose.bench.subject import Workload
+from fxkiln._diagnose.gpu_check.stock import Traffic, stock_traffic
 from fxkiln.pipelines import parse_target
 
 

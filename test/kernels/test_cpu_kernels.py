@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import fxkiln
 from fxkiln import _stages, pipelines
-from fxkiln._checking.compare import TOLERANCES
+from fxkiln._diagnose.compare import TOLERANCES
 from fxkiln._runtime import discovery
 
 HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}

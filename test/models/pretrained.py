@@ -15,8 +15,8 @@ import transformers as hf
 from torch.export import Dim
 
 import fxkiln
-from fxkiln._checking.compare import TOLERANCES, compare
-from fxkiln._frontend.trees import flatten
+from fxkiln._diagnose.compare import TOLERANCES, compare
+from fxkiln._graph.trees import flatten
 
 BATCH = Dim("batch")
 

@@ -10,14 +10,14 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import fxkiln
-from fxkiln._checking.compare import SINGLE_F32_OP_TOLERANCE, TOLERANCES, compare
-from fxkiln._frontend import trees
-from fxkiln._frontend.complex_numbers import as_pairs
-from fxkiln._frontend.flat_model import quietly
-from fxkiln._frontend.importer import import_graphs
-from fxkiln._frontend.specs import DTYPES as REAL_DTYPES
-from fxkiln._frontend.specs import dtype_name
+from fxkiln._compiler.importer import import_graphs
+from fxkiln._decompose.complex_numbers import as_pairs
+from fxkiln._diagnose.compare import SINGLE_F32_OP_TOLERANCE, TOLERANCES, compare
+from fxkiln._graph import trees
+from fxkiln._graph.specs import DTYPES as REAL_DTYPES
+from fxkiln._graph.specs import dtype_name
 from fxkiln._runtime.trees import build
+from fxkiln._sources.live.flat_model import quietly
 
 DTYPES = REAL_DTYPES | {"c64": torch.complex64, "c128": torch.complex128}
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fxkiln
-from fxkiln._frontend.specs import DTYPES
+from fxkiln._graph.specs import DTYPES
 
 
 def named(names):

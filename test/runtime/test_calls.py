@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import fxkiln
-from fxkiln._runtime import dtypes, trees
+from fxkiln._base import dtypes
+from fxkiln._base.signature import Tree
+from fxkiln._runtime import trees
 from fxkiln._runtime.tensors import as_array
-from fxkiln._signature import Tree
 
 Pair = collections.namedtuple("Pair", "low high")
 

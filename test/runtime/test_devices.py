@@ -8,7 +8,8 @@ import torch
 
 import fxkiln
 from fxkiln import _stages
-from fxkiln._runtime import discovery, host, workers
+from fxkiln._base import machine
+from fxkiln._runtime import discovery, workers
 from fxkiln._runtime.program import Requirements
 
 VULKAN_REPORT = """api: 1.3.280
@@ -88,15 +89,15 @@ def test_the_default_thread_count_follows_affinity_and_quota(monkeypatch):
         f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}"
         for n in range(8)
     }
-    monkeypatch.setattr(host, "_read", lambda path: files.get(path, ""))
+    monkeypatch.setattr(machine, "_read", lambda path: files.get(path, ""))
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 4, 5})
-    assert host.core_count() == 3
+    assert machine.core_count() == 3
     files["/sys/fs/cgroup/cpu.max"] = "150000 100000\n"
-    assert host.core_count() == 2
+    assert machine.core_count() == 2
 
 
 def test_workers_keep_to_the_allowed_cpus_and_take_a_core_each(saved, run_python):
-    cores = host.allowed_cores()[:2]
+    cores = machine.allowed_cores()[:2]
     if len(cores) < 2:
         pytest.skip("there is only one core")
     first, second = map(min, cores)

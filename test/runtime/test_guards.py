@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 import fxkiln
-from fxkiln._runtime import host
+from fxkiln._base import machine
 from fxkiln._runtime.program import Program
 
 PRELUDE = """
@@ -98,7 +98,7 @@ def test_a_uint8_result_keeps_its_sign():
 
 
 def test_a_module_for_another_cpu_is_refused_at_load(saved):
-    absent = host.missing_features(["xop", "avx512fp16", "sme", "sve2"])
+    absent = machine.missing_features(["xop", "avx512fp16", "sme", "sve2"])
     if not absent:
         pytest.skip(f"this {platform.machine()} has every feature that the test knows")
     program = Program.read(saved)
@@ -112,7 +112,7 @@ def test_a_module_for_another_cpu_is_refused_at_load(saved):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names CPUs that an x86 machine is not")
 @pytest.mark.parametrize(("cpu", "lack"), [("bdver4", "xop|fma4"), ("aarch64", "aarch64 instruction set")])
 def test_a_module_records_what_it_needs_of_a_cpu(cpu, lack):
-    if not host.missing_features(["xop"]):
+    if not machine.missing_features(["xop"]):
         pytest.skip("this CPU has XOP")
     with pytest.raises(fxkiln.DeviceError, match=f"lacks .*({lack})"):
         fxkiln.compile(lambda x: x + 1, (torch.zeros(2),), target=f"cpu:{cpu}")

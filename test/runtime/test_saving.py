@@ -17,10 +17,11 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import fxkiln
-from fxkiln._runtime import archive, dtypes
+from fxkiln._base import dtypes
+from fxkiln._base.signature import TensorType
+from fxkiln._runtime import archive
 from fxkiln._runtime.program import FORMAT_VERSION, Program
 from fxkiln._runtime.weights import in_memory
-from fxkiln._signature import TensorType
 
 IDS = torch.tensor([3, 0, 7])
 

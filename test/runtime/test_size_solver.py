@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fxkiln
-from fxkiln._runtime import sizes
-from fxkiln._signature import Signature, Symbol, Tree
+from fxkiln._base import sizes
+from fxkiln._base.signature import Signature, Symbol, Tree
 
 
 def signature(*symbols, constraints=()):

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from fxkiln._bench import timing
-from fxkiln._bench.peers import Peers
-from fxkiln._bench.timing import Contestant
+from fxkiln._diagnose.bench import timing
+from fxkiln._diagnose.bench.peers import Peers
+from fxkiln._diagnose.bench.timing import Contestant
 from fxkiln._runtime.function import Function
 
 

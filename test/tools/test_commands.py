@@ -16,8 +16,8 @@ from hypothesis.extra import numpy as arrays
 from safetensors.torch import save_file
 
 import fxkiln
+from fxkiln._base.signature import Input, Signature, TensorType, Tree
 from fxkiln._runtime.function import Function
-from fxkiln._signature import Input, Signature, TensorType, Tree
 from fxkiln.tools import cli, sources, terminal, values
 from fxkiln.tools.commands import run
 
@@ -228,8 +228,8 @@ def test_devices_lists_the_cpu_and_explains_what_is_absent(command):
 
 def test_progress_is_drawn_on_a_terminal_and_erased():
     script = (
-        "import sys\nfrom fxkiln import _progress\nfrom fxkiln.tools import terminal\n"
-        "with terminal.progress():\n _progress.announce('lower', 'fuse')\n sys.stdin.read()"
+        "import sys\nfrom fxkiln._base import progress\nfrom fxkiln.tools import terminal\n"
+        "with terminal.progress():\n progress.announce('lower', 'fuse')\n sys.stdin.read()"
     )
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}

@@ -10,7 +10,7 @@ from torch import nn
 from training_cases import mlp
 
 import fxkiln
-from fxkiln._training import progress
+from fxkiln._runtime.training import progress
 
 # Trains for 12 steps with a falling rate, saves after each, and may be killed half way through one save.
 RUN = """

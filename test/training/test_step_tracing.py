@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from training_cases import Case, Eager, mlp
 
 import fxkiln
-from fxkiln._training.capture.pooling import max_pool2d
+from fxkiln._sources.step.pooling import max_pool2d
 
 
 class Reversal(torch.autograd.Function):

@@ -5,13 +5,13 @@ import dataclasses
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from ..._errors import UsageError
+from ..._base.errors import UsageError
 from .. import sources, terminal, values
 
 if TYPE_CHECKING:
-    from ..._bench.benchmark import Entry, Result
-    from ..._bench.profile import KernelTime, Profile
-    from ..._bench.subject import Workload
+    from ..._diagnose.bench.benchmark import Entry, Result
+    from ..._diagnose.bench.profile import KernelTime, Profile
+    from ..._diagnose.bench.subject import Workload
 
 _BUILT_IN_PEERS = ("eager", "inductor")
 _OPTIONAL_PEERS = ("onnxruntime", "openvino")
@@ -45,8 +45,8 @@ def _peers(against: str | None) -> list[str]:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ..._bench.benchmark import benchmark
-    from ..._bench.subject import Workload
+    from ..._diagnose.bench.benchmark import benchmark
+    from ..._diagnose.bench.subject import Workload
 
     if not 0 <= arguments.seconds < float("inf"):
         raise UsageError(f"--seconds must be a time, got {arguments.seconds}")
@@ -78,7 +78,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _profile(workload: "Workload", arguments: argparse.Namespace, options: dict[str, Any]) -> int:
-    from ..._bench.profile import profile
+    from ..._diagnose.bench.profile import profile
 
     settings = {name: getattr(arguments, name) for name in ("threads", "seconds", "iree_flags")}
     timed = profile(workload.graph, workload.inputs, workload.weights, **settings, **options)

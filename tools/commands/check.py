@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._checking.compare import Comparison
-from ..._checking.eager import EagerCheck, copy_mutated, is_random, tolerance_for
-from ..._errors import UsageError
-from ..._runtime import dtypes
+from ..._base import dtypes
+from ..._base.errors import UsageError
+from ..._diagnose.against_eager import EagerCheck, copy_mutated, is_random, tolerance_for
+from ..._diagnose.compare import Comparison
 from ..._runtime.tensors import as_array, is_torch
 from .. import sources, terminal, values
 
 if TYPE_CHECKING:
-    from ..._debug.trial import Builder
-    from ..._graph import Graph
+    from ..._diagnose.trial import Builder
+    from ..._graph.graph import Graph
 
 _LISTED = 12
 
@@ -57,7 +57,7 @@ def tolerance(arguments: argparse.Namespace, graph: "Graph") -> float:
 
 
 def builder(arguments: argparse.Namespace) -> "Builder":
-    from ..._debug.trial import Builder
+    from ..._diagnose.trial import Builder
 
     return Builder(sources.options(arguments), arguments.iree_flags, arguments.device, arguments.threads)
 
@@ -118,7 +118,8 @@ def main(arguments: argparse.Namespace) -> int:
 def _locate(
     arguments: argparse.Namespace, graph: "Graph", inputs: Sequence[Any], weights: Mapping[str, Any]
 ) -> dict[str, Any]:
-    from ..._debug import locate, stepping, trial
+    from ..._diagnose import locate, trial
+    from ..._graph import stepping
     from .. import findings
 
     judge = trial.Judge(
@@ -131,7 +132,8 @@ def _locate(
 
 
 def _find_nonfinite(arguments: argparse.Namespace, graph: "Graph", weights: Mapping[str, Any]) -> int:
-    from ..._debug import nonfinite, stepping
+    from ..._diagnose import nonfinite
+    from ..._graph import stepping
     from .. import findings
 
     for call in range(arguments.calls):

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._errors import UsageError
-from ..._files import replacing
+from ..._base.errors import UsageError
+from ..._base.files import replacing
 from .. import sources, terminal
 
 if TYPE_CHECKING:
-    from ..._graph import Graph
+    from ..._graph.graph import Graph
 
 _OWN_STAGES = ("graph", "torch", "stream")
 _IREE_STAGES = ("executable-sources", "executable-configurations", "executable-targets", "hal", "vm")

@@ -2,8 +2,9 @@
 
 import argparse
 
-from ..._errors import DeviceError
-from ..._runtime import discovery, host
+from ..._base import machine
+from ..._base.errors import DeviceError
+from ..._runtime import discovery
 from .. import terminal
 
 
@@ -20,9 +21,9 @@ def main(arguments: argparse.Namespace) -> int:
             absent[kind] = str(error)
     if arguments.json:
         devices = [{"name": d.name, "target": d.target, "description": d.description} for d in present]
-        terminal.say_json({"devices": devices, "cpu_threads": host.core_count(), "unavailable": absent})
+        terminal.say_json({"devices": devices, "cpu_threads": machine.core_count(), "unavailable": absent})
         return 0
-    threads = f", {terminal.counted(host.core_count(), 'core')}"
+    threads = f", {terminal.counted(machine.core_count(), 'core')}"
     rows = [[d.name, d.target, d.description + (threads if d.kind == "cpu" else "")] for d in present]
     terminal.say_table([["device", "target", "description"], *rows])
     for kind, reason in absent.items():

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..._errors import CompileError, UnsupportedOpError
-from ..._report import Report
-from ..._runtime import dtypes
+from ..._base import dtypes
+from ..._base.errors import CompileError, UnsupportedOpError
+from ..._base.report import Report
+from ..._base.signature import Input, Output, Signature, Weight
 from ..._runtime.program import FORMAT_VERSION, Program
-from ..._signature import Input, Output, Signature, Weight
 from .. import sources, terminal, values
 
 _LISTED = 20
@@ -73,8 +73,8 @@ def _of_module(path: Path) -> dict[str, Any]:
 
 
 def _of_source(arguments: argparse.Namespace) -> dict[str, Any]:
-    from ..._readers import list_graphs
     from ..._runtime.weights import WeightSet
+    from ..._sources.dumps import list_graphs
 
     options = sources.options(arguments)
     facts: dict[str, Any] = {"source": arguments.source}

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._errors import UsageError
+from ..._base.errors import UsageError
 from .. import sources, terminal, values
 from . import check
 
 if TYPE_CHECKING:
-    from ..._debug.reduction.case import Case
-    from ..._debug.reduction.dump import Files
-    from ..._debug.reduction.failures import Failure
-    from ..._debug.trial import Builder
-    from ..._graph import Graph
+    from ..._diagnose.reduction.failures import Failure
+    from ..._diagnose.trial import Builder
+    from ..._graph.graph import Graph
+    from ..._sources.dumps.writing.case import Case
+    from ..._sources.dumps.writing.dump import Files
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +48,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ..._debug import stepping
-    from ..._debug.reduction import dump, search
+    from ..._diagnose.reduction import search
+    from ..._graph import stepping
+    from ..._sources.dumps.writing import dump
 
     files = dump.Files(Path(arguments.output))
     _check_usage(arguments, files)
@@ -131,8 +132,8 @@ def _failure(
     builder: "Builder",
     tolerance: float,
 ) -> "Failure":
-    from ..._debug import nonfinite
-    from ..._debug.reduction import failures
+    from ..._diagnose import nonfinite
+    from ..._diagnose.reduction import failures
 
     if arguments.test is not None:
         return failures.Command(arguments.test, whole)
@@ -151,7 +152,7 @@ def _failure(
 
 
 def _command(arguments: argparse.Namespace, case: "Case", files: "Files", tolerance: float) -> str:
-    from ..._debug.reduction.failures import fill_in
+    from ..._diagnose.reduction.failures import fill_in
 
     if arguments.test is not None:
         return fill_in(arguments.test, files)

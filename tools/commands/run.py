@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._checking.eager import arguments as nest
-from ..._checking.sampling import RandomWeights
-from ..._errors import LoadError, UsageError
-from ..._files import replacing
-from ..._progress import announce
-from ..._runtime import dtypes, trees
+from ..._base import dtypes
+from ..._base.errors import LoadError, UsageError
+from ..._base.files import replacing
+from ..._base.progress import announce
+from ..._diagnose.against_eager import arguments as nest
+from ..._graph.sampling import RandomWeights
+from ..._runtime import trees
 from ..._runtime import weights as weight_files
 from ..._runtime.module import Module, device_for
 from ..._runtime.program import Program

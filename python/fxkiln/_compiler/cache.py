@@ -9,15 +9,24 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from .._errors import UsageError
-from .._files import replacing
+from .._base.errors import UsageError
+from .._base.files import replacing
 
 _MAGIC = b"fxkiln cache 1\n"
 _DIGEST_BYTES = 32
 _DEFAULT_MEGABYTES = 1024
 _ABANDONED_SECONDS = 3600
 # What these produce is hashed into the key instead, or does not reach a module.
-_OUTSIDE_THE_WORKER = {"_debug", "_frontend", "_readers", "_runtime", "tools", "__pycache__"}
+_OUTSIDE_THE_WORKER = {
+    "_decompose",
+    "_diagnose",
+    "_graph",
+    "_runtime",
+    "_sources",
+    "_torch",
+    "tools",
+    "__pycache__",
+}
 
 
 def directory() -> Path | None:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .. import _codec, pipelines
-from .._errors import CompileError, Error, UnsupportedOpError, UsageError
-from .._progress import announce
-from .._report import Report
+from .. import pipelines
+from .._base import codec
+from .._base.errors import CompileError, Error, UnsupportedOpError, UsageError
+from .._base.progress import announce
+from .._base.report import Report
+from .._base.toolchain import iree_compile_path
 from ..pipelines import Options, Target
 from . import cache, pool, reproducers
-from .tools import iree_compile_path
 
 _DIAGNOSTIC_LINES = 30
 _DIAGNOSTIC_WIDTH = 400
@@ -34,11 +35,11 @@ def lower(
 
     def build() -> bytes:
         lowered, report, streamed = run_passes("lower", imported, target, options, until)
-        return _codec.encode(Findings(report, tuple(streamed))) + b"\n" + bytes(lowered)
+        return codec.encode(Findings(report, tuple(streamed))) + b"\n" + bytes(lowered)
 
-    key = cache.key("lower", imported, _codec.encode([target, options, until])) if cached else None
+    key = cache.key("lower", imported, codec.encode([target, options, until])) if cached else None
     findings, _, lowered = cache.fetch_or_build(key, build).partition(b"\n")
-    return lowered, _codec.decode(Findings, findings)
+    return lowered, codec.decode(Findings, findings)
 
 
 def run_passes(job: str, imported: bytes, target: Target, options: Options, *arguments: Any) -> Any:
@@ -72,7 +73,7 @@ def generate(lowered: bytes, target: Target, extra_flags: Sequence[str] = (), *,
     flags += extra_flags
     # Extra flags may name files to read or write, which a cache cannot know about.
     key = (
-        cache.key("generate", lowered, _codec.encode([target, flags])) if cached and not extra_flags else None
+        cache.key("generate", lowered, codec.encode([target, flags])) if cached and not extra_flags else None
     )
     return cache.fetch_or_build(key, lambda: run_iree(lowered, flags))
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._errors import CompileError
+from .._base.errors import CompileError
 
 # A worker that has grown past this is not kept, so that a large compile gives its memory back.
 _RETIRE_BYTES = 400 << 20

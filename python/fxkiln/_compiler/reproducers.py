@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._errors import Error
+from .._base.errors import Error
 
 
 def attach(error: Error, name: str, contents: bytes, command: Sequence[str]) -> None:

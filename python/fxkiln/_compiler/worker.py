@@ -16,10 +16,10 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._errors import Error, UsageError
-from .._report import Report
-from .._runtime.host import peak_resident_bytes
-from .tools import iree_compile_path
+from .._base.errors import Error, UsageError
+from .._base.machine import peak_resident_bytes
+from .._base.report import Report
+from .._base.toolchain import iree_compile_path
 
 if TYPE_CHECKING:
     from iree.compiler.ir import Module

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .._errors import LoadError
-from .._signature import TensorType
-from . import dtypes
+from .._base import dtypes
+from .._base.errors import LoadError
+from .._base.signature import TensorType
 
 # Magic, major and minor version, header size, next header, flags, entry count, then the offset and
 # length of the entry, metadata and storage segments.

@@ -11,7 +11,7 @@ import iree.runtime as rt
 import numpy as np
 from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
-from .._errors import DeviceError
+from .._base.errors import DeviceError
 from . import discovery, lavapipe, workers
 from .discovery import DeviceInfo
 

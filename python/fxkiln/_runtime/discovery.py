@@ -14,8 +14,9 @@ from typing import Any
 import iree.runtime as rt
 from iree.runtime._binding import create_hal_driver
 
-from .._errors import DeviceError, UsageError
-from . import host, vulkan_facts
+from .._base import machine
+from .._base.errors import DeviceError, UsageError
+from . import vulkan_facts
 from .program import Requirements
 
 KINDS = ("cpu", "cuda", "vulkan")
@@ -84,7 +85,7 @@ def gpu_driver(kind: str) -> Any:
 def devices(kind: str) -> list[DeviceInfo]:
     """The devices of one kind, best first. Raises DeviceError, with what to do, if there are none."""
     if kind == "cpu":
-        return [DeviceInfo("cpu", 0, host.cpu_name(), "cpu")]
+        return [DeviceInfo("cpu", 0, machine.cpu_name(), "cpu")]
     try:
         driver = gpu_driver(kind)
         found = [
@@ -167,7 +168,9 @@ def _is_old_lavapipe(device: DeviceInfo) -> bool:
 def shortfall(device: DeviceInfo, needs: Requirements) -> list[str]:
     if device.kind == "cpu":
         same_family = needs.arch == platform.machine()
-        return host.missing_features(needs.features) if same_family else [f"the {needs.arch} instruction set"]
+        return (
+            machine.missing_features(needs.features) if same_family else [f"the {needs.arch} instruction set"]
+        )
     if device.kind == "cuda":
         have, need = (re.search(r"sm_(\d+)", name) for name in (device.target, needs.target))
         too_old = have and need and int(have[1]) < int(need[1])

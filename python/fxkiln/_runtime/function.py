@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import iree.runtime as rt
 import numpy as np
 
-from .._errors import CallError, DeviceError
-from .._signature import Input, Signature
-from . import dtypes, sizes, trees
+from .._base import dtypes, sizes
+from .._base.errors import CallError, DeviceError
+from .._base.signature import Input, Signature
+from . import trees
 from .device import IREE_ERRORS, mapped
 from .discovery import iree_message
 from .operands import NUMPY, TORCH, TORCH_CUDA, Operand, Staging, check_no_overlap

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import CallError, DeviceError, LoadError, UsageError
-from .._files import PathLike
-from .._report import Report
-from .._signature import Signature
-from . import discovery, dtypes, host
+from .._base import dtypes, machine
+from .._base.errors import CallError, DeviceError, LoadError, UsageError
+from .._base.files import PathLike
+from .._base.report import Report
+from .._base.signature import Signature
+from . import discovery
 from . import weights as weight_files
 from .device import IREE_ERRORS, Device, check_not_forked, open_device
 from .function import Function
@@ -148,7 +149,7 @@ def _is_tiny(manifest: Manifest) -> bool:
 
 def device_for(manifest: Manifest, device: str | None, threads: int | None) -> Device:
     if threads is None:
-        threads = 1 if _is_tiny(manifest) else min(host.core_count(), _MAX_THREADS)
+        threads = 1 if _is_tiny(manifest) else min(machine.core_count(), _MAX_THREADS)
     if not isinstance(threads, int) or not 1 <= threads <= _MAX_THREADS:
         raise UsageError(f"threads must be a number from 1 to {_MAX_THREADS}, got {threads!r}")
     check_not_forked(manifest.requirements.kind)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import CallError
-from .._signature import Input, TensorType
-from . import dtypes
+from .._base import dtypes
+from .._base.errors import CallError
+from .._base.signature import Input, TensorType
 from .device import Device
 from .tensors import DLPACK_DEVICE_TYPES, DeviceTensor, as_array, as_bytes, dense, is_torch
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from .. import _codec
-from .._errors import LoadError
-from .._report import Report
-from .._signature import Signature, Weight
+from .._base import codec
+from .._base.errors import LoadError
+from .._base.report import Report
+from .._base.signature import Signature, Weight
 
 FORMAT_VERSION = 1
 
@@ -72,7 +72,7 @@ class Program:
     manifest: Manifest
 
     def write(self, file: BinaryIO) -> None:
-        manifest = zlib.compress(_codec.encode(self.manifest))
+        manifest = zlib.compress(codec.encode(self.manifest))
         checksum = zlib.crc32(manifest, zlib.crc32(self.code))
         file.writelines([self.code, manifest, _FOOTER.pack(len(manifest), checksum, FORMAT_VERSION, _MAGIC)])
 
@@ -104,6 +104,6 @@ class Program:
         if zlib.crc32(body) != checksum or not 0 < length < len(body):
             raise damaged
         try:
-            return Program(body[:-length], _codec.decode(Manifest, zlib.decompress(body[-length:])))
+            return Program(body[:-length], codec.decode(Manifest, zlib.decompress(body[-length:])))
         except (zlib.error, ValueError, TypeError) as error:
             raise damaged from error

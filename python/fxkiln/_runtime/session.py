@@ -14,9 +14,9 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from .._errors import CallError, DeviceError, Error, LoadError, UsageError
-from .._progress import announce
-from . import dtypes
+from .._base import dtypes
+from .._base.errors import CallError, DeviceError, Error, LoadError, UsageError
+from .._base.progress import announce
 from .archive import DATA_ALIGNMENT, Stored, WeightFile
 from .device import IREE_ERRORS, Device, check_not_forked, keep_forever, open_device
 from .discovery import iree_message

@@ -7,8 +7,8 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from .._errors import DeviceError
-from . import dtypes
+from .._base import dtypes
+from .._base.errors import DeviceError
 from .device import ELEMENT_TYPES, Device, check_not_forked
 
 DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "vulkan": 7}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import CallError
-from .._signature import Tree
-from .dtypes import spell_names
+from .._base.dtypes import spell_names
+from .._base.errors import CallError
+from .._base.signature import Tree
 from .tensors import DeviceTensor, as_array, is_torch
 
 

@@ -12,11 +12,12 @@ from typing import Any, BinaryIO, Protocol, runtime_checkable
 
 import numpy as np
 
-from .._errors import LoadError, UsageError
-from .._files import PathLike, replacing
-from .._progress import announce
-from .._signature import TensorType, Weight
-from . import archive, dtypes, host
+from .._base import dtypes, machine
+from .._base.errors import LoadError, UsageError
+from .._base.files import PathLike, replacing
+from .._base.progress import announce
+from .._base.signature import TensorType, Weight
+from . import archive
 from .archive import Stored, WeightFile
 from .program import Program
 from .tensors import as_array, as_bytes
@@ -207,7 +208,7 @@ def _same(first: Any, second: Any, name: str) -> bool:
 
 def _verify(weights: Mapping[str, Stored]) -> None:
     announce("load", "checking weights")
-    with ThreadPoolExecutor(min(host.core_count(), 8)) as pool:
+    with ThreadPoolExecutor(min(machine.core_count(), 8)) as pool:
         # Threads pay only for large files.
         apply = pool.map if sum(stored.length for stored in weights.values()) > 1 << 26 else map
         for (name, stored), intact in zip(

@@ -10,7 +10,7 @@ from typing import Any
 import iree.runtime as rt
 from iree.runtime._binding import create_hal_driver
 
-from . import host
+from .._base import machine
 
 _STACK_BYTES = 8 << 20
 _SCRATCH_BYTES = 2 << 20
@@ -63,7 +63,7 @@ def _set_policy(policy: int) -> None:
 
 def _placement(count: int) -> list[set[int]]:
     """A core each, if they use all cores: after a pause, Linux is slow to move two workers apart."""
-    cores = host.allowed_cores()
+    cores = machine.allowed_cores()
     if count == len(cores) and os.environ.get("FXKILN_PIN_THREADS") != "0":
         return cores
     return [set().union(*cores)] * count

@@ -1,0 +1,227 @@
+"""Graphs of primitives to the torch dialect, with torch-mlir's FxImporter."""
+
+import io
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch_mlir import ir
+from torch_mlir.dialects import func as func_dialect
+from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir.extras import fx_importer
+
+from .._base.errors import UnsupportedOp, UnsupportedOpError
+from .._base.signature import Size, TensorType
+from .._decompose.recorder import REAL, SIZE
+from .._graph.graph import Graph
+from .._graph.specs import DTYPES, Origin
+
+_ELEMENT_TYPES = {
+    "bool": "i1",
+    **{f"u{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
+    **{f"i{bits}": f"si{bits}" for bits in (8, 16, 32, 64)},
+    **{name: name for name in ("f16", "bf16", "f32", "f64")},
+}
+# c10::ScalarType's numbers for the dtypes that FxImporter has none for.
+_DTYPE_CODES = {torch.uint16: 27, torch.uint32: 28, torch.uint64: 29}
+_LIST_ELEMENTS = {"int": "int", "Tensor": "vtensor", "Optional[Tensor]": "optional<vtensor>"}
+
+
+def import_graphs(graphs: Mapping[str, Graph]) -> bytes:
+    """MLIR bytecode with one public function per graph."""
+    errors = [unsupported_ops_error(graph.module.graph) for graph in graphs.values()]
+    if any(errors):
+        raise UnsupportedOpError([op for error in errors if error for op in error.ops])
+    context = ir.Context()
+    context.enable_multithreading(False)
+    torch_dialect.register_dialect(context)
+    importer = fx_importer.FxImporter(context=context)
+    with context, ir.Location.unknown():
+        for name, graph in graphs.items():
+            _import_function(importer, name, graph)
+    bytecode = io.BytesIO()
+    importer.module_op.write_bytecode(bytecode)
+    return bytecode.getvalue()
+
+
+def unsupported_ops_error(graph: fx.Graph) -> UnsupportedOpError | None:
+    """The error that lists each operation of `graph` with no lowering, if there is one."""
+    found: dict[UnsupportedOp, None] = {}
+    for node in graph.nodes:
+        if "unsupported" not in node.meta or node.target is operator.getitem:
+            continue
+        reason = node.meta["unsupported"]
+        # An unsupported dtype or size spreads to every user; only its source is worth naming.
+        inherited = reason and any(n.meta.get("unsupported") == reason for n in node.all_input_nodes)
+        if not inherited:
+            found[UnsupportedOp(str(node.target), str(node.meta["fxkiln"]), reason)] = None
+    return UnsupportedOpError(list(found)) if found else None
+
+
+def _is_dynamic(type_: TensorType) -> bool:
+    return any(isinstance(size, str) for size in type_.shape)
+
+
+def _sizes_attribute(sizes: Sequence[Size]) -> Any:
+    return ir.StringAttr.get(", ".join(map(str, sizes)))
+
+
+def _index_attribute(index: int) -> Any:
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), index)
+
+
+def _tensor_type(type_: TensorType) -> Any:
+    shape = ",".join("?" if isinstance(size, str) else str(size) for size in type_.shape)
+    return ir.Type.parse(f"!torch.vtensor<[{shape}],{_ELEMENT_TYPES[type_.dtype]}>")
+
+
+def _location(origin: Origin) -> Any:
+    return ir.Location.name(origin.node, ir.Location.file(origin.file, origin.line, 0))
+
+
+def _import_function(importer: Any, name: str, graph: Graph) -> None:
+    signature = graph.signature
+    inputs = [spec for spec in signature.inputs if spec.kind != "constant"]
+    argument_types, argument_attributes = [], []
+    for spec in inputs:
+        if spec.type is None:
+            argument_types.append(ir.Type.parse("!torch.int"))
+            argument_attributes.append({"fxkiln.value": _sizes_attribute([spec.value])})
+        else:
+            argument_types.append(_tensor_type(spec.type))
+            shape = {"fxkiln.shape": _sizes_attribute(spec.type.shape)}
+            argument_attributes.append(shape if _is_dynamic(spec.type) else {})
+    for weight in signature.weights:
+        argument_types.append(_tensor_type(weight.type))
+        argument_attributes.append({"fxkiln.weight": ir.StringAttr.get(weight.name)})
+
+    result_attributes = [
+        {}
+        if output.alias is None
+        else {"fxkiln.alias": _index_attribute(_argument_index(graph, output.alias))}
+        for output in signature.outputs
+        if output.kind == "tensor"
+    ]
+    mutated = [*(spec.mutated for spec in inputs), *(weight.mutated for weight in signature.weights)]
+    result_attributes += [{"fxkiln.updates": _index_attribute(i)} for i, flag in enumerate(mutated) if flag]
+
+    nodes = graph.module.graph
+    results: Any = nodes.output_node().args[0]
+    result_types = [_tensor_type(node.meta["type"]) for node in results]
+    with ir.InsertionPoint(importer.module.body), ir.Location.file(graph.source, 0, 0):
+        function = func_dialect.FuncOp(name, (argument_types, result_types))
+    function.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(a) for a in argument_attributes])
+    function.result_attrs = ir.ArrayAttr.get([ir.DictAttr.get(a) for a in result_attributes])
+    function.attributes["fxkiln.symbols"] = ir.DictAttr.get(
+        {s.name: ir.DenseI64ArrayAttr.get([s.minimum, s.example]) for s in signature.symbols}
+    )
+    locations = [_location(node.meta["fxkiln"]) for node in nodes.find_nodes(op="placeholder")]
+    block = function.add_entry_block(locations)
+    with ir.InsertionPoint(block):
+        _PrimitiveImporter(importer, importer.module.context, importer._cc, block).import_graph(graph.module)
+
+
+def _argument_index(graph: Graph, position: int) -> int:
+    return sum(spec.kind != "constant" for spec in graph.signature.inputs[:position])
+
+
+class _PrimitiveImporter(fx_importer.GraphNodeImporter):
+    """Takes types from the nodes' symbolic sizes, and makes each constant once."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._constants: dict[tuple[str, str], Any] = {}
+        self._types: dict[TensorType, Any] = {}
+
+    def import_graph(self, module: fx.GraphModule) -> None:
+        arguments = iter(self._b.arguments)
+        for node in module.graph.nodes:
+            with _location(node.meta["fxkiln"]) as location:
+                if node.op == "placeholder":
+                    self.bind_node_value(node, next(arguments))
+                elif node.op == "get_attr":
+                    self.bind_node_value(node, self._literal(getattr(module, node.target), node.meta["type"]))
+                elif node.op == "output":
+                    func_dialect.ReturnOp([self.resolve_node_value(result) for result in node.args[0]])
+                elif node.target is operator.getitem:
+                    self.bind_node_value(node, self.resolve_node_value(*node.args))
+                else:
+                    self._import_call(location, node)
+
+    def _type(self, type_: TensorType) -> Any:
+        if type_ not in self._types:
+            self._types[type_] = _tensor_type(type_)
+        return self._types[type_]
+
+    def _import_call(self, location: Any, node: Any) -> None:
+        schema = node.target._schema
+        operands = []
+        for index, parameter in enumerate(schema.arguments):
+            given = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name)
+            operands.append(
+                self._operand(parameter.default_value if given is None else given, parameter.type)
+            )
+        types = node.meta.get("type", ())
+        types = types if isinstance(types, tuple) else (types,)
+        results = [self._type(type_) for type_ in types]
+        if node.target in (SIZE, REAL):
+            results = [self._cc.torch_int_type if node.target is SIZE else self._cc.torch_float_type]
+        name = fx_importer._get_mlir_op_name_for_schema(schema)
+        operation = fx_importer._emit_operation(name, results, operands, location)
+        if any(map(_is_dynamic, types)):
+            operation.attributes["fxkiln.shapes"] = ir.ArrayAttr.get(
+                [_sizes_attribute(t.shape) for t in types]
+            )
+        for index, value in enumerate(operation.results):
+            self.bind_node_value(node, value, index)
+
+    def _operand(self, value: Any, expected: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return self.resolve_node_value(value)
+        if isinstance(expected, torch.OptionalType) and value is not None:
+            expected = expected.getElementType()
+        if isinstance(expected, torch.ListType) and not isinstance(value, list | tuple):
+            value = [value]
+        if isinstance(value, list | tuple) and any(isinstance(item, fx.Node) for item in value):
+            return self._list(value, expected)
+        key = (str(expected), repr(value))
+        if key not in self._constants:
+            is_list = isinstance(value, list | tuple)
+            self._constants[key] = self._list(value, expected) if is_list else self._scalar(value, expected)
+        return self._constants[key]
+
+    def _list(self, items: Sequence[Any], expected: Any) -> Any:
+        element = expected.getElementType()
+        type_ = ir.Type.parse(f"!torch.list<{_LIST_ELEMENTS[str(element)]}>")
+        operands = [self._operand(item, element) for item in items]
+        return ir.Operation.create("torch.prim.ListConstruct", results=[type_], operands=operands).result
+
+    def _scalar(self, value: Any, expected: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            value = _DTYPE_CODES.get(value, value)
+        elif isinstance(expected, torch.FloatType):
+            value = float(value)
+        elif isinstance(expected, torch.BoolType):
+            value = bool(value)
+        elif isinstance(value, bool):
+            value = int(value)
+        elif isinstance(value, int) and value >= 2**63:
+            value -= 2**64
+        return self._import_literal(value)
+
+    def _literal(self, tensor: Tensor, type_: TensorType) -> Any:
+        shaped = ir.RankedTensorType.get(list(tensor.shape), ir.Type.parse(_ELEMENT_TYPES[type_.dtype]))
+        if DTYPES[type_.dtype] == torch.bool and tensor.numel():
+            elements = [ir.BoolAttr.get(flag) for flag in tensor.flatten().tolist()]
+            value = ir.DenseElementsAttr.get(elements, type=shaped)
+        elif tensor.numel():
+            data = tensor.resolve_neg().flatten().clone(memory_format=torch.contiguous_format)
+            value = ir.Attribute.parse(
+                f'dense<"0x{data.view(torch.uint8).numpy().tobytes().hex()}"> : {shaped}'
+            )
+        else:
+            value = ir.Attribute.parse(f"dense<> : {shaped}")
+        attributes = {"value": value}
+        return ir.Operation.create("torch.vtensor.literal", [self._type(type_)], attributes=attributes).result

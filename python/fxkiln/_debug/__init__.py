@@ -1,1 +1,0 @@
-"""Finds where a graph goes wrong, shrinks it, and shows where its time goes."""

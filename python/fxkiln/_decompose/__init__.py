@@ -1,0 +1,1 @@
+"""From any FX graph to a Graph of primitive operations."""

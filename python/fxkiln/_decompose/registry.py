@@ -1,0 +1,52 @@
+"""The table of decompositions, and what a decomposition may ask of the running trace.
+
+A rule takes an operation's arguments in schema order, defaults filled in and keyword-only ones by
+name, and computes its result with other PyTorch operations. It returns NotImplemented to leave the
+call as it is, which is how the rule of a primitive accepts operands that are already legal.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+if TYPE_CHECKING:
+    from .dispatch import Tracer
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+RULES: dict[Any, Callable[..., Any]] = {}
+ACTIVE: "ContextVar[Tracer]" = ContextVar("tracer")
+
+
+class Refusal(Exception):
+    """Raised by a rule for operands it cannot handle. The text is shown to the user."""
+
+
+def tracer() -> "Tracer":
+    return ACTIVE.get()
+
+
+def overloads(op: Any) -> list[Any]:
+    """`op`, or every dispatched overload of a packet but those that write to `out` arguments."""
+    if isinstance(op, torch._ops.OpOverload):
+        return [op]
+    found = (getattr(op, name) for name in op.overloads())
+    return [
+        overload
+        for overload in found
+        if torch._C._dispatch_has_kernel(overload.name())
+        and not any(argument.is_out for argument in overload._schema.arguments)
+    ]
+
+
+def rule(*ops: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for op in ops:
+            for overload in overloads(op):
+                assert overload not in RULES, f"{overload} has two rules"
+                RULES[overload] = function
+        return function
+
+    return register

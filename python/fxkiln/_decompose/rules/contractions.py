@@ -1,0 +1,106 @@
+"""Matrix products as `mm`, `bmm` and `addmm`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..registry import rule, tracer
+from .common import aten, is_known, widened
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _product(op: Any, x: Tensor, y: Tensor, *before: Tensor) -> Tensor:
+    rank = 3 if op is aten.bmm.default else 2
+    if x.dim() != rank or y.dim() != rank or x.shape[-1] != y.shape[-2] or x.shape[:-2] != y.shape[:-2]:
+        raise RuntimeError(f"shapes {list(x.shape)} and {list(y.shape)} cannot be multiplied")
+    if any(other.dtype != x.dtype for other in (y, *before)):
+        raise RuntimeError(f"the operands differ in dtype: {[part.dtype for part in (*before, x, y)]}")
+    result = tracer().recorder.blank([*x.shape[:-1], y.shape[-1]], x.dtype)
+    for bias in before:
+        bias.expand(result.shape)  # Raises if it does not broadcast.
+    return tracer().recorder.record(op, (*before, x, y), {}, result)
+
+
+rule(aten.mm.default)(lambda x, y: _product(aten.mm.default, x, y))
+rule(aten.bmm.default)(lambda x, y: _product(aten.bmm.default, x, y))
+rule(aten.mm.dtype, aten.bmm.dtype)(lambda x, y, dtype: x.to(dtype) @ y.to(dtype))
+rule(aten._int_mm)(lambda x, y: x.int() @ y.int())
+rule(aten.mv)(torch.matmul)
+rule(aten.dot, aten.vdot)(lambda x, y: (widened(x) * widened(y)).sum().to(x.dtype))
+
+
+def _scaled_sum(bias: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+    if not product.is_floating_point():
+        beta, alpha = int(beta), int(alpha)
+    total = widened(product) if alpha == 1 else widened(product) * alpha
+    # With beta 0 the bias is ignored even where it is NaN.
+    if beta != 0:
+        total = total + (bias if beta == 1 else widened(bias) * beta)
+    return total.to(product.dtype)
+
+
+@rule(aten.addmm.default)
+def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    if beta == 1 and alpha == 1:
+        return _product(aten.addmm.default, x, y, bias)
+    return _scaled_sum(bias, x @ y, beta, alpha)
+
+
+@rule(aten.baddbmm.default)
+def baddbmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    return _scaled_sum(bias, torch.bmm(x, y), beta, alpha)
+
+
+@rule(aten.addbmm)
+def addbmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    return _scaled_sum(bias, x.transpose(0, 1).flatten(1) @ y.flatten(0, 1), beta, alpha)
+
+
+def broadcast_shape(first: Any, second: Any) -> list[Any]:
+    rank = max(len(first), len(second))
+    first, second = ([1] * (rank - len(shape)) + list(shape) for shape in (first, second))
+    return [b if is_known(a == 1) else a for a, b in zip(first, second, strict=True)]
+
+
+@rule(aten.matmul, aten.linalg_matmul)
+def matmul(x: Tensor, y: Tensor) -> Tensor:
+    if y.dim() == 1:
+        return matmul(x, y.unsqueeze(-1)).squeeze(-1)
+    if x.dim() == 1:
+        return matmul(x.unsqueeze(0), y).squeeze(-2)
+    if y.dim() == 2:
+        return torch.mm(_rows(x), y).view(*x.shape[:-1], y.shape[-1])
+    batch = broadcast_shape(x.shape[:-2], y.shape[:-2])
+    x, y = (part.expand(*batch, -1, -1).reshape(math.prod(batch), *part.shape[-2:]) for part in (x, y))
+    return torch.bmm(x, y).view(*batch, x.shape[-2], y.shape[-1])
+
+
+@rule(aten.linear)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is not None and weight.dim() == 2 and bias.dim() == 1:
+        return torch.addmm(bias, _rows(x), weight.t()).view(*x.shape[:-1], weight.shape[0])
+    product = matmul(x, weight.t())
+    return product if bias is None else product + bias
+
+
+@rule(aten.bilinear)
+def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outer = (x.unsqueeze(-1) * y.unsqueeze(-2)).flatten(-2)
+    return linear(outer, weight.flatten(1), bias)
+
+
+@rule(aten._cdist_forward)
+def cdist(x: Tensor, y: Tensor, p: float, compute_mode: Any) -> Tensor:
+    difference = x.unsqueeze(-2) - y.unsqueeze(-3)
+    return difference.sum(-1) if x.shape[-1] == 0 else torch.linalg.vector_norm(difference, p, -1)
+
+
+@rule(aten._pdist_forward)
+def pdist(x: Tensor, p: float) -> Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1)
+    return cdist(x, x, p, None)[first, second]

@@ -1,0 +1,228 @@
+"""Gathers and scatters, with integer indices and one reduction each."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..registry import Refusal, rule, tracer
+from .common import along, aten, highest, is_known, lowest, resized, wrap_dim
+
+_MASKS = (torch.bool, torch.uint8)
+
+
+def _guarded(index: Tensor) -> Tensor:
+    """`index`, or zeros in the branch of a `cond` that is not taken, where it may be out of range."""
+    predicate = tracer().predicate
+    return index if predicate is None else torch.where(predicate, index, 0)
+
+
+def _like(op: Any, shape: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return tracer().recorder.record(op, (x, *args), kwargs, tracer().recorder.blank(shape, x.dtype))
+
+
+def _integer_indices(indices: list[Tensor | None]) -> list[Tensor | None]:
+    result: list[Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype not in _MASKS:
+            result.append(index if index is None else _guarded(index))
+            continue
+        value = tracer().recorder.value(index)
+        if value.parent is not None or value.storage.constant is None or index.dim() == 0:
+            raise Refusal("indexing with a mask gives a size that depends on tensor values")
+        with torch.utils._mode_utils.no_dispatch():
+            places = value.storage.constant.nonzero().unbind(1)
+        result += [tracer().recorder.literal(place) for place in places]
+    return result
+
+
+@rule(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    return tracer().emit(aten.index.Tensor, x, _integer_indices(indices))
+
+
+@rule(aten.index_put.default, aten._unsafe_index_put, aten._index_put_impl)
+def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, *_: Any) -> Tensor:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and given[0][1].dtype in _MASKS:
+        dim, mask = given[0]
+        inner = x.dim() - dim - mask.dim()
+        while values.dim() > inner and is_known(values.shape[0] == 1):
+            values = values[0]
+        if values.dim() <= inner:
+            mask = mask.bool().view(*mask.shape, *[1] * inner)
+            return torch.where(mask, x + values if accumulate else values.to(x.dtype), x)
+    return _like(
+        aten.index_put.default, x.shape, x, _integer_indices(indices), values.to(x.dtype), accumulate
+    )
+
+
+@rule(aten.embedding)
+def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    if weight.dim() != 2 or indices.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError("embedding takes a 2-D weight and i32 or i64 indices")
+    return _like(aten.embedding.default, [*indices.shape, weight.shape[1]], weight, _guarded(indices))
+
+
+@rule(aten.index_select.default)
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    if x.dim() == 0:
+        return index_select(x.view(1), 0, index).view(())
+    dim, index = wrap_dim(dim, x.dim()), _guarded(index.flatten())
+    return _like(aten.index_select.default, resized(x.shape, dim, index.shape[0]), x, dim, index)
+
+
+@rule(aten.gather.default)
+def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool) -> Tensor:
+    if is_known(index.numel() == 0):
+        return x.new_zeros(index.shape)
+    if x.dim() == 0 or index.dim() == 0:
+        return torch.atleast_1d(x).gather(0, torch.atleast_1d(index)).view(index.shape)
+    return tracer().emit(aten.gather.default, x, wrap_dim(dim, x.dim()), _guarded(index))
+
+
+def _scattered(op: Any, x: Tensor, dim: int, index: Tensor, source: Any, *rest: Any) -> Tensor:
+    if is_known(index.numel() == 0):
+        return x
+    if not isinstance(source, Tensor):
+        source = x.new_full(index.shape, source)
+    flat, index, source = (torch.atleast_1d(part) for part in (x, index, source))
+    dim = wrap_dim(dim, flat.dim())
+    for axis, size in enumerate(index.shape):
+        source = source.narrow(axis, 0, size)
+        if axis != dim and size > flat.shape[axis]:
+            raise RuntimeError(f"an index of shape {list(index.shape)} does not fit {list(x.shape)}")
+    return _like(op, flat.shape, flat, dim, _guarded(index), source, *rest).view(x.shape)
+
+
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str | None = None) -> Tensor:
+    if reduce is None:
+        return _scattered(aten.scatter.src, x, dim, index, source)
+    return scatter_reduce(x, dim, index, source, "sum" if reduce == "add" else "prod", include_self=True)
+
+
+rule(aten.scatter_add.default)(lambda *args: _scattered(aten.scatter_add.default, *args))
+
+
+@rule(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Any, how: str, *, include_self: bool
+) -> Tensor:
+    if not include_self:
+        neutral = {"prod": 1, "amax": lowest(x.dtype), "amin": highest(x.dtype)}.get(how, 0)
+        x = scatter(x, dim, index, neutral)
+    if how not in ("sum", "mean"):
+        return _scattered(aten.scatter_reduce.two, x, dim, index, source, how)
+    total = _scattered(aten.scatter_add.default, x, dim, index, source)
+    if how == "sum":
+        return total
+    start = torch.full_like(x, include_self, dtype=torch.int32)
+    count = _scattered(aten.scatter_add.default, start, dim, index, 1).clamp(min=1)
+    return torch.div(total, count, rounding_mode=None if x.is_floating_point() else "floor").to(x.dtype)
+
+
+def _spread(index: Tensor, dim: int, like: Tensor) -> Tensor:
+    """A 1-D `index` along `dim`, repeated as `scatter` wants it."""
+    return along(index.flatten(), dim, like.dim()).expand(like.shape) if like.dim() else index.view(())
+
+
+@rule(aten.index_reduce)
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, *, include_self: bool
+) -> Tensor:
+    return scatter_reduce(x, dim, _spread(index, dim, source), source, how, include_self=include_self)
+
+
+def _row_update(x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    """Unlike `index_put`, eager's `index_add` and `index_copy` reject negative indices."""
+    rows, index = torch.atleast_1d(x), index.flatten()
+    dim = wrap_dim(dim, rows.dim())
+    index = torch.where(index < 0, index - rows.shape[dim], index)
+    return aten.index_put(rows, [*[None] * dim, index], torch.atleast_1d(source), accumulate).view(x.shape)
+
+
+@rule(aten.index_add.default)
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+    return _row_update(x, dim, index, source if alpha == 1 else source * alpha, accumulate=True)
+
+
+rule(aten.index_copy.default)(lambda x, dim, index, source: _row_update(x, dim, index, source, False))
+
+
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    value = value if isinstance(value, Tensor) else x.new_full((), value)
+    return aten.index_put(
+        torch.atleast_1d(x), [*[None] * wrap_dim(dim, x.dim()), index.flatten()], value
+    ).view(x.shape)
+
+
+rule(aten.take)(
+    lambda x, index: aten.index(x.flatten(), [index]) if index.numel() else x.new_zeros(index.shape)
+)
+
+
+@rule(aten.put)
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    return aten.index_put(x.flatten(), [index.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
+@rule(aten.masked_scatter)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    if is_known(x.numel() == 0):
+        return x
+    taken = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(x.shape)
+    return torch.where(mask, source.flatten()[taken], x)
+
+
+@rule(aten.one_hot)
+def one_hot(x: Tensor, classes: int) -> Tensor:
+    if classes < 0:
+        raise Refusal("without num_classes, its output size depends on tensor values")
+    aten._assert_async(((x >= 0) & (x < classes)).all(), "one_hot: a class is negative or too large")
+    return (x.unsqueeze(-1) == torch.arange(classes)).long()
+
+
+@rule(aten.searchsorted)
+def searchsorted(
+    ordered: Tensor, values: Any, *, out_int32: bool, right: bool, side: Any, sorter: Any
+) -> Tensor:
+    values = values if isinstance(values, Tensor) else torch.full((), values)
+    ordered = ordered if sorter is None else ordered.gather(-1, sorter)
+    flat = values.flatten() if ordered.dim() == 1 else values
+    dtype = torch.result_type(ordered, values)
+    ordered, flat, length = ordered.to(dtype), flat.to(dtype), int(ordered.shape[-1])
+    found = torch.zeros_like(flat, dtype=torch.int64)
+    for level in reversed(range(length.bit_length())):
+        probe = found + 2**level
+        pivot = ordered.gather(-1, (probe - 1).clamp(max=length - 1))
+        after = ~(pivot > flat) if right or side == "right" else ~(pivot >= flat)
+        found = torch.where(after & (probe <= length), probe, found)
+    return found.view(values.shape).to(torch.int32 if out_int32 else torch.int64)
+
+
+@rule(aten.bucketize)
+def bucketize(values: Any, boundaries: Tensor, *, out_int32: bool, right: bool) -> Tensor:
+    return searchsorted(boundaries, values, out_int32=out_int32, right=right, side=None, sorter=None)
+
+
+@rule(aten.repeat_interleave.Tensor)
+def repeat_interleave(counts: Tensor, *, output_size: Any) -> Tensor:
+    if output_size is None:
+        raise Refusal("without output_size, its output size depends on tensor values")
+    aten._assert_async(
+        (counts >= 0).all() & (counts.sum() == output_size), "repeat_interleave: wrong output_size"
+    )
+    return torch.searchsorted(counts.cumsum(0), torch.arange(output_size), right=True).to(counts.dtype)
+
+
+@rule(aten.nonzero_static)
+def nonzero_static(x: Tensor, *, size: Any, fill_value: int) -> Tensor:
+    if x.dim() == 0 or is_known(x.numel() == 0):
+        return torch.full((size, x.dim()), fill_value)
+    flat = torch.searchsorted((x != 0).flatten().cumsum(0), torch.arange(size), right=True)
+    places = [flat // math.prod(x.shape[dim + 1 :]) % x.shape[dim] for dim in range(x.dim())]
+    return torch.where((flat < x.numel()).unsqueeze(1), torch.stack(places, 1), fill_value)

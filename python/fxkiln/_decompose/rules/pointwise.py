@@ -1,0 +1,175 @@
+"""Pointwise operations: legal scalar operands for the primitives, and the rest in terms of them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base.primitives import POINTWISE
+from ..registry import RULES, Refusal, rule, tracer
+from ..scalars import depends_on_data
+from .common import aten, floating, prims, widened
+
+_SIBLINGS = (
+    ("Tensor", "Scalar"),
+    ("Tensor_mode", "Scalar_mode"),
+    ("Tensor_Tensor", "Tensor_Scalar"),
+    ("Tensor", "Tensor_Scalar"),
+)
+
+
+def _sibling(op: Any, side: int) -> Any:
+    """The primitive like `op` whose second operand is a tensor (`side` 0) or a number (`side` 1)."""
+    for pair in _SIBLINGS:
+        if op._overloadname == pair[1 - side] and f"{op.overloadpacket}.{pair[side]}" in POINTWISE:
+            return getattr(op.overloadpacket, pair[side])
+    return None
+
+
+def as_operand(number: Any, other: Any) -> Tensor:
+    """A 0-d tensor that promotes with `other` as `number` does."""
+    if isinstance(number, Tensor):
+        return number
+    kind = number.node.pytype if hasattr(number, "node") else type(number)
+    plain = other if isinstance(other, Tensor) else type(other)() if not hasattr(other, "node") else 0
+    return torch.full((), number, dtype=torch.result_type(plain, kind()))
+
+
+def _legal_scalars(op: Any) -> Callable[..., Any]:
+    def binary(x: Any, y: Any, *rest: Any, **options: Any) -> Any:
+        alpha = rest[0] if rest else options.get("alpha")
+        if depends_on_data(alpha):
+            return op.overloadpacket(x, y * alpha)
+        if op is aten.pow.Scalar:
+            return aten.pow.Tensor_Tensor(as_operand(x, y), y) if depends_on_data(x) else NotImplemented
+        if not isinstance(x, Tensor):
+            return op(as_operand(x, y), y, *rest, **options)
+        if isinstance(y, Tensor):
+            return NotImplemented
+        with_tensor, with_number = _sibling(op, 0), _sibling(op, 1)
+        named = {**options, **({"alpha": alpha} if alpha is not None else {})}
+        if depends_on_data(y) or isinstance(y, torch.SymBool) or not (with_tensor or with_number):
+            return (with_tensor or op)(x, as_operand(y, x), **named)
+        return with_number(x, y, **named) if with_number else NotImplemented
+
+    return binary
+
+
+for _name in sorted(POINTWISE - {"prims.convert_element_type.default", "aten.view.dtype"}):
+    _op = getattr(getattr(aten, _name.split(".")[1]), _name.split(".")[2])
+    if [argument.name for argument in _op._schema.arguments][1:2] in (["other"], ["exponent"]):
+        RULES[_op] = _legal_scalars(_op)
+
+
+@rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+def where(condition: Tensor, x: Any, y: Any) -> Any:
+    x, y = as_operand(x, y), as_operand(y, x)
+    dtype = torch.result_type(x, y)
+    return tracer().emit(aten.where.self, condition.bool(), x.to(dtype), y.to(dtype))
+
+
+@rule(aten.masked_fill)
+def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    value = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    return torch.where(mask, value, x)
+
+
+@rule(aten.clamp)
+def clamp(x: Tensor, low: Any, high: Any) -> Any:
+    if not any(isinstance(bound, Tensor) or depends_on_data(bound) for bound in (low, high)):
+        undefined = any(isinstance(bound, float) and math.isnan(bound) for bound in (low, high))
+        return torch.full_like(floating(x), math.nan) if undefined else NotImplemented
+    x = x if low is None else torch.maximum(x, as_operand(low, x))
+    return x if high is None else torch.minimum(x, as_operand(high, x))
+
+
+rule(aten.clamp_min)(lambda x, low: torch.clamp(x, min=low))
+rule(aten.clamp_max)(lambda x, high: torch.clamp(x, max=high))
+rule(aten.hardtanh)(lambda x, low, high: torch.clamp(x, low, high).to(x.dtype))
+rule(aten.rsub)(lambda x, y, alpha: torch.add(-x if alpha == 1 else x * -alpha, y))
+rule(aten.floor_divide)(lambda x, y: torch.div(x, y, rounding_mode="floor"))
+rule(aten.square)(lambda x: x.long() if x.dtype == torch.bool else x * x)
+rule(aten.__lshift__)(lambda x, y: torch.bitwise_left_shift(x, y))
+rule(aten.__rshift__)(lambda x, y: torch.bitwise_right_shift(x, y))
+rule(aten.sgn)(lambda x: torch.sign(x))
+rule(aten._conj, aten.conj_physical, aten._conj_physical)(lambda x: aten.alias(x))
+rule(aten.angle)(lambda x: torch.where(x.isnan(), x, (x < 0).to(floating(x).dtype) * math.pi))
+
+
+def _number_first(packet: Any) -> None:
+    rule(packet.Scalar_Tensor)(lambda number, y: packet(as_operand(number, y), y))
+
+
+for _packet in (
+    aten.remainder,
+    aten.bitwise_and,
+    aten.bitwise_or,
+    aten.bitwise_xor,
+    aten.bitwise_left_shift,
+    aten.bitwise_right_shift,
+):
+    _number_first(_packet)
+
+
+@rule(aten.round.decimals)
+def round_decimals(x: Tensor, *, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    wide = widened(x)
+    return ((wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale).to(x.dtype)
+
+
+@rule(aten.addcmul)
+def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
+    dtype = torch.result_type(x, a * b)
+    return (widened(x) + value * widened(a) * widened(b)).to(dtype)
+
+
+@rule(aten.addcdiv)
+def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
+    dtype = torch.result_type(x, a * b)
+    return (widened(x) + value * widened(a) / widened(b)).to(dtype)
+
+
+@rule(aten._local_scalar_dense, aten.item, prims.item)
+def item(x: Tensor) -> Any:
+    if x.numel() != 1:
+        raise RuntimeError(f"a tensor with {x.numel()} elements cannot be converted to a number")
+    value = tracer().recorder.value(x)
+    if value.parent is None and value.storage.constant is not None:
+        with torch.utils._mode_utils.no_dispatch():
+            return value.storage.constant.item()
+    return tracer().scalars.item(x)
+
+
+@rule(aten._assert_async)
+def assert_async(condition: Tensor, message: str = "an assertion in the model failed") -> None:
+    condition = condition.reshape(()).bool()
+    if (predicate := tracer().predicate) is not None:
+        condition = condition | ~predicate
+    tracer().recorder.record(aten._assert_async.msg, (condition, message), {}, None)
+
+
+@rule(aten._assert_scalar)
+def assert_scalar(condition: Any, message: str) -> None:
+    if depends_on_data(condition):
+        assert_async(tracer().scalars.tensor(condition), message)
+    elif not condition:
+        raise RuntimeError(message)
+
+
+@rule(aten.sym_constrain_range, aten.sym_constrain_range_for_size)
+def constrain_range(size: Any, *, min: Any, max: Any) -> None:
+    for condition in (min is None or size >= min, max is None or size <= max):
+        assert_scalar(condition, f"a size is outside the range [{min}, {max}]")
+
+
+@rule(aten._assert_tensor_metadata)
+def nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+@rule(aten.equal, aten.allclose, aten.is_nonzero)
+def truth_value(*_: Any) -> None:
+    raise Refusal("it turns tensor values into a Python bool")

@@ -1,0 +1,256 @@
+"""Reductions, scans and sorting, with explicit dimensions and no dtype arguments."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..registry import rule, tracer
+from .common import aten, highest, is_known, lowest, pad_dim, positions, widened, wrap_dim
+
+# The primitive is quadratic in the length.
+_LONGEST_PLAIN_SORT = 4096
+# The dtypes whose values fit the high half of an i64.
+_KEYED = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def all_dims(x: Tensor, dims: Any) -> list[int]:
+    """The dimensions that a reduction's `dim` argument names; none or an empty list means all."""
+    dims = [dims] if isinstance(dims, int) else dims or range(x.dim())
+    return sorted(wrap_dim(dim, x.dim()) for dim in dims)
+
+
+def _reduce(op: Any, x: Tensor, dims: Any, keepdim: bool) -> Tensor:
+    return tracer().emit(op, x, all_dims(x, dims), keepdim) if x.dim() else x
+
+
+def _accumulating(x: Tensor, dtype: Any) -> Tensor:
+    return x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
+
+
+def _in_own_dtype(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Sums and products of narrow integers come back as i64 unless the result is cast."""
+    return function(_accumulating(x, None)).to(x.dtype)
+
+
+@rule(aten.sum.default, aten.sum.dim_IntList)
+def sum_(x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any) -> Tensor:
+    return _in_own_dtype(_accumulating(x, dtype), lambda x: _reduce(aten.sum.dim_IntList, x, dims, keepdim))
+
+
+@rule(aten.mean.default, aten.mean.dim)
+def mean(x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any) -> Tensor:
+    return _reduce(aten.mean.dim, x.to(dtype or x.dtype), dims, keepdim)
+
+
+@rule(aten.prod.default, aten.prod.dim_int)
+def prod(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any) -> Tensor:
+    x = _accumulating(x, dtype)
+    if dim is None or x.dim() == 0:
+        x, dim, keepdim = x.flatten(), 0, False
+    return _in_own_dtype(x, lambda x: tracer().emit(aten.prod.dim_int, x, wrap_dim(dim, x.dim()), keepdim))
+
+
+rule(aten.amax)(lambda x, dims, keepdim: _reduce(aten.amax.default, x, dims, keepdim))
+rule(aten.amin)(lambda x, dims, keepdim: _reduce(aten.amin.default, x, dims, keepdim))
+rule(aten.max.default)(lambda x: x.amax())
+rule(aten.min.default)(lambda x: x.amin())
+rule(aten.max.dim)(lambda x, dim, keepdim: (x.amax(dim, keepdim), _number(x).argmax(dim, keepdim)))
+rule(aten.min.dim)(lambda x, dim, keepdim: (x.amin(dim, keepdim), _number(x).argmin(dim, keepdim)))
+
+
+def _number(x: Tensor) -> Tensor:
+    return x.to(torch.uint8) if x.dtype == torch.bool else x
+
+
+def _position_of_extreme(op: Any) -> None:
+    @rule(op)
+    def position(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
+        if dim is None or x.dim() == 0:
+            return tracer().emit(op, x.flatten(), 0, False).view([1] * x.dim() if keepdim else [])
+        return tracer().emit(op, x, wrap_dim(dim, x.dim()), keepdim)
+
+
+_position_of_extreme(aten.argmax.default)
+_position_of_extreme(aten.argmin.default)
+
+
+@rule(aten.any.default, aten.any.dim, aten.any.dims)
+def any_(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+    found = x.bool()
+    if dims is None or dims != []:
+        found = found.to(torch.int32).sum(all_dims(x, dims), keepdim, dtype=torch.int32) != 0
+    return found.to(torch.uint8) if x.dtype == torch.uint8 else found
+
+
+@rule(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true)
+def all_(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+    holds = ~any_(~x.bool(), dims, keepdim)
+    return holds.to(torch.uint8) if x.dtype == torch.uint8 else holds
+
+
+@rule(aten.var_mean.correction)
+def var_mean(x: Tensor, dims: Any, *, correction: Any, keepdim: bool) -> Any:
+    if x.dim() == 0:
+        return var_mean(x.view(1), None, correction=correction, keepdim=False)
+    correction = 1 if correction is None else correction
+    dims = all_dims(x, dims)
+    shape = [1 if d in dims else size for d, size in enumerate(x.shape) if keepdim or d not in dims]
+    recorder = tracer().recorder
+    results = (recorder.blank(shape, x.dtype), recorder.blank(shape, x.dtype))
+    return recorder.record(
+        aten.var_mean.correction, (x, dims), {"correction": correction, "keepdim": keepdim}, results
+    )
+
+
+rule(aten.var.correction)(lambda x, dims, **options: var_mean(x, dims, **options)[0])
+
+
+def _row_wise(op: Any, x: Tensor, dim: int, *rest: Any) -> Tensor:
+    if x.dim() == 0:
+        return _row_wise(op, x.view(1), 0, *rest).view(())
+    result = tracer().recorder.blank(x.shape, x.dtype)
+    return tracer().recorder.record(op, (x, wrap_dim(dim, x.dim()), *rest), {}, result)
+
+
+@rule(aten._softmax)
+def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return _row_wise(aten._softmax.default, x.float() if half_to_float else x, dim, False)
+
+
+@rule(aten._safe_softmax)
+def safe_softmax(x: Tensor, dim: int, dtype: Any) -> Tensor:
+    return _row_wise(aten._safe_softmax.default, x.to(dtype or x.dtype), dim)
+
+
+@rule(aten._softmax_backward_data)
+def softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    grad, output = widened(grad), widened(output)
+    return (output * (grad - (grad * output).sum(dim, keepdim=True))).to(input_dtype)
+
+
+def _scan(op: Any) -> None:
+    @rule(op)
+    def scan(x: Tensor, dim: int, *, dtype: Any) -> Tensor:
+        return _in_own_dtype(_accumulating(x, dtype), lambda x: _row_wise(op, x, dim))
+
+
+_scan(aten.cumsum.default)
+_scan(aten.cumprod.default)
+
+
+def _shifted(x: Tensor, dim: int, distance: int, fill: Any) -> Tensor:
+    return pad_dim(x, dim, distance, -distance, fill)
+
+
+def _doubling(length: Any) -> list[int]:
+    """The distances at which a scan by repeated doubling combines elements."""
+    return [2**level for level in range(math.ceil(math.log2(max(int(length), 1))))]
+
+
+@rule(aten.logcumsumexp.default, aten._logcumsumexp)
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    total = widened(x)
+    for distance in _doubling(x.shape[dim] if x.dim() else 1):
+        total = torch.logaddexp(total, _shifted(total, dim, distance, -math.inf))
+    return total.to(x.dtype)
+
+
+def _running_extreme(op: Any, beats: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @rule(op)
+    def running(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        if x.dim() == 0:
+            return x, torch.zeros((), dtype=torch.int64)
+        place = positions(x, dim)
+        indices = place.expand(x.shape)
+        for distance in _doubling(x.shape[dim]):
+            earlier = _shifted(x, dim, distance, lowest(x.dtype))
+            # Ties go to the later element, and NaN beats everything.
+            wins = (place >= distance) & ~x.isnan() & (earlier.isnan() | beats(earlier, x))
+            x = torch.where(wins, earlier, x)
+            indices = torch.where(wins, _shifted(indices, dim, distance, 0), indices)
+        return x, indices
+
+
+_running_extreme(aten.cummax.default, torch.gt)
+_running_extreme(aten.cummin.default, torch.lt)
+
+
+@rule(aten.sort.default, aten.sort.stable)
+def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
+    if x.dim() == 0 or is_known(x.numel() == 0):
+        return x, torch.zeros_like(x, dtype=torch.int64)
+    if isinstance(x.shape[dim], int) and x.shape[dim] > _LONGEST_PLAIN_SORT and x.dtype in _KEYED:
+        order = _order_by_groups(x.movedim(dim, -1), descending).movedim(-1, dim)
+        return x.gather(dim, order), order
+    return tracer().emit(aten.sort.stable, x, stable=True, dim=wrap_dim(dim, x.dim()), descending=descending)
+
+
+def _order_by_groups(x: Tensor, descending: bool) -> Tensor:
+    """Sorts groups of about the root of the length, and finds each element's place in every group."""
+    if x.is_floating_point():
+        bits = x.float().view(torch.int32)
+        x = torch.where(x.isnan(), 2**31 - 1, torch.where(bits < 0, -(bits & (2**31 - 1)), bits))
+    length, place = x.shape[-1], positions(x, -1)
+    # With its position in the low half, every key is distinct, and the order is the stable one.
+    keys = ((~x.long() if descending else x.long()) << 32) | place
+    width = min(2 ** (length.bit_length() // 2 + 1), _LONGEST_PLAIN_SORT) - 1
+    groups = pad_dim(keys, -1, 0, -length % width, highest(torch.int64)).unflatten(-1, (-1, width))
+    below = torch.searchsorted(groups.sort()[0], keys.unsqueeze(-2).expand(*groups.shape[:-1], length))
+    return torch.zeros_like(keys).scatter(-1, below.sum(-2), place.expand(keys.shape))
+
+
+@rule(aten.topk)
+def topk(x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) -> Any:
+    if x.dim() and largest and is_known(k == 1):
+        return tuple(x.max(dim, keepdim=True))
+    if x.dim() and isinstance(k, int) and isinstance(x.shape[dim], int) and x.shape[dim] > 8 * max(k, 16):
+        finalists, places = _best_of_each_group(x.movedim(dim, -1), k, largest)
+        values, chosen = topk(finalists, k, -1, largest, is_sorted)
+        return values.movedim(-1, dim), places.gather(-1, chosen).movedim(-1, dim)
+    return tuple(part.narrow(dim, 0, k) if x.dim() else part for part in sort(x, dim, largest))
+
+
+def _best_of_each_group(x: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """Sorting is quadratic in the length, so a long row is first thinned to a quarter or less."""
+    width = 4 * max(k, 16)
+    last = lowest(x.dtype) if largest else math.nan if x.is_floating_point() else highest(x.dtype)
+    groups = pad_dim(x, -1, 0, -x.shape[-1] % width, last).unflatten(-1, (-1, width))
+    values, places = (part[..., :k] for part in sort(groups, -1, largest))
+    return values.flatten(-2), (places + width * positions(groups, -2)).flatten(-2)
+
+
+def _ranked(x: Tensor, dim: int, keepdim: bool, rank: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
+    """The value and index at the place in sorted order that `rank` picks from the sorted values."""
+    if x.dim() == 0:
+        return sort(x)
+    ordered = sort(x, dim)
+    picked = [part.gather(dim, rank(ordered[0])) for part in ordered]
+    return tuple(part if keepdim else part.squeeze(dim) for part in picked)
+
+
+@rule(aten.kthvalue.default)
+def kthvalue(x: Tensor, k: Any, dim: int, keepdim: bool) -> Any:
+    parts = [part.narrow(dim, k - 1, 1) if x.dim() else part for part in sort(x, dim)]
+    return tuple(part if keepdim else part.squeeze(dim) for part in parts)
+
+
+def _median(packet: Any, ignores_nan: bool) -> None:
+    @rule(packet.dim)
+    def along_dim(x: Tensor, dim: int, keepdim: bool) -> Any:
+        def middle(ordered: Tensor) -> Tensor:
+            numbers = (~ordered.isnan()).sum(dim, keepdim=True)  # NaN sorts last.
+            place = (numbers - 1).clamp(min=0) // 2
+            return place if ignores_nan else torch.where(numbers < x.shape[dim], numbers, place)
+
+        return _ranked(x, dim, keepdim, middle)
+
+    @rule(packet.default)
+    def overall(x: Tensor) -> Tensor:
+        return x.new_full((), math.nan) if is_known(x.numel() == 0) else along_dim(x.flatten(), 0, False)[0]
+
+
+_median(aten.median, ignores_nan=False)
+_median(aten.nanmedian, ignores_nan=True)

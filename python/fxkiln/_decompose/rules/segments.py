@@ -1,0 +1,132 @@
+"""Reductions over groups of elements that tensor values choose: bags, segments, bins and equal values."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..registry import Refusal, rule
+from .common import aten, highest, is_known, lowest, positions, resized, widened, wrap_dim
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+@rule(aten._embedding_bag, aten._embedding_bag_forward_only)
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_index: int,
+) -> tuple[Tensor, ...]:
+    """The sums, and what the backward pass needs: each index's bag, the bags' sizes and the winners."""
+    bags, width = offsets.shape[0] - include_last_offset, weight.shape[1]
+    bag = torch.searchsorted(offsets[:bags].long(), torch.arange(indices.shape[0]), right=True) - 1
+    counted = indices != padding_index
+    sizes = bag.new_zeros(bags).scatter_add(0, bag, counted.long())
+    rows, spread = widened(aten.embedding(weight, indices)), bag.unsqueeze(1).expand(-1, width)
+    result, winners = rows.new_zeros(bags, width), sizes
+    if mode == _MAX:
+        rows = torch.where(counted.unsqueeze(1), rows, -math.inf)
+        result = (result - math.inf).scatter_reduce(0, spread, rows, "amax")
+        last = indices.shape[0]
+        places = torch.where(rows == result[bag], positions(rows, 0), last)
+        first = torch.full((bags, width), last).scatter_reduce(0, spread, places, "amin")
+        winners = aten.constant_pad_nd(indices, [0, 1])[first]
+        result = torch.where(sizes.unsqueeze(1) == 0, 0.0, result)
+    else:
+        rows = rows if sample_weights is None else rows * widened(sample_weights).unsqueeze(1)
+        result = result.index_put((bag,), torch.where(counted.unsqueeze(1), rows, 0.0), accumulate=True)
+        result = result / sizes.clamp(min=1).unsqueeze(1) if mode == _MEAN else result
+    return result.to(weight.dtype), *(part.to(indices.dtype) for part in (bag, sizes, winners))
+
+
+@rule(aten.embedding_renorm)
+def embedding_renorm(weight: Tensor, indices: Tensor, largest: float, power: float) -> Tensor:
+    rows = widened(weight[indices.flatten()])
+    norms = torch.linalg.vector_norm(rows, power, 1, keepdim=True)
+    scaled = torch.where(norms > largest, rows * (largest / (norms + 1e-7)), rows)
+    return weight.index_put((indices.flatten(),), scaled.to(weight.dtype))
+
+
+@rule(aten.segment_reduce)
+def segment_reduce(
+    x: Tensor, how: str, *, lengths: Any, indices: Any, offsets: Any, axis: int, unsafe: bool, initial: Any
+) -> Tensor:
+    axis = wrap_dim(axis, x.dim())
+    if offsets is None:
+        offsets = aten.constant_pad_nd(lengths.cumsum(-1), [1, 0])
+        if not unsafe:
+            fits = (lengths >= 0).all() & (offsets[..., -1] == x.shape[axis]).all()
+            aten._assert_async(fits, "segment_reduce: the lengths do not add up to the size of the axis")
+    count, inner = offsets.shape[-1] - 1, [1] * (x.dim() - 1 - axis)
+    # Segment 0 and the last one collect the elements before the first offset and after the last.
+    places = torch.arange(x.shape[axis]).expand(x.shape[: axis + 1])
+    segment = torch.searchsorted(offsets.long(), places, right=True).view(*places.shape, *inner)
+    neutral = {"prod": 1, "max": lowest(x.dtype), "min": highest(x.dtype)}.get(how, 0)
+    start = widened(x).new_full(resized(x.shape, axis, count + 2), neutral if initial is None else initial)
+    combine = {"mean": "sum", "max": "amax", "min": "amin"}.get(how, how)
+    result = start.scatter_reduce(axis, segment.expand(x.shape), widened(x), combine).narrow(axis, 1, count)
+    if how == "mean":
+        sizes = offsets.diff().view(*offsets.shape[:-1], count, *inner)
+        result = result / (sizes if initial is None else sizes.clamp(min=1))
+    return result.to(x.dtype)
+
+
+def _counts(bins: Tensor, inside: Tensor, weights: Tensor | None, count: int, dtype: Any) -> Tensor:
+    amounts = inside.long() if weights is None else torch.where(inside, widened(weights), 0.0)
+    places = torch.where(inside, bins.clamp(0, count - 1), 0)
+    return amounts.new_zeros(count).scatter_add(0, places.flatten(), amounts.flatten()).to(dtype)
+
+
+def _range(x: Tensor, bounds: Any, margin: float) -> tuple[Tensor, Tensor]:
+    """The given bounds or else those of `x`, moved apart by `margin` if they are equal."""
+    if bounds is None and not is_known(x.numel() == 0):
+        low, high = x.amin(), x.amax()
+    else:
+        low, high = (x.new_full((), bound) for bound in bounds or (0, 1))
+    aten._assert_async(low.isfinite() & high.isfinite(), "the range of a histogram is not finite")
+    return torch.where(low == high, low - margin, low), torch.where(low == high, high + margin, high)
+
+
+@rule(aten.histc)
+def histc(x: Tensor, count: int, low: Any, high: Any) -> Tensor:
+    if not x.is_floating_point() or x.dtype.itemsize < 4:
+        raise Refusal("it is supported for f32 and f64")
+    first, last = _range(x, None if low == high and x.numel() else (low, high), 1)
+    bins = ((x - first) * count / (last - first)).long()
+    return _counts(bins, (x >= first) & (x <= last), None, count, x.dtype)
+
+
+@rule(aten.histogram.bins_tensor)
+def histogram(x: Tensor, edges: Tensor, *, weight: Tensor | None, density: bool) -> tuple[Tensor, Tensor]:
+    bins = torch.searchsorted(edges, x, right=True) - 1
+    counts = _counts(bins, (x >= edges[0]) & (x <= edges[-1]), weight, edges.shape[0] - 1, x.dtype)
+    return counts / counts.sum() / edges.diff() if density else counts, edges
+
+
+@rule(aten.histogram.bin_ct)
+def histogram_of_even_bins(x: Tensor, count: int, *, range: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    low, high = _range(x, range, 0.5)
+    steps, width = torch.arange(count + 1), (high - low) / count
+    # From both ends, as linspace does, so that the last edge is exact.
+    edges = torch.where(steps < (count + 1) // 2, low + width * steps, high - width * (count - steps))
+    return histogram(x, edges, **options)
+
+
+@rule(aten.mode.default)
+def mode(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The smallest of the commonest values, and its last position."""
+    if x.dim() == 0:
+        return x, torch.zeros((), dtype=torch.int64)
+    values, indices = x.movedim(dim, -1).sort(stable=True)
+    keys = values.to(torch.uint8) if x.dtype == torch.bool else values
+    run_lengths = positions(keys, -1) - torch.searchsorted(keys, keys)
+    best = torch.where(keys.isnan(), 0, run_lengths).argmax(-1, keepdim=True)
+    value, index = (part.gather(-1, best).movedim(-1, dim) for part in (values, indices))
+    return (value, index) if keepdim else (value.squeeze(dim), index.squeeze(dim))

@@ -1,0 +1,1 @@
+"""A Graph, and what can be done with one without compiling it."""

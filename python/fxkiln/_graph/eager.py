@@ -1,0 +1,153 @@
+"""Running a Graph in eager PyTorch: the source for the reference, or its primitives."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._base.errors import CallError
+from .._base.signature import Signature
+from .._decompose.recorder import REAL, SIZE
+from .size_text import evaluate, symbols_in
+
+aten = torch.ops.aten
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One eager call: a value per output leaf, the non-constant inputs after it, and the new state."""
+
+    outputs: list[Any]
+    inputs: list[Any]
+    weights: dict[str, Tensor]
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _HALF else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
+
+
+class _SinglePrecision(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map(_widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    array = np.array(value)
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _arguments(signature: Signature, inputs: Sequence[Any], weights: Mapping[str, Any]) -> list[Any]:
+    """Inputs, then weights, with copies of those that the graph writes to."""
+    described = [spec for spec in signature.inputs if spec.kind != "constant"]
+    if len(inputs) != len(described):
+        raise CallError(f"expected {len(described)} inputs, got {len(inputs)}")
+    arguments = []
+    for spec, value in zip(described, inputs, strict=True):
+        if spec.kind == "tensor" and value is not None:
+            value = as_tensor(value).clone() if spec.mutated else as_tensor(value)
+        arguments.append(value)
+    for weight in signature.weights:
+        name = next((name for name in (weight.name, *weight.aliases) if name in weights), None)
+        if name is None:
+            raise CallError(f"no value was given for the weight {weight.name}")
+        value = as_tensor(weights[name])
+        arguments.append(value.clone() if weight.mutated else value)
+    return arguments
+
+
+def _result(signature: Signature, outputs: Sequence[Any], arguments: list[Any]) -> Reference:
+    count = len(arguments) - len(signature.weights)
+    pairs = zip(signature.weights, arguments[count:], strict=True)
+    return Reference(list(outputs), arguments[:count], {w.name: value for w, value in pairs if w.mutated})
+
+
+def _uses_half(module: fx.GraphModule) -> bool:
+    return any(getattr(node.meta.get("type"), "dtype", "") in ("f16", "bf16") for node in module.graph.nodes)
+
+
+def run_original(
+    signature: Signature,
+    original: fx.GraphModule,
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    weights: Mapping[str, Any],
+) -> Reference:
+    arguments = _arguments(signature, inputs, weights)
+    # A graph that reinterprets bits needs its narrow types.
+    reinterprets = bool(module.graph.find_nodes(op="call_function", target=aten.view.dtype))
+    widen = _uses_half(module) and not reinterprets
+    if widen:
+        arguments = [_widen(argument) for argument in arguments]
+    with torch.no_grad(), _SinglePrecision() if widen else contextlib.nullcontext():
+        outputs = original(*arguments)
+    return _result(signature, outputs, arguments)
+
+
+def symbol_values(signature: Signature, inputs: Sequence[Any]) -> dict[str, int]:
+    """Each symbol, from a dimension or integer argument that is linear in it."""
+    values: dict[str, int] = {}
+    described = [spec for spec in signature.inputs if spec.kind != "constant"]
+    for spec, value in zip(described, inputs, strict=True):
+        if value is None:
+            continue
+        pairs = zip(spec.type.shape, value.shape, strict=True) if spec.type else [(spec.value, value)]
+        for size, actual in pairs:
+            names = set(symbols_in(size))
+            if len(names) == 1 and (name := names.pop()) not in values:
+                at_0, at_1, at_1000 = (evaluate(size, {name: point}) for point in (0, 1, 1000))
+                if at_1 != at_0 and at_1000 - at_0 == 1000 * (at_1 - at_0):
+                    values[name] = (int(actual) - at_0) // (at_1 - at_0)
+    return values
+
+
+class PrimitiveInterpreter(fx.Interpreter):
+    """Runs `Graph.module`, in which tensors are values and sizes are expressions over `symbols`."""
+
+    def __init__(self, module: fx.GraphModule, symbols: Mapping[str, int]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._symbols = symbols
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target in (SIZE, REAL):
+            value = evaluate(args[0], self._symbols)
+            return float(value) if target is REAL else value
+        if target is aten.view.default:
+            return args[0].reshape(args[1])
+        if target is aten.as_strided.default:
+            return target(args[0].clone(memory_format=torch.contiguous_format), *args[1:])
+        return target(*args, **kwargs)
+
+
+def run_primitives(
+    signature: Signature, module: fx.GraphModule, inputs: Sequence[Any], weights: Mapping[str, Any]
+) -> Reference:
+    arguments = _arguments(signature, inputs, weights)
+    symbols = symbol_values(signature, inputs)
+    with torch.no_grad():
+        results = iter(PrimitiveInterpreter(module, symbols).run(*arguments))
+    outputs = []
+    for output in signature.outputs:
+        if output.kind == "tensor":
+            outputs.append(next(results))
+        else:
+            outputs.append(evaluate(output.value, symbols) if output.kind == "scalar" else output.value)
+    mutated = [spec.mutated for spec in signature.inputs if spec.kind != "constant"]
+    mutated += [weight.mutated for weight in signature.weights]
+    arguments = [next(results) if flag else old for flag, old in zip(mutated, arguments, strict=True)]
+    return _result(signature, outputs, arguments)

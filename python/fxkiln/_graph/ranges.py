@@ -1,0 +1,130 @@
+"""Works out from its uses what values each input and weight of a graph can sensibly take.
+
+Indices stay in range, divisors and the operands of roots are positive, and the matrices of a
+contraction are scaled by its length, so that a deep model stays finite.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .._base import dtypes
+from .._base.primitives import VIEWS
+from .._base.signature import TensorType
+from .._base.sizes import evaluate
+from .._runtime.program import Sample
+from .sampling import example_symbols
+
+if TYPE_CHECKING:
+    from .graph import Graph
+
+_COPIES = {name.split(".")[1] for name in VIEWS} | {"convert_element_type"}
+_LOOKUPS = {"embedding", "index", "index_select", "gather"}
+_ALONG_AN_AXIS = {"index_select", "gather", "scatter", "scatter_add", "scatter_reduce"}
+_NEED_POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "reciprocal"}
+_DIVISIONS = {"div", "remainder", "fmod"}
+_SPREAD = 0.1
+
+
+@dataclass
+class _Demand:
+    below: float = math.inf
+    positive: bool = False
+    contracted: int = 0
+    scales: bool = False
+
+    def add(self, other: "_Demand") -> None:
+        self.below = min(self.below, other.below)
+        self.positive |= other.positive
+        self.contracted = max(self.contracted, other.contracted)
+        self.scales |= other.scales
+
+
+def samples(graph: "Graph") -> tuple[Sample, ...]:
+    """One for each placeholder: the non-constant inputs, then the weights."""
+    symbols = example_symbols(graph.signature)
+    demands: dict[Any, _Demand] = defaultdict(_Demand)
+    nodes = list(graph.module.graph.nodes)
+    for node in reversed(nodes):
+        if node.op == "call_function":
+            for operand, demand in _demands_of(node, demands[node], symbols):
+                if hasattr(operand, "meta"):
+                    demands[operand].add(demand)
+    return tuple(_sample(node.meta.get("type"), demands[node]) for node in nodes if node.op == "placeholder")
+
+
+def _shape(node: Any, symbols: dict[str, int]) -> list[int]:
+    return [int(evaluate(size, symbols)) for size in node.meta["type"].shape]
+
+
+def _demands_of(node: Any, own: _Demand, symbols: dict[str, int]) -> list[tuple[Any, _Demand]]:
+    op, args = [*str(node.target).split("."), ""][1], node.args
+    if op in _COPIES:
+        return [(operand, own) for operand in node.all_input_nodes]
+    found: list[tuple[Any, _Demand]] = [(args[0], own)] if op in _LOOKUPS else []
+    if op == "embedding":
+        found.append((args[1], _Demand(below=_shape(args[0], symbols)[0])))
+    elif op in ("index", "index_put"):
+        sizes = _shape(args[0], symbols)
+        found += [(index, _Demand(below=size)) for index, size in zip(args[1], sizes, strict=False)]
+    elif op in _ALONG_AN_AXIS:
+        found.append((args[2], _Demand(below=(_shape(args[0], symbols) or [1])[args[1]])))
+    elif op in ("mm", "bmm", "addmm"):
+        right = args[2 if op == "addmm" else 1]
+        found.append((right, _Demand(contracted=_shape(right, symbols)[-2])))
+    elif op == "convolution":
+        found.append((args[1], _Demand(contracted=math.prod(_shape(args[1], symbols)[1:]))))
+    elif op == "native_layer_norm":
+        found.append((args[2], _Demand(scales=True)))
+    elif op in _NEED_POSITIVE or (op == "pow" and not _is_whole(args[1])):
+        found.append((args[0], _Demand(positive=True)))
+    elif op in _DIVISIONS:
+        found += [(args[0], _Demand(positive=own.positive)), (args[1], _Demand(positive=True))]
+    elif op == "where":
+        found += [(branch, own) for branch in args[1:]]
+    elif op in ("add", "sub", "mul"):
+        for operand, other in (args[:2], args[1::-1]):
+            below = _operand_bound(op, own.below, other, symbols)
+            found.append((operand, _Demand(below, own.positive, scales=op == "mul")))
+    return found
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, int | float) and float(value).is_integer()
+
+
+def _operand_bound(op: str, below: float, other: Any, symbols: dict[str, int]) -> float:
+    """How small an operand keeps the index `operand op other` below a bound."""
+    if op == "sub" or math.isinf(below):
+        return below
+    if isinstance(other, int):
+        # Adding the whole size is how a negative index is wrapped around.
+        return (
+            below - other
+            if op == "add" and 0 < other < below
+            else below // max(other, 1)
+            if op == "mul"
+            else below
+        )
+    if op == "add" and isinstance(getattr(other, "meta", {}).get("type"), TensorType):
+        # The other operand is usually a run of positions, or else an index that gets the same bound.
+        return min(below // 2, below - max(_shape(other, symbols), default=1) + 1)
+    return below // 2 if op == "add" else math.isqrt(int(max(below, 0)))
+
+
+def _sample(tensor_type: Any, demand: _Demand) -> Sample:
+    if not isinstance(tensor_type, TensorType):
+        return Sample()
+    if tensor_type.dtype not in dtypes.FLOATS:
+        if math.isfinite(demand.below):
+            return Sample("index", 0, max(int(demand.below), 1))
+        return Sample("uniform", 1, 4) if demand.positive else Sample("mask")
+    long_axes = sum(size != 1 for size in tensor_type.shape)
+    if demand.positive or long_axes == 0:
+        return Sample("uniform", 0.5, 1.5)
+    if demand.contracted:
+        return Sample("normal", 0.0, demand.contracted**-0.5)
+    if len(tensor_type.shape) == 1:
+        return Sample("normal", 1.0 if demand.scales else 0.0, _SPREAD)
+    return Sample()

@@ -1,0 +1,1 @@
+"""A whole optimiser step as one loaded module, and its checkpoints."""

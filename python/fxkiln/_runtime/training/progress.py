@@ -1,0 +1,82 @@
+"""The part of a run that is not tensors, as versioned JSON. Saved steps and checkpoints both hold it."""
+
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..._base import codec
+from ..._base.errors import LoadError, UsageError
+from .recipe import Recipe
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    recipe: Recipe
+    param_groups: list[dict[str, Any]]
+    batches: int = 0
+    extra: Any = None
+
+    def encode(self) -> str:
+        return json.dumps(
+            {
+                "version": FORMAT_VERSION,
+                "recipe": json.loads(codec.encode(self.recipe)),
+                "param_groups": _tagged(settings_of(self.param_groups)),
+                "batches": self.batches,
+                "extra": _tagged(self.extra),
+            }
+        )
+
+    @staticmethod
+    def decode(text: str | bytes, source: str) -> "Progress":
+        try:
+            fields = json.loads(text)
+            if fields["version"] != FORMAT_VERSION:
+                raise LoadError(
+                    f"{source} has training format {fields['version']}, and fxkiln reads {FORMAT_VERSION}"
+                )
+            recipe = codec.decode(Recipe, json.dumps(fields["recipe"]).encode())
+            groups, extra = _untagged(fields["param_groups"]), _untagged(fields["extra"])
+            return Progress(recipe, groups, int(fields["batches"]), extra)
+        except (ValueError, TypeError, KeyError) as error:
+            raise LoadError(f"{source} is damaged: its description of the run cannot be read") from error
+
+
+def settings_of(param_groups: Any) -> list[dict[str, Any]]:
+    return [{key: value for key, value in group.items() if key != "params"} for group in param_groups]
+
+
+def _tagged(value: Any) -> Any:
+    """Plain JSON would turn tuples into lists, and a scheduler's integer keys into strings."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return [_tagged(item) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": [_tagged(item) for item in value]}
+    if isinstance(value, Mapping):
+        return {"dict": [[_tagged(key), _tagged(item)] for key, item in value.items()]}
+    torch = sys.modules.get("torch")
+    is_array = isinstance(value, np.ndarray | np.generic) or (torch and isinstance(value, torch.Tensor))
+    if is_array and value.ndim == 0:
+        return _tagged(value.item())
+    raise UsageError(
+        f"cannot save a {type(value).__name__}: settings and `extra` may hold numbers, strings and None, "
+        "in lists, tuples and dicts"
+    )
+
+
+def _untagged(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_untagged(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tuple" in value:
+        return tuple(_untagged(value["tuple"]))
+    return {_untagged(key): _untagged(item) for key, item in value["dict"]}

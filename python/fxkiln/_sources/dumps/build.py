@@ -1,0 +1,241 @@
+"""From a parsed program, the user's weights and shapes to a Graph."""
+
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..._base.errors import ReadError
+from ..._base.signature import Size, Symbol, TensorType
+from ..._decompose.build import TraceError, build_graph
+from ..._decompose.symbols import example_value
+from ..._graph.graph import Graph
+from ..._graph.specs import ConstantSpec, InputSpec, IntSpec, TensorSpec, WeightSpec, dtype_name
+from .annotations import check_shape, opaque_size
+from .assemble import assemble, check_operations
+from .inference.engine import complete_types
+from .inference.schemas import take_size_lists_from_annotations
+from .inline import inline
+from .layers import build_layer
+from .overrides import abridged, apply_layers, apply_shapes, apply_weights, sizes_of
+from .program import Attribute, Fixed, Integer, Program, Shaped, refs
+from .sizes import evaluate, linear_form, symbols_of
+from .weights import Weights
+
+# Paths become attribute names in generated code and keys in the weights file.
+_PATH = re.compile(r"[\w:/@+$-]++(?:\.[\w:/@+$-]++)*+", re.ASCII)
+_LARGEST_LITERAL = 4096
+_LARGEST_EXTENT = 2**56
+
+
+def build(program: Program, source: str, weights: Weights, shapes: Mapping[str, Any]) -> Graph:
+    program = inline(program)
+    check_operations(program, source)
+    shapes = apply_layers(program, shapes)
+    _declare_attributes(program)
+    layers = _build_layers(program)
+    apply_shapes(program, shapes)
+    values = apply_weights(program, weights)
+    take_size_lists_from_annotations(program)
+    _check_sizes(program)
+    assumed = complete_types(program, layers)
+    _settle_symbols(program)
+    _check_layouts(program)
+
+    root, specs = _Holder(), []
+    for path, layer in layers.items():
+        root.place(path, layer)
+    for name, attribute in program.attributes.items():
+        assert attribute.type is not None and attribute.type.dtype is not None
+        if (
+            attribute.is_constant
+            and name not in weights.names
+            and attribute.value.numel() <= _LARGEST_LITERAL
+        ):
+            root.place(name, attribute.value.contiguous())
+            values.discard(name)
+        else:
+            specs.append(
+                WeightSpec(name, TensorType(attribute.type.dtype, attribute.type.shape), attribute.aliases)
+            )
+    try:
+        return build_graph(
+            assemble(program, source, root),
+            [_input_spec(parameter.name, parameter.type) for parameter in program.parameters],
+            weights=specs,
+            values=values,
+            symbols=list(program.symbols.values()),
+            autocast=torch.float16 if program.autocast else None,
+            source=source,
+            assumptions=program.assumptions,
+            notes=program.notes,
+        )
+    except TraceError as error:
+        assumed = _feeding(program, error.origin.node, assumed)
+        if not assumed:
+            raise
+        raise ReadError(
+            f"the dump does not give the shape of {abridged(assumed, 6)}, and what was assumed "
+            f"does not fit ({error.reason}). Supply it with "
+            f"--shape {assumed[0]}=SIZESxDTYPE, or with --weights",
+            line=error.line,
+        ) from error
+
+
+def _feeding(program: Program, node: str, assumed: list[str]) -> list[str]:
+    """Those of `assumed` that `node` depends on: the inputs first, since sizes spread from them."""
+    needed, read = {node}, set()
+    for statement in reversed(program.statements):
+        if statement.name in needed:
+            needed.update(ref.name for ref in refs((statement.args, statement.kwargs)))
+            read.add(statement.target)
+    inputs = [name for name in assumed if program.parameter(name) and name in needed]
+    return inputs + [name for name in assumed if name in read]
+
+
+class _Holder(torch.nn.Module):
+    def place(self, path: str, value: Any) -> None:
+        *parents, name = path.split(".")
+        owner: Any = self
+        for parent in parents:
+            owner = owner._modules.setdefault(parent, torch.nn.Module())
+        (owner._modules if isinstance(value, torch.nn.Module) else owner._buffers)[name] = value
+
+
+def _declare_attributes(program: Program) -> None:
+    read: dict[str, Attribute] = {}
+    for statement in program.statements:
+        if statement.kind not in ("get_attr", "call_module") or statement.target in program.children:
+            continue
+        parts = statement.target.split(".")
+        if not _PATH.fullmatch(statement.target) or any(
+            part.startswith("__") and part.endswith("__") for part in parts
+        ):
+            raise ReadError(
+                f"{statement.target[:80]!r} is not the name of a weight or submodule", line=statement.line
+            )
+        if statement.kind == "get_attr":
+            attribute = read.setdefault(
+                statement.target, program.attributes.get(statement.target) or Attribute(statement.line)
+            )
+            if attribute.type is None and isinstance(statement.type, Shaped):
+                attribute.type = statement.type
+    program.attributes = read
+    for child in program.children.values():
+        for statement in child.statements:
+            if statement.kind in ("get_attr", "call_module") and statement.target not in child.children:
+                raise ReadError(
+                    "a branch of cond may use only its operands, not attributes", line=statement.line
+                )
+        _declare_attributes(child)
+
+
+def _build_layers(program: Program) -> dict[str, torch.nn.Module]:
+    calls = {s.target: s.line for s in reversed(program.statements) if s.kind == "call_module"}
+    undefined = [
+        path
+        for path in reversed(calls)
+        if path not in program.layers or program.layers[path].text == "Module()"
+    ]
+    if undefined:
+        raise ReadError(
+            f"the dump calls submodules that it does not define: {abridged(undefined, 20)}. "
+            f"Describe each, as in --shape '{undefined[0]}=Linear(64, 128)', "
+            "or dump print(gm), which includes the module tree",
+            line=calls[undefined[0]],
+        )
+    layers = {path: build_layer(path, program.layers[path], program.assumptions) for path in reversed(calls)}
+    for path, layer in layers.items():
+        layer.train(bool(program.training))
+        for name, tensor in layer.state_dict().items():
+            declared = Shaped(dtype_name(tensor.dtype), tuple(tensor.shape))
+            program.attributes[f"{path}.{name}"] = Attribute(calls[path], declared, is_of_layer=True)
+    modal = [
+        path
+        for path, layer in layers.items()
+        if re.search("Dropout|BatchNorm|InstanceNorm", type(layer).__name__)
+    ]
+    if modal and program.training is None:
+        program.assumptions.append(f"{abridged(modal)} run in eval mode; --shape training=True overrides it")
+    return layers
+
+
+def _check_sizes(program: Program) -> None:
+    typed: list[tuple[str, Any]] = [(item.name, item) for item in (*program.parameters, *program.statements)]  # type: ignore[attr-defined]
+    for name, holder in (*typed, *program.attributes.items()):
+        if isinstance(holder.type, Shaped):
+            check_shape(name, holder.type.shape, holder.line)
+    for name, attribute in program.attributes.items():
+        if any(isinstance(size, str) for size in sizes_of(attribute.type)):
+            raise ReadError(
+                f"the weight {name} has no fixed size: give one with --shape", line=attribute.line
+            )
+
+
+def _settle_symbols(program: Program) -> None:
+    """Names each integer input, and makes every symbol one that a call's arguments determine."""
+    taken = {name for p in program.parameters for size in sizes_of(p.type) for name in symbols_of(size)}
+    for parameter in program.parameters:
+        declared = parameter.type
+        if not isinstance(declared, Integer):
+            continue
+        if declared.value is None:
+            name = parameter.name + "_value" * (parameter.name in taken)
+            declared = parameter.type = replace(declared, value=name)
+        if declared.example is not None and str(declared.value).isidentifier():
+            if declared.example < 0:
+                parameter.type = Integer(declared.example)
+                continue
+            example = declared.example if declared.example > 1 else None
+            program.symbols[str(declared.value)] = Symbol(
+                str(declared.value), min(declared.example, 1), None, example
+            )
+    forms = (linear_form(size) for p in program.parameters for size in sizes_of(p.type))
+    solvable = {form[0] for form in forms if form}
+
+    def settled(size: Size) -> Size:
+        return size if solvable.issuperset(symbols_of(size)) else opaque_size(f"[{size}]")
+
+    for parameter in program.parameters:
+        declared = parameter.type
+        if isinstance(declared, Integer) and declared.value is not None:
+            parameter.type = Integer(settled(declared.value))
+        elif isinstance(declared, Shaped):
+            is_known = all(settled(stride) == stride for stride in declared.strides or ())
+            strides = declared.strides if is_known else None
+            parameter.type = replace(declared, shape=tuple(map(settled, declared.shape)), strides=strides)
+
+
+def _check_layouts(program: Program) -> None:
+    """Refuses inputs that no tensor can have, at the sizes that the graph is traced with."""
+    for parameter in program.parameters:
+        if not isinstance(declared := parameter.type, Shaped):
+            continue
+        sizes = declared.shape + (declared.strides or ())
+        names = {name for size in sizes for name in symbols_of(size)}
+        examples = {name: example_value(program.symbols.get(name) or Symbol(name)) for name in names}
+        try:
+            values = [evaluate(size, examples) for size in sizes]
+        except (SyntaxError, ValueError, AttributeError):  # Sizes may be deduced from any text in a call.
+            raise ReadError(f"{parameter.name} has a size that is no number", line=parameter.line) from None
+        known = tuple(-1 if value is None else value for value in values)
+        shape, strides = known[: len(declared.shape)], known[len(declared.shape) :]
+        check_shape(parameter.name, shape, parameter.line)
+        extent = declared.storage_offset + sum(map(operator.mul, shape, strides))
+        is_complete = declared.strides is None or len(strides) == len(shape)
+        if not is_complete or min(strides, default=0) < 0 or extent > _LARGEST_EXTENT:
+            raise ReadError(f"no tensor has the strides that {parameter.name} has", line=parameter.line)
+
+
+def _input_spec(name: str, declared: Any) -> InputSpec:
+    if isinstance(declared, Fixed):
+        return ConstantSpec(name, declared.value)
+    if isinstance(declared, Integer):
+        assert declared.value is not None
+        return IntSpec(name, declared.value)
+    return TensorSpec(
+        name, TensorType(declared.dtype, declared.shape), declared.strides, declared.storage_offset
+    )

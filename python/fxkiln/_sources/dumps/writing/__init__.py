@@ -1,0 +1,1 @@
+"""Writes a graph, or a part of one, as a dump."""

@@ -1,0 +1,1 @@
+"""From a live model, a saved ExportedProgram or a factory to a Graph."""

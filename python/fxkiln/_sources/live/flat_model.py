@@ -1,0 +1,151 @@
+"""A live model through `torch.export`, as a function from flat arguments to flat results."""
+
+import contextlib
+import inspect
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental import _config as shape_config
+from torch.utils import _pytree as pytree
+
+from ..._base.errors import CaptureError, Error
+from ..._base.signature import Tree
+from ..._graph import trees
+from .call import Call
+from .python_state import Attributes, Watcher
+
+# What the names of weights begin with.
+PREFIX = "captured."
+
+# Per leaf, its dynamic axes; an integer's key is None.
+Dimensions = Sequence[Mapping[int | None, Any]]
+
+
+@dataclass
+class Findings:
+    output_tree: Tree = field(default_factory=Tree)
+    assigned: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Export:
+    program: ExportedProgram
+    findings: Findings
+    # Per leaf, the program's fake value for it, or None for a constant.
+    traced: list[Any]
+
+
+def label_of(model: Any) -> str:
+    return str(getattr(model, "__qualname__", type(model).__qualname__))
+
+
+def export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, calls: int = 1) -> Export:
+    """Traces `calls` calls in a row, each on leaves of its own, and keeps the results of the last."""
+    varying = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) or dynamic[index]]
+    owner, findings = _owner(model), Findings()
+
+    def run_traced(*given: Any) -> tuple[Any, ...]:
+        attributes, values = Attributes(owner), iter(given)
+        try:
+            for _ in range(calls):
+                mine = dict(zip(varying, values, strict=False))
+                args, kwargs = call.arguments([mine.get(index, leaf) for index, leaf in enumerate(leaves)])
+                with Watcher():
+                    result = model(*args, **kwargs)
+                results, findings.output_tree = trees.flatten(result, lambda o: _opened(o, findings.notes))
+                results = attributes.store_buffers(results)
+        finally:
+            findings.assigned = attributes.restore()
+        return tuple(results)
+
+    class Flat(nn.Module):
+        def forward(self, *given: Any) -> tuple[Any, ...]:
+            return run_traced(*given)
+
+    flat = Flat()
+    flat.add_module(PREFIX.rstrip("."), owner)
+    # A new object per leaf: export would take one tensor passed twice for one input.
+    examples = pytree.tree_map_only(Tensor, Tensor.detach, tuple(leaves[i] for i in varying * calls))
+    hints = tuple(_hints(dynamic[index]) for index in varying * calls)
+    try:
+        # Without this, export assumes that no dynamic size is 1 and leaves no trace of having done so.
+        with quietly(), torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            shapes = (hints,) if any(hints) else None
+            program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
+    except Error:
+        raise
+    except Exception as error:
+        message = f"PyTorch could not trace {label_of(model)}: {type(error).__name__}: {error}"
+        raise CaptureError(message) from error
+    inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    values = (node.meta.get("val") for node, spec in inputs if spec.kind == InputKind.USER_INPUT)
+    traced = dict(zip(varying, values, strict=False))
+    return Export(program, findings, [traced.get(index) for index in range(len(leaves))])
+
+
+def _hints(dims: Mapping[int | None, Any]) -> Any:
+    """Named dimensions are related and bounded afterwards: export would reject any guard on them."""
+    hints = {axis: Dim.DYNAMIC if hasattr(dim, "__name__") else dim for axis, dim in dims.items()}
+    return hints.get(None, hints)
+
+
+def _owner(model: Any) -> nn.Module:
+    """A module whose parameters and buffers are those that `model` can reach, under their usual names."""
+    if isinstance(model, nn.Module):
+        return model
+    if isinstance(getattr(model, "__self__", None), nn.Module):
+        return model.__self__
+    owner = nn.Module()
+    if inspect.isfunction(model):
+        with contextlib.suppress(ValueError):  # A closure cell that is still empty.
+            reachable = inspect.getclosurevars(model)
+            for name, value in {**reachable.globals, **reachable.nonlocals}.items():
+                if isinstance(value, nn.Module) and not hasattr(owner, name):
+                    owner.add_module(name, value)
+    return owner
+
+
+def _opened(value: Any, notes: list[str]) -> Any:
+    """An object among the results, such as a key-value cache, as a tuple of what it holds."""
+    if value is None or isinstance(
+        value, Tensor | bool | int | float | str | torch.SymInt | torch.SymFloat | torch.SymBool
+    ):
+        return value
+    name = type(value).__name__
+    if not pytree.tree_is_leaf(value):
+        contents = tuple(pytree.tree_leaves(value))
+    elif hasattr(value, "__iter__"):
+        try:
+            contents = tuple(value)
+        except AttributeError as error:
+            raise CaptureError(
+                f"the model returns a {name}, whose contents cannot be listed: {error}"
+            ) from error
+    else:
+        raise CaptureError(
+            f"the model returns a {name}; results must be tensors, numbers or containers of them"
+        )
+    notes.append(f"the model's {name} is returned as a tuple of its contents")
+    return contents
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Export logs, warns and prints about what it then raises or handles."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(previous)

@@ -1,0 +1,1 @@
+"""Compiled code that stays joined to live PyTorch objects."""

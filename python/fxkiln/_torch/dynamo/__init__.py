@@ -1,0 +1,1 @@
+"""fxkiln as a back end of `torch.compile`."""
