@@ -69,5 +69,9 @@ if(PROJECT_IS_TOP_LEVEL)
   add_test(
     NAME fxkiln-lit
     COMMAND "${FXKILN_LIT}" --succinct --verbose "--param=output=${PROJECT_BINARY_DIR}/lit" "${PROJECT_SOURCE_DIR}/test")
-  add_custom_target(check-fxkiln COMMAND "${CMAKE_CTEST_COMMAND}" --output-on-failure USES_TERMINAL VERBATIM)
+  # A generator with several configurations runs no test unless one is named.
+  add_custom_target(
+    check-fxkiln
+    COMMAND "${CMAKE_CTEST_COMMAND}" --verbose --no-tests=error --build-config "$<IF:$<BOOL:$<CONFIG>>,$<CONFIG>,Release>"
+    USES_TERMINAL VERBATIM)
 endif()

@@ -1,6 +1,7 @@
 """The package as others get it: imported, built into a wheel, and used from CMake."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -93,7 +94,7 @@ def test_a_cmake_project_compiles_a_module_once(tmp_path):
 
 
 @needs_cmake
-def test_check_fxkiln_runs_lit_through_ctest(tmp_path):
+def test_check_fxkiln_runs_lit_through_ctest(tmp_path, monkeypatch):
     configure(ROOT, tmp_path)
-    assert "check-fxkiln" in call("cmake", "--build", tmp_path, "--target", "help")
-    assert f'{ROOT / "test"}"' in call("ctest", "--show-only", "--verbose", cwd=tmp_path)
+    monkeypatch.setenv("LIT_FILTER", "fuse_gelu")
+    assert re.search(r"Passed *: 1 ", call("cmake", "--build", tmp_path, "--target", "check-fxkiln"))
