@@ -17,10 +17,10 @@ import torch
 import fxkiln
 from fxkiln._diagnose.bench.peers import quietly
 from fxkiln._diagnose.bench.subject import Workload
-from fxkiln._diagnose.gpu_check import binaries, bundle, cases, stock
 from fxkiln._graph.ranges import samples
 from fxkiln._graph.sampling import RandomWeights, random_inputs
 from fxkiln.pipelines import gpu, parse_target
+from gpu_check import binaries, bundle, cases, stock
 
 TARGETS = [*(f"cuda:{arch}" for arch in gpu.CUDA), *(f"vulkan:{profile}" for profile in gpu.VULKAN)]
 

@@ -6,8 +6,8 @@ import pytest
 
 import fxkiln
 from fxkiln import _stages
-from fxkiln._diagnose.gpu_check import binaries, bundle, cases
 from fxkiln.pipelines import gpu
+from gpu_check import binaries, bundle, cases
 
 TARGETS = [*(f"cuda:{arch}" for arch in gpu.CUDA), *(f"vulkan:{profile}" for profile in gpu.VULKAN)]
 QUICK = {

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fxkiln
-from fxkiln._diagnose.gpu_check import bundle, cases
+from gpu_check import bundle, cases
 
 QUICK = [
     *cases.ELEMENTWISE,

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 import fxkiln
-from fxkiln._diagnose.gpu_check.cases import CASES, Case
+from gpu_check.cases import CASES, Case
 
 
 def test_a_tensor_beyond_one_binding_and_one_axis_of_workgroups(vulkan):

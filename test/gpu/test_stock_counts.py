@@ -4,8 +4,8 @@ import torch
 
 import fxkiln
 from fxkiln._diagnose.bench.subject import Workload
-from fxkiln._diagnose.gpu_check.stock import Traffic, stock_traffic
 from fxkiln.pipelines import parse_target
+from gpu_check.stock import Traffic, stock_traffic
 
 
 def test_a_lookup_counts_only_the_rows_that_it_reads():

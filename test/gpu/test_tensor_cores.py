@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fxkiln._diagnose.gpu_check.cases import CASES, HALVES, Case
+from gpu_check.cases import CASES, HALVES, Case
 
 QUICK = ("matmul_transposed_f16", "attention_causal_f16", "convolution_pooled_f16")
 

@@ -5,6 +5,7 @@ Weights and inputs are not in it. The machine that runs it draws them from seeds
 
 import dataclasses
 import json
+import os
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -12,12 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..._base import dtypes
-from ..._base.files import PathLike, replacing
-from ..._base.progress import announce
-from ..._graph.graph import Graph
-from ..._stages import resolve_target
-from ...pipelines import gpu
+import fxkiln
+from fxkiln._base import dtypes
+from fxkiln._base.files import PathLike, replacing
+from fxkiln._base.progress import announce
+from fxkiln._graph.graph import Graph
+from fxkiln._stages import resolve_target
+from fxkiln.pipelines import gpu
+
 from . import cases, graphs
 from .run import FORMAT_VERSION
 
@@ -26,7 +29,7 @@ _MAIN = """import os, sys, tempfile, zipfile
 with tempfile.TemporaryDirectory() as directory:
     zipfile.ZipFile(os.path.dirname(__file__)).extractall(directory)
     sys.path[0] = directory
-    from fxkiln._diagnose.gpu_check.run import main
+    from gpu_check.run import main
 
     status = main(directory, sys.argv[1:])
 sys.exit(status)
@@ -65,11 +68,12 @@ def _without_random_weights(graph: Graph) -> Graph:
 
 
 def _source_files() -> Iterator[tuple[Path, str]]:
-    package = Path(__file__).parents[2]
-    # Each folder by name, because a checkout holds some as links, which a recursive search does not follow.
-    folders = [folder for folder in package.iterdir() if folder.is_dir()]
-    for path in [*package.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))]:
-        yield path, str(path.relative_to(package.parent))
+    """Those of fxkiln and of this package, with their names in the archive."""
+    for package in (Path(fxkiln.__file__).parent, Path(__file__).parent):
+        # A checkout holds some folders as links.
+        for folder, _, names in os.walk(package, followlinks=True):
+            for path in (Path(folder, name) for name in names if not name.endswith(".pyc")):
+                yield path, str(path.relative_to(package.parent))
 
 
 def build(path: PathLike, target: str, entries: Iterable[Entry], **options: Any) -> None:

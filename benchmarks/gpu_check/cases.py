@@ -3,16 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._base import dtypes
-
-if TYPE_CHECKING:
-    from ..._graph.graph import Graph
+from fxkiln import Graph, capture
+from fxkiln._base import dtypes
 
 _EXAMPLES = {"m": 37, "n": 21, "k": 50}
 
@@ -25,9 +23,7 @@ class Case:
     function: Callable[..., Any]
     types: str
 
-    def capture(self) -> "Graph":
-        from ..._api import capture
-
+    def capture(self) -> Graph:
         arguments, dynamic = [], []
         dims = {name: torch.export.Dim(name) for name in _EXAMPLES}
         for spelled in self.types.split():

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..._base.errors import Error
-from ..._runtime import discovery
-from ..._runtime.program import Program
+from fxkiln._base.errors import Error
+from fxkiln._runtime import discovery
+from fxkiln._runtime.program import Program
 
 FORMAT_VERSION = 1
 
@@ -97,7 +97,7 @@ def _run_all(jobs: list[Job], settings: dict[str, Any], deadline: float) -> None
         if (left := deadline - time.monotonic()) > 0:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 status = subprocess.run(
-                    [sys.executable, "-P", "-m", "fxkiln._diagnose.gpu_check.jobs", outcomes],
+                    [sys.executable, "-P", "-m", "gpu_check.jobs", outcomes],
                     input=json.dumps(settings | {"jobs": jobs}).encode(),
                     env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
                     timeout=left,

@@ -11,15 +11,16 @@ from typing import Any
 
 import torch
 
-from ..._base.errors import DeviceError
-from ..._graph.sampling import RandomWeights, example_symbols, random_inputs
-from ..._runtime import trees
-from ..._runtime.module import load
-from ..._runtime.program import Program
-from ..against_eager import EagerCheck, arguments, copy_mutated
-from ..bench.subject import Subject, Workload, as_tensor
-from ..bench.timing import Contestant, interleave
-from ..compare import compare
+from fxkiln._base.errors import DeviceError
+from fxkiln._diagnose.against_eager import EagerCheck, arguments, copy_mutated
+from fxkiln._diagnose.bench.subject import Subject, Workload, as_tensor
+from fxkiln._diagnose.bench.timing import Contestant, interleave
+from fxkiln._diagnose.compare import compare
+from fxkiln._graph.sampling import RandomWeights, example_symbols, random_inputs
+from fxkiln._runtime import trees
+from fxkiln._runtime.module import load
+from fxkiln._runtime.program import Program
+
 from . import graphs
 
 _SECONDS_EACH = 0.6

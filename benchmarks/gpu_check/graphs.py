@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..._decompose import recorder  # noqa: F401  It defines the operators of the fxkiln namespace.
-from ..._graph.graph import Graph
+from fxkiln._decompose import recorder  # noqa: F401  It defines the operators of the fxkiln namespace.
+from fxkiln._graph.graph import Graph
 
 
 @dataclass(frozen=True)

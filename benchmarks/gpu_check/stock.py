@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ..._base.errors import CompileError
-from ..._compiler import driver
-from ...pipelines import Target
-from ..bench.subject import Functional, Subject, Workload
+from fxkiln._base.errors import CompileError
+from fxkiln._compiler import driver
+from fxkiln._diagnose.bench.subject import Functional, Subject, Workload
+from fxkiln.pipelines import Target
 
 _SETTINGS = ((), ("--iree-opt-level=O3",))
 _IREE_PROFILES = {

@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..._base.errors import UsageError
-from ..._stages import Lowered
-from ...passes.gpu.device import Device
-from ...pipelines import gpu, parse_target
+from fxkiln._base.errors import UsageError
+from fxkiln._stages import Lowered
+from fxkiln.passes.gpu.device import Device
+from fxkiln.pipelines import gpu, parse_target
 
 _REGISTERS_OF_PROCESSOR = 65536
 _MOST_CUDA_THREADS = 1024
