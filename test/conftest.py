@@ -1,6 +1,8 @@
-"""Fixtures for every test: a comparison with eager, a Vulkan device, commands and child processes."""
+"""Fixtures for every test: a comparison with eager, CUDA and Vulkan devices, commands and child processes."""
 
+import contextlib
 import copy
+import ctypes.util
 import json
 import os
 import subprocess
@@ -9,7 +11,10 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import cuda_double
 import pytest
+from cuda_double import control
+from cuda_double.library import NoCompilerError
 from hypothesis import settings
 
 import fxkiln
@@ -19,6 +24,28 @@ settings.register_profile("fxkiln", derandomize=True, deadline=None, database=No
 settings.load_profile("fxkiln")
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+def pytest_configure():
+    """Hides real GPUs. A process keeps the first CUDA driver that it opens, so the double must come first."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if ctypes.util.find_library("cuda"):
+        with contextlib.suppress(NoCompilerError):
+            control.load()
+
+
+def asks_for_cuda(item):
+    """By naming the fixture, or with a parameter "cuda" that it will hand to `getfixturevalue`."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return "cuda" in [*item.fixturenames, *(value for value in parameters if isinstance(value, str))]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """The double cannot be unloaded, so it shows no device to the tests that did not ask for one."""
+    if control.is_loaded():
+        control.exchange_setting("devices", int(asks_for_cuda(item)))
+        control.load().cudaDoubleForgetFailures()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,6 +80,28 @@ def vulkan():
             pytest.fail("lavapipe was installed but cannot be opened")
         pytest.skip("lavapipe is not installed; scripts/test installs it")
     return "vulkan:llvmpipe"
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    """Makes the double this process's CUDA driver, and gives the name of its target."""
+    try:
+        control.load()
+    except NoCompilerError as error:
+        pytest.skip(str(error))
+    return "cuda:sm_90"
+
+
+@pytest.fixture
+def cuda_as(cuda):
+    """`cuda_as("sm_75")` makes the double that device until the test ends, and gives its target's name."""
+    with contextlib.ExitStack() as stack:
+
+        def become(arch):
+            stack.enter_context(cuda_double.configured(arch=int(arch.removeprefix("sm_"))))
+            return f"cuda:{arch}"
+
+        yield become
 
 
 @pytest.fixture(scope="session")
