@@ -92,6 +92,16 @@ def cuda():
     return "cuda:sm_90"
 
 
+@pytest.fixture(params=["cpu", "cuda", "vulkan"])
+def each_target(request):
+    return "cpu" if request.param == "cpu" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["cuda", "vulkan"])
+def each_gpu(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def cuda_as(cuda):
     """`cuda_as("sm_75")` makes the double that device until the test ends, and gives its target's name."""

@@ -16,7 +16,8 @@ THREADS = Symbol("threads.count", 1, 4)
 class Kernel:
     """`source` is a func.func from its parameter list on; kernels with equal sources are shared.
 
-    Its parameters are a binding for each of `buffers`, then an i32 for each of `scalars`.
+    Its parameters are a binding for each of `buffers`, then an i32 for each of `scalars`. Where those
+    would be too many, it has a `table` among its buffers instead, which the host fills with them.
     """
 
     kind: str
@@ -25,6 +26,7 @@ class Kernel:
     written: frozenset[Buffer]
     scalars: tuple[Index, ...]
     grid: tuple[Index, ...]
+    table: Buffer | None = None
 
 
 @dataclass(frozen=True)

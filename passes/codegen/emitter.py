@@ -13,6 +13,7 @@ from ..loops.nodes import Store
 from .arithmetic import convert, operation, reinterpret
 from .backend import Kernel
 from .indices import IndexWriter
+from .limits import Limits, require_within
 from .writer import Value, element_type, mlir_type
 
 
@@ -31,8 +32,9 @@ class Emitter(IndexWriter):
     private_space = ""
     native_halves: tuple[str, ...] = ("f16",)
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
         super().__init__()
+        self.limits = limits
         self.lanes: Lanes | None = None
         self._memrefs: dict[Buffer, tuple[str, str]] = {}
         self._bound: list[Buffer] = []
@@ -40,10 +42,21 @@ class Emitter(IndexWriter):
         self._scalars: list[Index] = []
 
     def finish(self, kind: str, grid: Sequence[Index], attributes: str) -> Kernel:
+        table = self._read_scalars_from_table() if len(self._scalars) > self.limits.scalars else None
+        require_within(len(self._bound), self.limits.bindings, "bindings")
         parameters = [f"%binding{n}: !stream.binding" for n in range(len(self._bound))]
-        parameters += [f"%scalar{n}: i32" for n in range(len(self._scalars))]
+        parameters += [] if table else [f"%scalar{n}: i32" for n in range(len(self._scalars))]
         source = f"({', '.join(parameters)}) attributes {{{attributes}}} {{\n{self.text}\nreturn\n}}"
-        return Kernel(kind, source, (*self._bound,), frozenset(self._written), (*self._scalars,), (*grid,))
+        written = frozenset(self._written)
+        return Kernel(kind, source, (*self._bound,), written, (*self._scalars,), (*grid,), table)
+
+    def _read_scalars_from_table(self) -> Buffer:
+        """Defines them ahead of all that has been written."""
+        table = Buffer((as_index(len(self._scalars)),), "i32")
+        with self.preamble():
+            for n in range(len(self._scalars)):
+                self.line(f"%scalar{n} = arith.bitcast {self.read(table, as_index(n))} : i32 to i32")
+        return table
 
     def scalar(self, value: Index) -> Value:
         """A value that the host passes at each launch, so that the kernel's text does not hold it."""

@@ -134,6 +134,16 @@ class Writer:
         yield
         self.known = self.known.parents
 
+    @contextmanager
+    def preamble(self) -> Iterator[None]:
+        """Writes ahead of the prologue, where nothing that has been written is in scope."""
+        saved = self.prologue, self.lines, self.known, self._constants
+        self.prologue, self.lines, self.known, self._constants = [], [], ChainMap(), {}
+        yield
+        written = [*self.prologue, *self.lines]
+        self.prologue, self.lines, self.known, self._constants = saved
+        self.prologue[:0] = written
+
     def _results(self, like: Sequence[Value]) -> tuple[str, list[Value]]:
         name = self.fresh()
         results = [

@@ -7,6 +7,7 @@ from functools import cached_property
 from ..codegen.arithmetic import convert, operation
 from ..codegen.backend import Kernel, Site
 from ..codegen.emitter import Emitter
+from ..codegen.limits import LIMITS
 from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, volume
@@ -34,7 +35,7 @@ class CpuEmitter(Emitter):
     private_space = ", #iree_codegen.workgroup_local"
 
     def __init__(self, machine: Machine, site: Site) -> None:
-        super().__init__()
+        super().__init__(LIMITS["local"])
         self.machine = machine
         self.site = site
         self.native_halves = ("f16",) if machine.has_f16 else ()

@@ -57,7 +57,7 @@ class GpuBackend:
             fuse_windows(program, self.gpu, self.tf32)
 
     def group_kernels(self, program: Program) -> None:
-        program.nodes = grouped(program.nodes, self.gpu, self.tf32)
+        program.nodes = grouped(program, self.gpu, self.tf32)
 
     def generate(self, node: Node, site: Site) -> Kernel:
         members = node.members if isinstance(node, Group) else [node]

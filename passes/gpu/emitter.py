@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from ..codegen.arithmetic import convert, operation
 from ..codegen.backend import Kernel
+from ..codegen.limits import LIMITS, require_within
 from ..codegen.writer import Value, element_type
 from ..loops import dtypes
 from ..loops.buffer import Buffer
@@ -28,12 +29,13 @@ class GpuEmitter(PositionEmitter, ABC):
     has_else = True  # Whether a branch may have work on both sides.
 
     def __init__(self, device: Device, skip_if_set: Buffer | None, is_group: bool = False) -> None:
-        super().__init__()
+        super().__init__(LIMITS[device.api])
         self.device = device
         self.native_halves = ("f16",) if "f16" in device.floats else ()
         self.threads = 1
         self.thread = ZERO
         self.scratch: dict[object, Shared] = {}
+        self.shared_bytes = 0
         self._skip_if_set = skip_if_set
         self.is_group = is_group
         self._count_so_far = ZERO
@@ -63,6 +65,8 @@ class GpuEmitter(PositionEmitter, ABC):
         return variable.index
 
     def kernel(self, kind: str) -> Kernel:
+        require_within(self.threads, self.device.most_threads, "threads in a workgroup")
+        require_within(self.shared_bytes, self.device.shared_bytes, "bytes of shared memory")
         self.pass_bounds()
         count = self._count_so_far
         # CUDA takes an empty grid as an error.

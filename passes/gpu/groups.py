@@ -3,17 +3,18 @@
 A launch takes a GPU as long as a small kernel does, and one such kernel leaves most of it idle.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from ..codegen.limits import operand_budget
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
 from ..loops.expr import Expr
 from ..loops.nodes import Check, Contraction, Map, Node, Rows, Store
+from ..loops.program import Program
 from .device import Device
 from .precision import multiplied_as
 
-_MOST_BUFFERS = 30
 _MOST_MEMBERS = {Contraction: 3, Rows: 4, Map: 12}
 # Above these, a kernel fills the device alone, and would only lose by sharing a register budget.
 _MOST_POINTS = {Contraction: 2**30, Rows: 2**21, Map: 2**21}
@@ -51,10 +52,10 @@ class _Launch:
     members: list[Node]
     buffers: set[Buffer]
 
-    def takes(self, family: Hashable, node: Node, buffers: set[Buffer]) -> bool:
+    def takes(self, family: Hashable, node: Node, buffers: set[Buffer], budget: int) -> bool:
         if family is None or family != self.family:
             return False
-        return len(self.members) < _MOST_MEMBERS[type(node)] and len(self.buffers | buffers) <= _MOST_BUFFERS
+        return len(self.members) < _MOST_MEMBERS[type(node)] and len(self.buffers | buffers) <= budget
 
     def node(self) -> Node:
         if len(self.members) == 1:
@@ -68,7 +69,8 @@ class _Launch:
         return group
 
 
-def grouped(nodes: Sequence[Node], device: Device, tf32: bool) -> list[Node]:
+def grouped(program: Program, device: Device, tf32: bool) -> list[Node]:
+    nodes, budget = program.nodes, operand_budget(program, device.api)
     launches: list[_Launch] = []
     last_write: dict[Buffer, int] = {}
     last_use: dict[Buffer, int] = {}
@@ -78,7 +80,7 @@ def grouped(nodes: Sequence[Node], device: Device, tf32: bool) -> list[Node]:
         waits = [*(last_write.get(b, -1) for b in reads), *(last_use.get(b, -1) for b in writes)]
         first = max(*waits, last_guard if node.in_place else -1, len(launches) - _REACH - 1, -1) + 1
         family, buffers = _family(node, device, tf32), reads | writes
-        places = (n for n in range(first, len(launches)) if launches[n].takes(family, node, buffers))
+        places = (n for n in range(first, len(launches)) if launches[n].takes(family, node, buffers, budget))
         if (place := next(places, len(launches))) == len(launches):
             launches.append(_Launch(family, [], set()))
         launches[place].members.append(node)

@@ -5,6 +5,7 @@ from functools import reduce
 
 from ..codegen.arithmetic import convert, operation
 from ..codegen.emitter import Emitter
+from ..codegen.limits import Limits
 from ..codegen.writer import Value, names
 from ..loops.index import Apply, Atom, Index, IndexLike, Lookup, Symbol, as_index, maximum, nonnegative
 from .device import Refusal
@@ -24,8 +25,8 @@ def _growth(size: Index) -> int:
 class PositionEmitter(Emitter):
     counter_dtype = "i32"
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
         self._dynamic_bounds: dict[frozenset[Atom], list[Index]] = {}
 
     def require_narrow(self, size: Index) -> None:

@@ -26,6 +26,7 @@ class Shared:
         self.dtype = dtype
         self.name = g.fresh()
         self.type = f"memref<{length}x{element_type(dtype)}, #gpu.address_space<workgroup>>"
+        g.shared_bytes += length * dtypes.SIZES[dtype]
         g.prologue.append(f"{self.name} = memref.alloc() alignment = 16 : {self.type}")
 
     def _place(self, position: Index, step: int = 0) -> str:

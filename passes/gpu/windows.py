@@ -7,6 +7,7 @@ memory. The margins are computed twice, but the tensor between the two is never 
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
+from ..codegen.limits import bound_by, operand_budget
 from ..loops.domain import extents_of, volume
 from ..loops.expr import Expr, Rewriter, slot
 from ..loops.index import ONE, Index, Var, as_index, ceil_div, flatten, maximum, minimum, unflatten
@@ -71,7 +72,7 @@ class _Windows:
 
 
 def fuse_windows(program: Program, device: Device, tf32: bool) -> None:
-    readers, escaping = program.readers(), program.escaping
+    readers, escaping, budget = program.readers(), program.escaping, operand_budget(program, device.api)
     replaced: dict[Node, list[Node]] = {}
     for node in program.nodes:
         if not isinstance(node, Contraction) or len(node.stores) != 1 or node.at_load:
@@ -84,7 +85,7 @@ def fuse_windows(program: Program, device: Device, tf32: bool) -> None:
         apart = time_of(choose_plans([node], device, tf32)[0], node, device.processors)
         apart += _LAUNCH_TIME + _ELEMENT_TIME * between.numel.example // device.processors
         time, fused = min(_forms(node, windows, device, tf32), key=lambda form: form[0], default=(0, None))
-        if fused is not None and time <= apart:
+        if fused is not None and time <= apart and len(bound_by(fused)) <= budget:
             replaced |= {node: [], windows.node: [fused]}
     program.nodes = [each for node in program.nodes for each in replaced.get(node, [node])]
 

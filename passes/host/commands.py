@@ -171,13 +171,20 @@ class CommandWriter(IndexWriter):
             extent = f"{self.index(where.offset)} for {self.index(self.length(buffer))}"
             return f"{inside(where.resource)}[{extent}] : {where.resource.sized}"
 
-        commands = [self._dispatch(launch, span) for launch in launches]
+        def fill(buffer: Buffer, number: int, word: str) -> str:
+            where = place(buffer)
+            extent = f"{self.index(where.offset + 4 * number)} for {self.constant(4)}"
+            return (
+                f"stream.cmd.fill {word}, {inside(where.resource)}[{extent}] : i32 -> {where.resource.sized}"
+            )
+
+        commands = [self._dispatch(launch, span, fill) for launch in launches]
         if messages:
             status, staging = place(self.library.status), self.load_global(STAGING)
             zero, four, offset = self.constant(0), self.constant(4), self.index(status.offset)
             word, sized = inside(status.resource), status.resource.sized
             commands = [
-                f"stream.cmd.fill {self.constant(0, 'i32')}, {word}[{offset} for {four}] : i32 -> {sized}",
+                fill(self.library.status, 0, self.constant(0, "i32").name),
                 *commands,
                 f"stream.cmd.copy {word}[{offset}], {inside(staging)}[{zero}], {four}"
                 f" : {sized} -> {staging.sized}",
@@ -195,7 +202,9 @@ class CommandWriter(IndexWriter):
         if messages:
             self._raise_status(ready, {message: self.library.codes[message] for message in messages})
 
-    def _dispatch(self, launch: Launch, span: Callable[[Buffer], str]) -> str:
+    def _dispatch(
+        self, launch: Launch, span: Callable[[Buffer], str], fill: Callable[[Buffer, int, str], str]
+    ) -> str:
         kernel = launch.kernel
         grid = ", ".join(self._count_of(count).name for count in (*kernel.grid, ONE, ONE)[:3])
         for scalar in kernel.scalars if self.library.backend.device != "local" else ():
@@ -205,9 +214,12 @@ class CommandWriter(IndexWriter):
                 )
                 self.fail_if(self.known["fits", scalar], "a tensor has too many elements for a GPU kernel")
         scalars = [convert(self, self.index(scalar), "i32").name for scalar in kernel.scalars]
-        operands = f"({', '.join(scalars)} : {', '.join(['i32'] * len(scalars))})" if scalars else ""
+        fills = [fill(kernel.table, n, word) for n, word in enumerate(scalars)] if kernel.table else []
+        operands = (
+            f"({', '.join(scalars)} : {', '.join(['i32'] * len(scalars))})" if scalars and not fills else ""
+        )
         bindings = ", ".join(f"{'rw' if b in kernel.written else 'ro'} {span(b)}" for b in kernel.buffers)
-        return f"stream.cmd.dispatch {launch.symbol}[{grid}]{operands} {{ {bindings} }}"
+        return "\n".join([*fills, f"stream.cmd.dispatch {launch.symbol}[{grid}]{operands} {{ {bindings} }}"])
 
     def _raise_status(self, staging: Resource, codes: Mapping[str, int]) -> None:
         status = self.op(

@@ -74,7 +74,8 @@ class Library:
         for original, buffer in own.items():
             buffer.role = original.role  # A generator may have moved it out of private memory.
         written = frozenset(own[buffer] for buffer in kernel.written if buffer in own)
-        return replace(kernel, buffers=tuple(own[buffer] for buffer in kernel.buffers), written=written)
+        buffers = tuple(buffer if buffer is kernel.table else own[buffer] for buffer in kernel.buffers)
+        return replace(kernel, buffers=buffers, written=written)
 
     def _next_executable(self) -> int:
         if self.backend.device == "local" and self._sizes:

@@ -14,6 +14,7 @@ from .long_reductions import split_long_reductions
 from .phases import hoist_constants, remove_dead_code
 from .reductions import expand_softmax, unroll_small_reductions
 from .sparse_updates import narrow_updates
+from .split_operands import split_operands
 
 
 def schedule(
@@ -49,6 +50,7 @@ def schedule(
         inline_into_rows(program)
         remove_dead_code(program)
     keep_rows_private(program)
+    split_operands(program, backend.device)
     backend.prepare_operands(program)
     remove_dead_code(program)
     plan_updates(program)
