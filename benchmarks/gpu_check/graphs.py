@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxkiln._decompose import recorder  # noqa: F401  It defines the operators of the fxkiln namespace.
+from fxkiln._graph import nodes as _nodes  # noqa: F401  It defines the operators of the fxkiln namespace.
 from fxkiln._graph.graph import Graph
 
 

@@ -8,7 +8,6 @@ No result depends on that wait, so it has a limit.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from ..codegen.arithmetic import convert, operation
 from ..codegen.backend import THREADS
@@ -16,9 +15,7 @@ from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.expr import nonneg
 from ..loops.index import ONE, ZERO, Index, IndexLike, Var, ceil_div, maximum, minimum
-
-if TYPE_CHECKING:
-    from .emitter import CpuEmitter
+from .workgroup import WorkgroupEmitter
 
 _MOST_WORKGROUPS = 256
 # Each counter has two cache lines to itself, since processors fetch lines in pairs.
@@ -41,7 +38,7 @@ def workgroups_for(units: Index, cycles: Index) -> Index:
 
 
 @contextmanager
-def share(e: "CpuEmitter", unit: Var, cycles: Index) -> Iterator[None]:
+def share(e: WorkgroupEmitter, unit: Var, cycles: Index) -> Iterator[None]:
     """A loop over this workgroup's part of `unit`. All of the units take about `cycles`."""
     count, own = e.workgroup_count, e.workgroup
 
@@ -78,17 +75,17 @@ def _word_of(run: Index) -> Index:
     return (run + 1) * _WORDS_APART
 
 
-def _add(e: "CpuEmitter", claims: Buffer, word: Index, amount: IndexLike) -> Value:
+def _add(e: WorkgroupEmitter, claims: Buffer, word: Index, amount: IndexLike) -> Value:
     return e.atomic("addi", claims, word, convert(e, e.index(amount), "i64"))
 
 
-def _halves(e: "CpuEmitter", word: Value) -> tuple[Index, Index]:
+def _halves(e: WorkgroupEmitter, word: Value) -> tuple[Index, Index]:
     low = operation(e, "and", word, e.constant(_HIGH - 1, "i64"))
     high = operation(e, "shr", word, e.constant(32, "i64"))
     return e.named(convert(e, low, "index"), 0, 0), e.named(convert(e, high, "index"), 0, 0)
 
 
-def _clear(e: "CpuEmitter", claims: Buffer) -> list[Value]:
+def _clear(e: WorkgroupEmitter, claims: Buffer) -> list[Value]:
     """Every kernel finds the counters at zero."""
     run, zero = e.variable("run", e.workgroup_count), e.constant(0, "i64")
     with e.nest([run]):
@@ -97,7 +94,7 @@ def _clear(e: "CpuEmitter", claims: Buffer) -> list[Value]:
     return []
 
 
-def _await_others(e: "CpuEmitter", claims: Buffer) -> list[Value]:
+def _await_others(e: WorkgroupEmitter, claims: Buffer) -> list[Value]:
     spins = Buffer((ONE,), "i32", "local")
     e.store(spins, ZERO, e.constant(_MOST_SPINS, "i32"))
 

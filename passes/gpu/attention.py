@@ -15,8 +15,9 @@ from .device import Device, Refusal
 from .emitter import GpuEmitter
 from .engines import Engine, FmaEngine, MmaEngine
 from .epilogue import epilogue_words, run_stores
+from .exchange import reduce_across
 from .precision import multiplied_as
-from .shared import Shared, reduce_across
+from .shared import Shared
 from .tiles import Operand, Placed, Tile
 
 _USEFUL_BYTES = 100 << 10

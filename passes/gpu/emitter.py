@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ..codegen.arithmetic import convert, operation
 from ..codegen.backend import Kernel
-from ..codegen.limits import LIMITS, require_within
+from ..codegen.limits import require_within
 from ..codegen.writer import Value, element_type
 from ..loops import dtypes
 from ..loops.buffer import Buffer
@@ -15,27 +15,24 @@ from ..loops.expr import TRUE, Expr, apply, nonneg
 from ..loops.index import ONE, ZERO, Index, IndexLike, Var, as_index, ceil_div, maximum, minimum
 from .device import Device, Refusal
 from .lanes import Lane, aligned_start, lane_of, without_lanes
-from .positions import PositionEmitter
-from .shared import Shared
+from .shared import Shared, SharingEmitter
 
 # Vulkan allows 65,535 workgroups along an axis, and CUDA as many along its second.
 _GRID_WIDTH = 2**15
 _NATIVE = frozenset({"sqrt", "floor", "ceil", "trunc", "round", "fma", "abs"})
 
 
-class GpuEmitter(PositionEmitter, ABC):
+class GpuEmitter(SharingEmitter, ABC):
     binding_space = ", #hal.descriptor_type<storage_buffer>"
     attributes: tuple[str, ...] = ()  # Of the kernel's function.
     has_else = True  # Whether a branch may have work on both sides.
 
     def __init__(self, device: Device, skip_if_set: Buffer | None, is_group: bool = False) -> None:
-        super().__init__(LIMITS[device.api])
-        self.device = device
+        super().__init__(device)
         self.native_halves = ("f16",) if "f16" in device.floats else ()
         self.threads = 1
         self.thread = ZERO
         self.scratch: dict[object, Shared] = {}
-        self.shared_bytes = 0
         self._skip_if_set = skip_if_set
         self.is_group = is_group
         self._count_so_far = ZERO
@@ -206,12 +203,6 @@ class GpuEmitter(PositionEmitter, ABC):
 
         # The first guess only has to be cheap: a wrong one returns the true value.
         self.repeat_while(self.constant(0, "i32"), attempt)
-
-    def bits_as(self, value: Value, dtype: str) -> Value:
-        wanted = Value(value.name, dtype, value.width)
-        if wanted.type == value.type:
-            return wanted
-        return self.pure(f"arith.bitcast {value} : {value.type} to {wanted.type}", dtype, value.width)
 
     def pack_halves(self, pair: Sequence[Value], dtype: str) -> Value:
         """Two f32 values rounded into one word, the first in its low half."""

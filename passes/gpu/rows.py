@@ -15,7 +15,7 @@ from ..loops.index import Index, ceil_div
 from ..loops.nodes import Rows, Stage, identity
 from ..schedule.layout import main_addresses
 from .emitter import GpuEmitter, power_of_two
-from .shared import reduce_across
+from .exchange import reduce_across
 from .walk import Walk, walk_of
 
 _THREADS = 256

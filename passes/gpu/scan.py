@@ -6,7 +6,7 @@ from ..loops.index import Index, ceil_div
 from ..loops.nodes import Scan, identity
 from ..schedule.layout import main_addresses
 from .emitter import GpuEmitter, power_of_two
-from .shared import publish, published
+from .exchange import publish, published
 from .walk import walk_of
 
 _THREADS = 256

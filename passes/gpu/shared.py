@@ -1,26 +1,33 @@
-"""Memory that the threads of a workgroup share, and reductions across those threads."""
-
-from __future__ import annotations
-
-from collections.abc import Sequence
-from functools import partial, reduce
-from typing import TYPE_CHECKING
+"""Memory that the threads of a workgroup share."""
 
 from ..codegen.arithmetic import convert, operation
+from ..codegen.limits import LIMITS
 from ..codegen.writer import Value, element_type, mlir_type
 from ..loops import dtypes
 from ..loops.index import Index
+from .device import Device
+from .positions import PositionEmitter
 
-if TYPE_CHECKING:
-    from .emitter import GpuEmitter
 
-_MOST_PARTNERS = 16
+class SharingEmitter(PositionEmitter):
+    """The part of a GPU kernel's emitter that its shared arrays are written with."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(LIMITS[device.api])
+        self.device = device
+        self.shared_bytes = 0
+
+    def bits_as(self, value: Value, dtype: str) -> Value:
+        wanted = Value(value.name, dtype, value.width)
+        if wanted.type == value.type:
+            return wanted
+        return self.pure(f"arith.bitcast {value} : {value.type} to {wanted.type}", dtype, value.width)
 
 
 class Shared:
     """An array. Values of another type of the same size are stored as their bits."""
 
-    def __init__(self, g: GpuEmitter, length: int, dtype: str) -> None:
+    def __init__(self, g: SharingEmitter, length: int, dtype: str) -> None:
         self._g = g
         self.length = length
         self.dtype = dtype
@@ -64,49 +71,3 @@ class Shared:
             return
         for step, element in enumerate(g.elements(value)):
             g.line(f"memref.store {element}, {self._place(position, step)} : {self.type}")
-
-
-def _word(dtype: str) -> str:
-    return dtype if dtype != "bool" and dtypes.SIZES[dtype] >= 4 else "i32"
-
-
-def publish(g: GpuEmitter, values: Sequence[Value]) -> Shared:
-    """Shows every thread the others' values, of one type: value n of thread t is at n * threads + t."""
-    key = (len(values), word := _word(values[0].dtype))
-    if key not in g.scratch:
-        g.scratch[key] = Shared(g, len(values) * g.threads, word)
-    g.barrier()
-    for n, value in enumerate(values):
-        g.scratch[key].store(
-            g.thread + n * g.threads, convert(g, value, word) if word != value.dtype else value
-        )
-    g.barrier()
-    return g.scratch[key]
-
-
-def published(g: GpuEmitter, board: Shared, position: Index, dtype: str) -> Value:
-    value = board.load(position)
-    return value if dtype == board.dtype else convert(g, value, dtype)
-
-
-def reduce_across(
-    g: GpuEmitter, reduction: str, values: Sequence[Value], team: int, stride: int = 1
-) -> list[Value]:
-    """Gives each of `team` threads, `stride` apart, the team's totals. The whole workgroup must get here."""
-    values, end, dtype = list(values), stride * team, values[0].dtype
-    while stride < min(end, g.device.subgroup) and dtypes.SIZES[dtype] == 4:
-        values = [g.combine(reduction, value, g.exchange(value, stride)) for value in values]
-        stride *= 2
-    while stride < end:
-        partners = min(end // stride, _MOST_PARTNERS)
-        first = g.thread // (stride * partners) * (stride * partners) + g.thread % stride
-        board = publish(g, values)
-        values = [
-            reduce(
-                partial(g.combine, reduction),
-                [published(g, board, first + (n * g.threads + p * stride), dtype) for p in range(partners)],
-            )
-            for n in range(len(values))
-        ]
-        stride *= partners
-    return values

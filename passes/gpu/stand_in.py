@@ -10,7 +10,8 @@ from ..codegen.writer import Value
 from ..loops import halves
 from ..loops.expr import Expr, apply, bitcast
 from ..loops.index import Index
-from .shared import Shared, publish
+from .exchange import publish
+from .shared import Shared
 from .vulkan import VulkanEmitter
 
 

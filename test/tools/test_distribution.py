@@ -1,5 +1,6 @@
 """The package as others get it: imported, built into a wheel, and used from CMake."""
 
+import graphlib
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import grimp
 import pytest
 
 import fxkiln
@@ -26,6 +28,16 @@ def call(*words, cwd=None):
 def test_importing_loads_nothing_heavy(run_python):
     loaded = run_python("import sys, fxkiln; print(*sys.modules)").split()
     assert not {"torch", "torch_mlir", "iree", "numpy"}.intersection(loaded)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """The layers are held by `lint-imports`. Imports in functions and under TYPE_CHECKING count."""
+    imports = grimp.build_graph("fxkiln", cache_dir=None)
+    imports.remove_import(
+        importer="fxkiln._graph.graph", imported="fxkiln._stages"
+    )  # The public Graph.lower.
+    edges = {module: imports.find_modules_directly_imported_by(module) for module in imports.modules}
+    assert "fxkiln.passes.loops.nodes" in graphlib.TopologicalSorter(edges).static_order()
 
 
 def test_every_public_name_exists():

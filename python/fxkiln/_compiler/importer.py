@@ -12,10 +12,10 @@ from torch_mlir.dialects import func as func_dialect
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras import fx_importer
 
-from .._base.errors import UnsupportedOp, UnsupportedOpError
+from .._base.errors import UnsupportedOpError
 from .._base.signature import Size, TensorType
-from .._decompose.recorder import REAL, SIZE
 from .._graph.graph import Graph
+from .._graph.nodes import REAL, SIZE, unsupported_ops_error
 from .._graph.specs import DTYPES, Origin
 
 _ELEMENT_TYPES = {
@@ -44,20 +44,6 @@ def import_graphs(graphs: Mapping[str, Graph]) -> bytes:
     bytecode = io.BytesIO()
     importer.module_op.write_bytecode(bytecode)
     return bytecode.getvalue()
-
-
-def unsupported_ops_error(graph: fx.Graph) -> UnsupportedOpError | None:
-    """The error that lists each operation of `graph` with no lowering, if there is one."""
-    found: dict[UnsupportedOp, None] = {}
-    for node in graph.nodes:
-        if "unsupported" not in node.meta or node.target is operator.getitem:
-            continue
-        reason = node.meta["unsupported"]
-        # An unsupported dtype or size spreads to every user; only its source is worth naming.
-        inherited = reason and any(n.meta.get("unsupported") == reason for n in node.all_input_nodes)
-        if not inherited:
-            found[UnsupportedOp(str(node.target), str(node.meta["fxkiln"]), reason)] = None
-    return UnsupportedOpError(list(found)) if found else None
 
 
 def _is_dynamic(type_: TensorType) -> bool:

@@ -13,8 +13,9 @@ from torch.utils._mode_utils import no_dispatch
 
 from . import mutation
 from .aliasing import is_view
-from .registry import Refusal, overloads, tracer
+from .registry import Refusal, overloads
 from .rules import fourier
+from .state import tracer
 
 aten = torch.ops.aten
 prims = torch.ops.prims

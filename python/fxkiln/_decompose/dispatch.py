@@ -17,15 +17,14 @@ from torch._decomp import decomposition_table
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import _config as shape_config
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from .._base.errors import UnsupportedOp, UnsupportedOpError
 from .._base.primitives import PRIMITIVES
-from . import complex_numbers, mutation, rules  # noqa: F401 (decompositions fills RULES)
+from . import complex_numbers, mutation, rules  # noqa: F401 (importing the rules registers them)
 from .aliasing import is_view, same_shape
 from .recorder import Recorder
-from .registry import ACTIVE, RULES, Refusal
-from .scalars import DataScalars
+from .registry import RULES, Refusal
+from .state import ACTIVE, TraceState, leaves
 from .symbols import SYMBOLIC_TYPES
 
 aten = torch.ops.aten
@@ -79,26 +78,9 @@ def with_defaults(op: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str,
     return positional, named
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
-
-
-class Tracer(TorchDispatchMode):
+class Tracer(TraceState):
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-        self.scalars = DataScalars(recorder)
-        self.random_state: Tensor | None = None
-        self.random_draws = 0
-        # Set inside a branch of `cond`: both branches run, and the other one must raise nothing.
-        self.predicate: Tensor | None = None
-        self.inputs: set[int] = set()
-        # By id, each complex tensor and the real one that holds its parts.
-        self.pairs: dict[int, tuple[Tensor, Tensor]] = {}
+        super().__init__(recorder)
         self._depth = 0
 
     @contextlib.contextmanager
@@ -153,31 +135,6 @@ class Tracer(TorchDispatchMode):
         with no_dispatch():
             pairs = torch.view_as_real(real.resolve_conj())
         return complex_numbers.from_pairs(self.recorder.literal(pairs))
-
-    def infer(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        """The fake result of a call, which is not recorded."""
-        with _pop_mode_temporarily():
-            result = op(*args, **kwargs)
-        for part in leaves(result):
-            if isinstance(part, fake_tensor.FakeTensor):
-                part.constant = None  # It would go stale at the first write.
-        return result
-
-    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        """Records a call of a primitive, bypassing its rule."""
-        result = self.infer(op, *args, **kwargs)
-        if is_view(op):
-            return self.recorder.bind_view(result, args[0], op, args[1:])
-        return self.recorder.record(op, args, kwargs, result)
-
-    def copy(self, tensor: Tensor, strides: Any = None) -> Tensor:
-        """The value of `tensor` in new memory. It costs no node."""
-        blank = self.recorder.blank(tensor.shape, tensor.dtype, strides)
-        source = self.recorder.value(tensor)
-        self.recorder.bind(blank, self.recorder.read(tensor))
-        if source.parent is None:
-            self.recorder.value(blank).storage.constant = source.storage.constant
-        return blank
 
     def _lower(self, op: Any, args: Any, kwargs: Any) -> Any:
         operands = list(leaves([args, list(kwargs.values())]))

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .aliasing import same_shape
-from .registry import Refusal, overloads, tracer
+from .registry import Refusal, overloads
+from .state import tracer
 
 aten = torch.ops.aten
 

@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 
 from .._base.signature import TensorType
+from .._graph.nodes import REAL, SIZE
 from .._graph.size_text import InexpressibleError
 from .._graph.specs import DTYPE_NAMES, Origin, dtype_name
 from .aliasing import Storage, Value, dense_strides, write_through
@@ -18,11 +19,6 @@ from .symbols import SYMBOLIC_TYPES, Sizes
 
 aten = torch.ops.aten
 
-_LIBRARY = torch.library.Library("fxkiln", "DEF")
-_LIBRARY.define("size(str expression) -> SymInt")
-_LIBRARY.define("real(str expression) -> float")
-SIZE = torch.ops.fxkiln.size.default
-REAL = torch.ops.fxkiln.real.default
 
 _CPU = torch.device("cpu")
 

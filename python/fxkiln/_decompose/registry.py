@@ -1,4 +1,4 @@
-"""The table of decompositions, and what a decomposition may ask of the running trace.
+"""The table of decompositions.
 
 A rule takes an operation's arguments in schema order, defaults filled in and keyword-only ones by
 name, and computes its result with other PyTorch operations. It returns NotImplemented to leave the
@@ -6,26 +6,17 @@ call as it is, which is how the rule of a primitive accepts operands that are al
 """
 
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
-
-if TYPE_CHECKING:
-    from .dispatch import Tracer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
-ACTIVE: "ContextVar[Tracer]" = ContextVar("tracer")
 
 
 class Refusal(Exception):
     """Raised by a rule for operands it cannot handle. The text is shown to the user."""
-
-
-def tracer() -> "Tracer":
-    return ACTIVE.get()
 
 
 def overloads(op: Any) -> list[Any]:

@@ -15,9 +15,10 @@ from .._graph.trees import Wrapping
 from . import autocast
 from .complex_numbers import as_pairs
 from .cpu_equivalents import cpu_equivalent
-from .dispatch import Tracer, leaves
+from .dispatch import Tracer
 from .registry import Refusal
 from .scalars import depends_on_data
+from .state import leaves
 
 aten = torch.ops.aten
 

@@ -18,7 +18,7 @@ from .._decompose.build import build_graph
 from .._graph import stepping, variants
 from .._graph.specs import DTYPE_NAMES, Origin, TensorSpec
 from .compare import Comparison, compare
-from .trial import Builder, Judge, first_true, results_of
+from .trial import Builder, Judge, first_true
 
 DECOMPOSITION = "decompose"
 KERNELS = "generate-kernels"
@@ -130,7 +130,7 @@ def _most_wrong(judge: Judge, got: dict[fx.Node, Tensor]) -> tuple[fx.Node, Comp
 def _confirm(fault: Fault, judge: Judge, builder: Builder, nodes: list[fx.Node], limit: float) -> None:
     """The whole graph, returning only these values more, must still fail, and they must be wrong in it."""
     announce("locate", "confirm on the whole graph")
-    returned = results_of(judge.graph)
+    returned = stepping.results_of(judge.graph)
     extra = [node for node in nodes if node not in returned]
     results = builder.run(variants.exposing(judge.graph, extra), judge.values)
     by_node = dict(zip([*extra, *returned], results, strict=True))

@@ -61,11 +61,6 @@ def split(graph: Graph, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any
     return list(values[:count]), {w.name: value for w, value in zip(weights, values[count:], strict=True)}
 
 
-def results_of(graph: Graph) -> list[fx.Node]:
-    results: Any = graph.module.graph.output_node().args[0]
-    return list(results)
-
-
 def _results(graph: Graph, outputs: Any, inputs: Sequence[Any], state: Mapping[str, Any]) -> list[Tensor]:
     signature = graph.signature
     found = [value for value, spec in zip(outputs, signature.outputs, strict=True) if spec.kind == "tensor"]
@@ -82,7 +77,7 @@ class Judge:
         reference = against_eager.run_reference(graph, *split(graph, values))
         self._want = _results(graph, reference.outputs, reference.inputs, reference.weights)
         self._old = [v for v, flag in zip(values, stepping.mutated_flags(graph), strict=True) if flag]
-        self._dtypes = [node.meta["type"].dtype for node in results_of(graph)]
+        self._dtypes = [node.meta["type"].dtype for node in stepping.results_of(graph)]
         # As the reference does, a graph that reinterprets bits keeps its narrow types.
         self._widens = not graph.module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
 
@@ -114,7 +109,7 @@ class Judge:
         self, given: Mapping[fx.Node, Any] | None = None, *, wide: bool = True
     ) -> list[Tensor]:
         """The graph's results, in their declared dtypes."""
-        results = self.evaluate(results_of(self.graph), given, wide=wide)
+        results = self.evaluate(stepping.results_of(self.graph), given, wide=wide)
         return [value.to(DTYPES[dtype]) for value, dtype in zip(results, self._dtypes, strict=True)]
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base.errors import CallError
 from .._base.signature import Signature
-from .._decompose.recorder import REAL, SIZE
+from .nodes import REAL, SIZE
 from .size_text import evaluate, symbols_in
 
 aten = torch.ops.aten

@@ -18,7 +18,6 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from .._base.errors import UsageError
 from .._base.primitives import SYMBOLIC, VIEWS
 from .._base.signature import TensorType
-from .._diagnose.trial import results_of
 from . import stepping
 from .graph import Graph
 from .specs import DTYPES, Origin
@@ -104,7 +103,7 @@ class _Widening:
                 self._copies[node] = self._declared(node, origin)
 
     def result(self) -> Graph:
-        graph, old = self._graph, iter(results_of(self._graph))
+        graph, old = self._graph, iter(stepping.results_of(self._graph))
         outputs, results = list(graph.signature.outputs), []
         for position, output in enumerate(outputs):
             if output.kind == "tensor":

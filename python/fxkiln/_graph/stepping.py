@@ -90,6 +90,11 @@ def placeholder_values(graph: Graph, inputs: Sequence[Any], weights: Mapping[str
     return values
 
 
+def results_of(graph: Graph) -> list[fx.Node]:
+    results: Any = graph.module.graph.output_node().args[0]
+    return list(results)
+
+
 def mutated_flags(graph: Graph) -> list[bool]:
     """For each placeholder, whether the graph writes to it."""
     inputs = [spec.mutated for spec in graph.signature.inputs if spec.kind != "constant"]

@@ -8,7 +8,6 @@ from torch import fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from .._base.signature import Output, Signature, TensorType, Tree
-from .._diagnose.trial import results_of
 from . import stepping
 from .graph import Graph
 
@@ -40,7 +39,7 @@ def prefix(graph: Graph, nodes: Sequence[fx.Node]) -> Graph:
 def exposing(graph: Graph, extra: Sequence[fx.Node]) -> Graph:
     """The whole graph, with `extra` before its other results."""
     signature = _with_outputs(graph.signature, extra)
-    return _rebuilt(graph, signature, set(graph.module.graph.nodes), [*extra, *results_of(graph)])
+    return _rebuilt(graph, signature, set(graph.module.graph.nodes), [*extra, *stepping.results_of(graph)])
 
 
 def _with_outputs(signature: Signature, first: Sequence[fx.Node]) -> Signature:

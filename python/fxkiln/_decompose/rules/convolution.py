@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..aliasing import dense_strides, memory_order
-from ..registry import rule, tracer
+from ..registry import rule
+from ..state import tracer
 from .common import along, aten, is_known, pad_dim, per_axis, windows
 
 

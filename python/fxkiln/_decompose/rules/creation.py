@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..registry import Refusal, rule, tracer
+from ..registry import Refusal, rule
 from ..scalars import depends_on_data
+from ..state import tracer
 from .common import aten, prims, widened
 from .movement import strides_like
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..registry import Refusal, rule, tracer
+from ..registry import Refusal, rule
+from ..state import tracer
 from .common import along, aten, highest, is_known, lowest, resized, wrap_dim
 
 _MASKS = (torch.bool, torch.uint8)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .. import mutation
 from ..aliasing import dense_strides, memory_order, same_shape
-from ..registry import Refusal, overloads, rule, tracer
+from ..registry import Refusal, overloads, rule
+from ..state import tracer
 from .common import aten, is_known, pad_dim, prims, resized, wrap_dim
 from .views import slice_bounds, wrap_index
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._base.primitives import POINTWISE
-from ..registry import RULES, Refusal, rule, tracer
+from ..registry import RULES, Refusal, rule
 from ..scalars import depends_on_data
+from ..state import tracer
 from .common import aten, floating, prims, widened
 
 _SIBLINGS = (

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..registry import rule, tracer
+from ..registry import rule
+from ..state import tracer
 from .common import aten, prims, resized
 from .pointwise import as_operand
 

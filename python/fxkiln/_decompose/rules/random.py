@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..._graph.specs import RANDOM_STATE
-from ..registry import Refusal, rule, tracer
+from ..registry import Refusal, rule
+from ..state import tracer
 from .common import aten, prims, widened
 
 Key = tuple[Tensor, Tensor]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..registry import rule, tracer
+from ..registry import rule
+from ..state import tracer
 from .common import aten, highest, is_known, lowest, pad_dim, positions, widened, wrap_dim
 
 # The primitive is quadratic in the length.

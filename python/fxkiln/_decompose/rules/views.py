@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..aliasing import dense_strides, example, memory_order, same_shape, view_strides
-from ..registry import Refusal, rule, tracer
+from ..registry import Refusal, rule
 from ..scalars import depends_on_data
+from ..state import tracer
 from .common import aten, is_known, resized, wrap_dim
 
 _NO_END = 2**63 - 1

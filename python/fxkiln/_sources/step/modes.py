@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,15 +14,13 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-import fxkiln
-
 from ..._base.errors import CaptureError
 from ..._graph.specs import Origin
 from .substitutes import SUBSTITUTES
 
 aten = torch.ops.aten
 
-_LIBRARIES = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, fxkiln))
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 # PyTorch's own functions whose inner calls matter too.
 _OPENED = (functional.multi_head_attention_forward, torch.autograd.grad)
 _BACKWARD = (Tensor.backward, torch.autograd.backward)

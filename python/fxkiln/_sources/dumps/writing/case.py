@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, fx
 
 from ...._base.signature import Symbol, TensorType
-from ...._decompose.recorder import REAL, SIZE
-from ...._diagnose.trial import results_of
 from ...._graph import stepping
 from ...._graph.eager import symbol_values
 from ...._graph.graph import Graph
+from ...._graph.nodes import REAL, SIZE
 from ...._graph.size_text import evaluate
 from ...._graph.specs import dtype_name
 
@@ -65,7 +64,7 @@ class Case:
         for node in graph.module.graph.nodes:
             if node.op == "call_function":
                 copies[node] = case._add_primitive(node, copies)
-        results = [copies[result] for result in results_of(graph)]
+        results = [copies[result] for result in stepping.results_of(graph)]
         written = [
             copies[n] for n, flag in zip(placeholders, stepping.mutated_flags(graph), strict=True) if flag
         ]

@@ -16,8 +16,8 @@ from torch import Tensor, fx
 
 from ...._base.files import replacing
 from ...._base.signature import TensorType
-from ...._decompose.recorder import REAL
 from ...._graph import stepping
+from ...._graph.nodes import REAL
 from ...._graph.specs import DTYPES
 from ...._runtime.tensors import as_array
 from .. import targets

@@ -1,0 +1,67 @@
+"""What a rule may ask of the running trace."""
+
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
+
+from .aliasing import is_view
+from .recorder import Recorder
+from .scalars import DataScalars
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+class TraceState(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self.scalars = DataScalars(recorder)
+        self.random_state: Tensor | None = None
+        self.random_draws = 0
+        # Set inside a branch of `cond`: both branches run, and the other one must raise nothing.
+        self.predicate: Tensor | None = None
+        self.inputs: set[int] = set()
+        # By id, each complex tensor and the real one that holds its parts.
+        self.pairs: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def infer(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """The fake result of a call, which is not recorded."""
+        with _pop_mode_temporarily():
+            result = op(*args, **kwargs)
+        for part in leaves(result):
+            if isinstance(part, fake_tensor.FakeTensor):
+                part.constant = None  # It would go stale at the first write.
+        return result
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """Records a call of a primitive, bypassing its rule."""
+        result = self.infer(op, *args, **kwargs)
+        if is_view(op):
+            return self.recorder.bind_view(result, args[0], op, args[1:])
+        return self.recorder.record(op, args, kwargs, result)
+
+    def copy(self, tensor: Tensor, strides: Any = None) -> Tensor:
+        """The value of `tensor` in new memory. It costs no node."""
+        blank = self.recorder.blank(tensor.shape, tensor.dtype, strides)
+        source = self.recorder.value(tensor)
+        self.recorder.bind(blank, self.recorder.read(tensor))
+        if source.parent is None:
+            self.recorder.value(blank).storage.constant = source.storage.constant
+        return blank
+
+
+ACTIVE: ContextVar[TraceState] = ContextVar("tracer")
+
+
+def tracer() -> TraceState:
+    return ACTIVE.get()

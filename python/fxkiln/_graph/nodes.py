@@ -1,0 +1,28 @@
+"""The nodes of `Graph.module` that are not primitives: computed sizes, and calls that have no lowering."""
+
+import operator
+
+import torch
+from torch import fx
+
+from .._base.errors import UnsupportedOp, UnsupportedOpError
+
+_LIBRARY = torch.library.Library("fxkiln", "DEF")
+_LIBRARY.define("size(str expression) -> SymInt")
+_LIBRARY.define("real(str expression) -> float")
+SIZE = torch.ops.fxkiln.size.default
+REAL = torch.ops.fxkiln.real.default
+
+
+def unsupported_ops_error(graph: fx.Graph) -> UnsupportedOpError | None:
+    """The error that lists each operation of `graph` with no lowering, if there is one."""
+    found: dict[UnsupportedOp, None] = {}
+    for node in graph.nodes:
+        if "unsupported" not in node.meta or node.target is operator.getitem:
+            continue
+        reason = node.meta["unsupported"]
+        # An unsupported dtype or size spreads to every user; only its source is worth naming.
+        inherited = reason and any(n.meta.get("unsupported") == reason for n in node.all_input_nodes)
+        if not inherited:
+            found[UnsupportedOp(str(node.target), str(node.meta["fxkiln"]), reason)] = None
+    return UnsupportedOpError(list(found)) if found else None
