@@ -1,4 +1,4 @@
-"""Fixtures for GPU tests: Khronos's validation layer, and checks of a graph on a Vulkan device."""
+"""Fixtures for GPU tests: Khronos's validation layer, and checks of a graph on a device."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def validation(tmp_path_factory, vulkan):
 
 
 @pytest.fixture(scope="session")
-def run_case(vulkan):
+def run_case():
     """Compiles a kernel case, and compares three calls with eager. Returns the kinds of its kernels."""
 
     def run(case, target, tolerance=None, **options):

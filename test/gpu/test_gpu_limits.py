@@ -34,7 +34,7 @@ def test_more_elements_than_32_bits_can_index_are_refused(vulkan):
         pairs(np.zeros(50_000, np.float32))
 
 
-def test_the_portable_profile_computes_halves_without_f16_and_refuses_f64(run_case):
+def test_the_portable_profile_computes_halves_without_f16_and_refuses_f64(run_case, vulkan):
     assert run_case(CASES["layer_norm_f16"], "vulkan:portable") == ["rows"]
     with pytest.raises(fxkiln.UnsupportedOpError, match="the target has no f64"):
         CASES["rows_f64"].capture().lower("vulkan:portable")

@@ -1,4 +1,4 @@
-"""CUDA's tensor-core kernels on lavapipe, with software in place of ldmatrix, mma.sync and cp.async."""
+"""CUDA's tensor-core kernels, on the double."""
 
 import pytest
 import torch
@@ -11,20 +11,20 @@ QUICK = ("matmul_transposed_f16", "attention_causal_f16", "convolution_pooled_f1
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in HALVES]
 )
-def test_halves(name, run_case):
-    assert any(kind.endswith("_mma") for kind in run_case(CASES[name], "vulkan:llvmpipe-sm_80"))
+def test_halves(name, run_case, cuda):
+    assert any(kind.endswith("_mma") for kind in run_case(CASES[name], cuda))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["matmul_linear_f16", "attention_f16"])
-def test_without_asynchronous_copies(name, run_case):
-    assert run_case(CASES[name], "vulkan:llvmpipe-sm_75") == [f"{CASES[name].kind}_mma"]
+def test_without_asynchronous_copies(name, run_case, cuda_as):
+    assert run_case(CASES[name], cuda_as("sm_75")) == [f"{CASES[name].kind}_mma"]
 
 
-def test_tf32_is_an_option(run_case):
+def test_tf32_is_an_option(run_case, cuda):
     # One operand is contiguous along k and the other is not, and the two are loaded differently.
     case = Case("matmul", torch.mm, "24x40xf32 40x32xf32")
-    assert run_case(case, "vulkan:llvmpipe-sm_80", tolerance=2e-3, tf32=True) == ["matmul_mma"]
+    assert run_case(case, cuda, tolerance=2e-3, tf32=True) == ["matmul_mma"]
     assert [dispatch.kind for dispatch in case.capture().lower("cuda:sm_80").report.dispatches] == ["matmul"]
 
 
