@@ -3,7 +3,6 @@
 from iree.compiler import ir
 
 from .._base.errors import UnsupportedOp, UnsupportedOpError
-from .._base.report import Report
 from . import torch_ir
 from .loops import dtypes
 from .lowering.function import RULES, STRUCTURAL
@@ -22,7 +21,7 @@ def _problem(op: ir.Operation) -> str | None:
     return None
 
 
-def _check(module: ir.Module, report: Report) -> None:
+def _check(module: ir.Module) -> None:
     found = [
         UnsupportedOp(torch_ir.op_name(op), torch_ir.source_op(op).location, problem)
         for function in torch_ir.functions(module)
@@ -33,4 +32,4 @@ def _check(module: ir.Module, report: Report) -> None:
         raise UnsupportedOpError(found)
 
 
-PASS = Pass("check-backend-contract", run=_check, optional=False)
+PASS = Pass("check-backend-contract", check=_check, optional=False)

@@ -31,4 +31,4 @@ def addmm(op: Operation, build: Builder) -> Value:
     return build("prims.convert_element_type", value, _CODES[element], like=result)
 
 
-PASS = Pass("decompose-addmm", rules=[addmm], optional=False, reported=False)
+PASS = Pass("decompose-addmm", rules=[addmm], optional=False)

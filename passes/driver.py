@@ -7,25 +7,30 @@ from typing import Any
 
 from iree.compiler import ir, rewrite
 
-from .._base.report import Report, Rewrite
+from .._base.report import Rewrite
 from . import torch_ir
-from .rewrite import Builder, Decline, Pass, Rule
+from .rewrite import Builder, Pass, Rule
+from .step import Decline
 
 # The bindings search the disk for this module each time they meet a torch operation, and there is none.
 sys.modules.setdefault("iree.compiler.dialects.torch", types.ModuleType("torch"))
 
 
-def run_pass(step: Pass, module: ir.Module, report: Report) -> None:
-    if step.run is not None:
-        step.run(module, report)
+def run_pass(step: Pass, module: ir.Module) -> list[Rewrite]:
+    """Returns the rewrites that it made or declined."""
+    if step.check is not None:
+        step.check(module)
+    entries = []
     for function in torch_ir.functions(module) if step.rules else ():
-        _apply_rules(step, function, report)
+        entries += _apply_rules(step, function)
         _remove_dead_operations(function)
     module.operation.verify()
+    return entries
 
 
-def _apply_rules(step: Pass, function: ir.Operation, report: Report) -> None:
+def _apply_rules(step: Pass, function: ir.Operation) -> list[Rewrite]:
     name = torch_ir.function_name(function)
+    applied: list[Rewrite] = []
     declined: dict[tuple[str, ir.Operation], Rewrite] = {}
     # An exception must not unwind through MLIR's driver.
     failures: list[Exception] = []
@@ -48,8 +53,7 @@ def _apply_rules(step: Pass, function: ir.Operation, report: Report) -> None:
                 declined[entry[2], op] = Rewrite(*entry, outcome.reason)
                 return True
             declined.pop((entry[2], op), None)
-            if step.reported:
-                report.fused.append(Rewrite(*entry))
+            applied.append(Rewrite(*entry))
             rewriter.replace_op(op, [outcome])
             return False
 
@@ -66,7 +70,7 @@ def _apply_rules(step: Pass, function: ir.Operation, report: Report) -> None:
     rewrite.apply_patterns_and_fold_greedily(function, patterns.freeze(), config)
     if failures:
         raise failures[0]
-    report.declined += declined.values()
+    return [*applied, *declined.values()]
 
 
 def _remove_dead_operations(function: ir.Operation) -> None:

@@ -44,4 +44,4 @@ def view_of_full(op: Operation, build: Builder) -> Value | None:
     return build("aten.full", list(sizes), full.operands[1], code, None, None, None, like=op.result)
 
 
-PASS = Pass("fold-constants", rules=[neutral_operand, needless_cast, view_of_full], reported=False)
+PASS = Pass("fold-constants", rules=[neutral_operand, needless_cast, view_of_full])

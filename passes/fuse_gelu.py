@@ -10,7 +10,8 @@ from iree.compiler.ir import Operation, Value
 from numpy.polynomial import Polynomial
 
 from .loops import dtypes
-from .rewrite import Builder, Decline, Pass, rule
+from .rewrite import Builder, Pass, rule
+from .step import Decline
 from .torch_ir import dtype, number, op_name, producer, same_shape, use_count
 
 _X = Polynomial([0, 1])
@@ -86,4 +87,4 @@ def gelu(mul: Operation, build: Builder) -> Value | Decline | None:
     return build("aten.gelu", x, approximation, like=mul.result)
 
 
-PASS = Pass("fuse-gelu", rules=[gelu])
+PASS = Pass("fuse-gelu", rules=[gelu], fuses=True)

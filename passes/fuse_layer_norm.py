@@ -5,7 +5,8 @@ Other spellings of a norm need no rule: scheduling merges any reductions over th
 
 from iree.compiler.ir import Operation, Value
 
-from .rewrite import Builder, Decline, Pass, rule
+from .rewrite import Builder, Pass, rule
+from .step import Decline
 from .torch_ir import dtype, kept_axes, number, producer, shape, use_count
 
 
@@ -37,4 +38,4 @@ def layer_norm(mul: Operation, build: Builder) -> Value | Decline | None:
     return build.many("aten.native_layer_norm", [x, normalized, None, None, float(eps)], results)[0]
 
 
-PASS = Pass("fuse-layer-norm", rules=[layer_norm])
+PASS = Pass("fuse-layer-norm", rules=[layer_norm], fuses=True)

@@ -6,7 +6,8 @@ Intermediates of a half type are no longer rounded.
 from iree.compiler.ir import Operation, Value
 
 from .loops import dtypes
-from .rewrite import Builder, Decline, Pass, rule
+from .rewrite import Builder, Pass, rule
+from .step import Decline
 from .torch_ir import dtype, kept_axes, number, producer, use_count
 
 
@@ -38,4 +39,4 @@ def softmax(div: Operation, build: Builder) -> Value | Decline | None:
     return build("aten._softmax", x, axes[0], False, like=div.result)
 
 
-PASS = Pass("fuse-softmax", rules=[softmax])
+PASS = Pass("fuse-softmax", rules=[softmax], fuses=True)

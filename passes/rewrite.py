@@ -1,20 +1,16 @@
-"""What a pass is, and what its rules build with."""
+"""What a pass on MLIR is, and what its rules build with."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from iree.compiler import ir
 
 from .._base.report import Report
+from .codegen.backend import Backend
+from .loops.program import Program
+from .step import Decline, Step
 from .torch_ir import SHAPES_ATTRIBUTE, Shape, dtype, shape, tensor_type
-
-
-@dataclass(frozen=True)
-class Decline:
-    """The pattern nearly matched. The reason reaches the compile report."""
-
-    reason: str
 
 
 class Builder:
@@ -76,12 +72,23 @@ def rule(*roots: str) -> Callable[[RuleFunction], Rule]:
 
 
 @dataclass(frozen=True)
-class Pass:
-    """Either `rules`, applied until none matches, or `run`. An `optional` pass only improves speed."""
+class Pass(Step):
+    """Works on the torch dialect: either `rules`, applied until none matches, or a `check`."""
 
-    name: str
     rules: Sequence[Rule] = ()
-    run: Callable[[ir.Module, Report], None] | None = None
-    optional: bool = True
-    # Whether each rewrite is worth a line in the report.
-    reported: bool = True
+    check: Callable[[ir.Module], None] | None = None
+    optional: bool = field(default=True, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Lowering(Step):
+    """Takes the torch dialect to the loop IR."""
+
+    run: Callable[[ir.Module], list[Program]]
+
+
+@dataclass(frozen=True)
+class Emission(Step):
+    """Takes the loop IR to the stream dialect. The flag says whether kernels record when they start."""
+
+    run: Callable[[Sequence[Program], Backend, bool, Report], ir.Module]

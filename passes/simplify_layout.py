@@ -57,6 +57,4 @@ def permutation(op: Operation, build: Builder) -> Value | None:
     return build("aten.permute", inner.operands[0], [inner_axes[axis] for axis in axes], like=op.result)
 
 
-PASS = Pass(
-    "simplify-layout", rules=[whole_view, whole_scatter, reshape_of_reshape, permutation], reported=False
-)
+PASS = Pass("simplify-layout", rules=[whole_view, whole_scatter, reshape_of_reshape, permutation])

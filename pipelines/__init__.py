@@ -7,23 +7,9 @@ from . import cpu
 from .target import Options, Target
 
 if TYPE_CHECKING:
-    from ..passes.rewrite import Pass
+    from ..passes.codegen.backend import Backend
 
-__all__ = ["OPTIONAL", "Options", "Target", "iree_flags", "parse_target", "pipeline", "torch_passes"]
-
-# What `Options.skip` may name, in the order in which they run: passes, then steps of generate-kernels.
-OPTIONAL = (
-    *("fold-constants", "simplify-layout", "fuse-layer-norm", "fuse-softmax", "fuse-gelu"),
-    *(
-        "inline-maps",
-        "fuse-attention",
-        "sparse-updates",
-        "winograd",
-        "fuse-nodes",
-        "fuse-windows",
-        "group-kernels",
-    ),
-)
+__all__ = ["Options", "Target", "backend", "iree_flags", "parse_target"]
 
 
 def parse_target(name: str) -> Target:
@@ -45,41 +31,11 @@ def iree_flags(target: Target) -> list[str]:
     return ["--compile-from=stream", *gpu.iree_flags(target)]
 
 
-def torch_passes() -> "list[Pass]":
-    """The passes that every target starts with."""
-    from ..passes import (
-        check_backend_contract,
-        decompose_addmm,
-        fold_constants,
-        fuse_gelu,
-        fuse_layer_norm,
-        fuse_softmax,
-        simplify_layout,
-    )
-
-    return [
-        decompose_addmm.PASS,
-        fold_constants.PASS,
-        simplify_layout.PASS,
-        fuse_layer_norm.PASS,
-        fuse_softmax.PASS,
-        fuse_gelu.PASS,
-        check_backend_contract.PASS,
-    ]
-
-
-def pipeline(target: Target, options: Options) -> "list[Pass]":
-    from ..passes.generate_kernels import generate_kernels
-
-    if unknown := [name for name in options.skip if name not in OPTIONAL]:
-        raise UsageError(f"{unknown[0]!r} cannot be skipped; the optional passes are {', '.join(OPTIONAL)}")
+def backend(target: Target, options: Options) -> "Backend":
     if target.kind == "cpu":
-        backend = cpu.backend(target, options)
-    elif options.profile:
+        return cpu.backend(target, options)
+    if options.profile:
         raise UsageError("kernels can be profiled only on the CPU")
-    else:
-        from . import gpu
+    from . import gpu
 
-        backend = gpu.backend(target, options)
-    kept = [step for step in torch_passes() if step.name not in options.skip]
-    return [*kept, generate_kernels(backend, options.skip, options.profile)]
+    return gpu.backend(target, options)

@@ -139,4 +139,4 @@ def iree_flags(target: Target) -> list[str]:
 def backend(target: Target, options: Options) -> "Backend":
     from ..passes.gpu.backend import GpuBackend
 
-    return GpuBackend(device_of(target), options.tf32, "fuse-windows" not in options.skip)
+    return GpuBackend(device_of(target), options.tf32)

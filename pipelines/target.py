@@ -24,6 +24,6 @@ class Target:
 
 @dataclass(frozen=True)
 class Options:
-    skip: tuple[str, ...] = ()  # Optional passes and scheduling steps to leave out.
+    skip: tuple[str, ...] = ()  # Optional passes to leave out.
     profile: bool = False  # Each kernel records when it starts.
     tf32: bool = False

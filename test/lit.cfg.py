@@ -20,4 +20,6 @@ config.test_exec_root = parameters.get("output", os.path.join(root, "build", "li
 config.environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), config.environment["PATH"]])
 config.environment["FXKILN_CACHE_DIR"] = os.path.join(config.test_exec_root, "cache")
 config.environment["HOME"] = os.environ.get("HOME", tempfile.gettempdir())
+if "PYTHONPATH" in os.environ:
+    config.environment["PYTHONPATH"] = os.environ["PYTHONPATH"]
 config.substitutions += [(r"\bFileCheck\b", "filecheck"), ("%examples", os.path.join(root, "examples"))]

@@ -10,15 +10,16 @@ from iree.compiler import ir
 from .. import pipelines
 from .._base.errors import Error, ReadError
 from .._base.report import Report
-from ..passes.driver import run_pass
+from ..pipelines import stages
+from ..pipelines.compilation import Compilation
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fxkiln-opt", description=__doc__, allow_abbrev=False)
     parser.add_argument("file", help="MLIR text or bytecode; - is standard input")
-    for step in pipelines.torch_passes():
+    for name in (name for name in stages.all_stages() if ":" not in name):
         parser.add_argument(
-            f"--{step.name}", dest="passes", action="append_const", const=step, help="run this pass"
+            f"--{name}", dest="passes", action="append_const", const=name, help="run this pass"
         )
     parser.add_argument("--pipeline", metavar="TARGET", help="run every pass for a target")
     parser.add_argument(
@@ -52,18 +53,19 @@ def _explain(report: Report) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    steps = list(arguments.passes or ())
-    if arguments.pipeline:
-        options = pipelines.Options(tuple(arguments.skip), arguments.profile, arguments.tf32)
-        steps += pipelines.pipeline(pipelines.parse_target(arguments.pipeline), options)
+    options = pipelines.Options(tuple(arguments.skip), arguments.profile, arguments.tf32)
+    target = pipelines.parse_target(arguments.pipeline or "cpu")
+    by_name = {step.name: step for step in stages.passes_of(target.kind)}
     with ir.Context(), ir.Location.unknown():
-        module, report = _parse(arguments.file), Report()
-        for step in steps:
-            run_pass(step, module, report)
+        compilation = Compilation(_parse(arguments.file), target, options)
+        for name in arguments.passes or ():
+            compilation.run(by_name[name])
+        for step in compilation.remaining() if arguments.pipeline else ():
+            compilation.run(step)
         if arguments.explain:
-            _explain(report)
+            _explain(compilation.report)
         else:
-            print(module)
+            print(compilation.code)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,7 +6,6 @@ from typing import Protocol
 from ..loops.buffer import Buffer
 from ..loops.index import Index, Symbol
 from ..loops.nodes import Node
-from ..loops.program import Program
 
 # The device's worker count, which the host asks for at load. A kernel's grid may use it.
 THREADS = Symbol("threads.count", 1, 4)
@@ -55,14 +54,5 @@ class Backend(Protocol):
     @property
     def products_pad(self) -> bool:
         """Whether a product reads a padded operand as fast as it would a copy that holds the padding."""
-
-    def choose_algorithms(self, program: Program) -> None:
-        """Replaces nodes, once layouts are known and before epilogues are fused."""
-
-    def prepare_operands(self, program: Program) -> None:
-        """Adds nodes that pack operands, once fusion is done."""
-
-    def group_kernels(self, program: Program) -> None:
-        """Lets independent nodes share a launch, once their order is final."""
 
     def generate(self, node: Node, site: Site) -> Kernel: ...

@@ -4,20 +4,24 @@ from ..loops.buffer import Buffer
 from ..loops.domain import indices_of, volume
 from ..loops.expr import Rewriter, load
 from ..loops.index import ONE, Var
+from ..loops.loop_pass import Replacement
 from ..loops.nodes import Contraction, Map, Node, Reduce, Store
 from .packing import runs_along
 
 
-def restate(node: Contraction) -> list[Node]:
+def restate(node: Contraction) -> Replacement | None:
+    rule = None
     if node.lhs.is_constant and not node.rhs.is_constant:
         swap_operands(node)
+        rule = "transposed"
     if node.batch.extent != 1 and node.batch not in node.rhs.variables:
         rows = Var("m", volume([node.batch, node.m]))
         node.rewrite(Rewriter({node.batch: rows.index // node.m.extent, node.m: rows.index % node.m.extent}))
         node.batch, node.m, node.output_size = Var("b", ONE), rows, ()
+        rule = "batches as rows"
     if node.m.extent == 1 and not node.rhs.is_constant and runs_along(node.rhs, node.k[-1]):
-        return _as_dot_products(node)
-    return [node]
+        return Replacement("dot products", _as_dot_products(node))
+    return Replacement(rule, [node]) if rule else None
 
 
 def swap_operands(node: Contraction) -> None:

@@ -5,10 +5,9 @@ from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
 from ..loops.expr import FALSE, Expr, Rewriter, apply, const, load, substitute
-from ..loops.functions import combine
+from ..loops.functions import combine, softmax_scale, softmax_shift
 from ..loops.index import Index, Var, as_index, ceil_div, minimum
 from ..loops.nodes import Attention, Store, identity
-from ..schedule.reductions import softmax_scale, softmax_shift
 from .elementwise import emit_map
 from .emitter import CpuEmitter
 from .masking import are_ordinary, hidden_keys, visible_keys

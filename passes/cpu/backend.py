@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 
 from ..codegen.backend import Kernel, Site
-from ..loops.nodes import Attention, Check, Contraction, Map, Node, Rows, Scan, Scatter
-from ..loops.program import Program
-from . import algorithms, filter_gradient, winograd
+from ..loops.nodes import Attention, Check, Map, Node, Rows, Scan, Scatter
+from . import winograd
 from .attention import emit_attention
 from .elementwise import emit_map
 from .emitter import CpuEmitter
 from .machine import Machine
 from .matmul import emit_matmul
-from .matmul_plan import Blocked, plan_product
+from .matmul_plan import Blocked
 from .rows import emit_rows
 from .serial import emit_check, emit_scan, emit_scatter
 from .sharing import CLAIM_WORDS
@@ -20,36 +19,10 @@ from .sharing import CLAIM_WORDS
 @dataclass(frozen=True)
 class CpuBackend:
     machine: Machine
-    uses_winograd: bool = True
     device = "local"
     products_pad = False
     parallelism = 16
     claim_words = CLAIM_WORDS
-
-    def choose_algorithms(self, program: Program) -> None:
-        producers = program.producers()
-        nodes: list[Node] = []
-        for node in program.nodes:
-            if isinstance(node, Contraction) and not node.at_load:
-                transformed = winograd.transform(node, producers) if self.uses_winograd else None
-                transformed = transformed or filter_gradient.restate(node, producers, self.uses_winograd)
-                nodes += transformed or algorithms.restate(node)
-            else:
-                nodes.append(node)
-        program.nodes = nodes
-
-    def prepare_operands(self, program: Program) -> None:
-        nodes: list[Node] = []
-        for node in program.nodes:
-            if isinstance(node, Contraction):
-                algorithms.orient(node)
-                nodes += plan_product(node, self.machine)
-            else:
-                nodes.append(node)
-        program.nodes = nodes
-
-    def group_kernels(self, program: Program) -> None:
-        """A launch costs the CPU little."""
 
     def generate(self, node: Node, site: Site) -> Kernel:
         e = CpuEmitter(self.machine, site)

@@ -13,6 +13,7 @@ from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, split_loops, volume
 from ..loops.expr import Expr, Rewriter, guarded, load, nonneg, positions, slot, substitute
 from ..loops.index import ONE, ZERO, Index, Var, as_index, ceil_div, flatten, unflatten
+from ..loops.loop_pass import Replacement
 from ..loops.nodes import Contraction, Map, Node, Store
 from ..schedule.inline import inline_into
 from . import winograd
@@ -35,8 +36,30 @@ class _Window:
     gradient: Expr
     image: Expr
 
+    @property
+    def has_channel_vectors(self) -> bool:
+        return self.channel.extent.example >= _FEWEST_CHANNELS and runs_along(self.image, self.channel)
 
-def restate(node: Contraction, producers: Mapping[Buffer, Node], uses_winograd: bool) -> list[Node] | None:
+
+def by_winograd(node: Contraction, producers: Mapping[Buffer, Node]) -> Replacement | None:
+    window = _window_of(node)
+    if window is None or not window.has_channel_vectors or not _slides_3x3(window):
+        return None
+    if node.dtype != "f32" or not node.m.extent.static:
+        return None
+    return Replacement("filter gradient", _by_winograd(node, window, producers))
+
+
+def restate(node: Contraction) -> Replacement | None:
+    if (window := _window_of(node)) is None:
+        return None
+    if window.has_channel_vectors:
+        return Replacement("a product for each tap", [_by_tap(node, window)])
+    swap_operands(node)
+    return Replacement("transposed", [node])
+
+
+def _window_of(node: Contraction) -> _Window | None:
     if node.rhs.op != "load" or volume(node.k).example < _FEWEST_PLACES or node.batch.extent != 1:
         return None
     if runs_along(node.rhs, node.n) or not runs_along(node.lhs, node.m):
@@ -46,13 +69,7 @@ def restate(node: Contraction, producers: Mapping[Buffer, Node], uses_winograd: 
     if len(columns) < 2:
         return None
     split = by_column | by_place
-    window = _Window(columns[0], columns[1:], depth, substitute(node.lhs, split), substitute(node.rhs, split))
-    if window.channel.extent.example < _FEWEST_CHANNELS or not runs_along(window.image, window.channel):
-        swap_operands(node)
-        return [node]
-    if uses_winograd and node.dtype == "f32" and _slides_3x3(window) and node.m.extent.static:
-        return _by_winograd(node, window, producers)
-    return [_by_tap(node, window)]
+    return _Window(columns[0], columns[1:], depth, substitute(node.lhs, split), substitute(node.rhs, split))
 
 
 def _slides_3x3(window: _Window) -> bool:

@@ -17,9 +17,11 @@ from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, volume
 from ..loops.expr import Expr, Rewriter, guarded, load, nonneg, slot, substitute
 from ..loops.index import Index, Var, as_index, ceil_div, flatten, product
+from ..loops.loop_pass import Replacement
 from ..loops.nodes import Contraction, Map, Node, Product, Store
 from ..schedule.inline import inline_into
 from ..schedule.phases import hoist_if_constant
+from ..step import Decline
 from .elementwise import emit_map
 from .emitter import CpuEmitter
 
@@ -93,22 +95,20 @@ def _best_size(node: Contraction, weights_are_constant: bool) -> int | None:
     return size if cycles(size) < 0.85 * 9 * max(images * height * width / 14, 0.8) else None
 
 
-def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> list[Node] | None:
+def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> Replacement | Decline | None:
     *taps, channel = node.k
-    if (
-        len(node.output_size) != 2
-        or extents_of(taps) != (3, 3)
-        or node.batch.extent != 1
-        or node.dtype != "f32"
-    ):
+    if extents_of(taps) != (3, 3):
         return None
-    if (channel.extent.static or 0) < _FEWEST_CHANNELS or not _FEWEST_CHANNELS <= (
-        node.n.extent.static or 0
-    ) <= _MOST_FILTERS:
-        return None
+    if len(node.output_size) != 2 or node.batch.extent != 1 or node.dtype != "f32":
+        return Decline("it has a stride, a dilation or groups, or is not computed in f32")
+    channels, filter_count = channel.extent.static or 0, node.n.extent.static or 0
+    if channels < _FEWEST_CHANNELS or not _FEWEST_CHANNELS <= filter_count <= _MOST_FILTERS:
+        return Decline(
+            f"it needs {_FEWEST_CHANNELS} channels, and {_FEWEST_CHANNELS} to {_MOST_FILTERS} filters"
+        )
     size = _best_size(node, node.rhs.is_constant)
     if size is None:
-        return None
+        return Decline("the transforms would cost more than they save")
     of_input, of_filter, of_output = matrices(size)
     images = node.m.extent // product(node.output_size)
     tiles = (
@@ -174,7 +174,7 @@ def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> list[Node]
         if isinstance(padding := producers.get(source), Map) and only_pads(padding):
             inline_into(inputs, padding)
             inline_into(outputs, padding)
-    return [filters, inputs, products, outputs]
+    return Replacement(f"{size}x{size} tiles", [filters, inputs, products, outputs])
 
 
 def only_pads(node: Map) -> bool:

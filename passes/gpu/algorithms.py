@@ -9,8 +9,10 @@ from ..loops.buffer import Buffer, Role
 from ..loops.domain import extents_of, indices_of, volume
 from ..loops.expr import Expr, Rewriter, cast, const, guarded, index_value, load, lookup, nonneg, substitute
 from ..loops.index import Var, ceil_div, flatten, unflatten
+from ..loops.loop_pass import Replacement
 from ..loops.nodes import Attention, Contraction, Map, Node, Product, Reduce, Scatter, Store
 from ..schedule.phases import is_static
+from ..step import Decline
 from .device import Device
 from .matmul import choose_plans, operands_of
 from .precision import is_exact_in, multiplied_as
@@ -20,27 +22,29 @@ _SHORTEST_PART = 512
 _MOST_PARTS = 32
 
 
-def restated(node: Node, device: Device, tf32: bool) -> list[Node]:
+def restated(node: Node, device: Device, tf32: bool) -> Replacement | Decline | None:
     if (
         isinstance(node, Scatter)
         and node.combine is None
         and volume(colliding_loops(node)).example > MOST_ORDERED
     ):
-        return _last_update_wins(node)
+        return Replacement("last update wins", _last_update_wins(node))
+    operands = node.operands
     if isinstance(node, Attention):
         _move_scales_to_scores(node)
         node.queries, node.keys, node.values = _rounded(node, device, node.queries, node.keys, node.values)
+        return Replacement("operands", [node]) if node.operands != operands else None
     if not isinstance(node, Contraction):
-        return [node]
+        return None
     first = node.stores[0]
     if node.m.extent == 1 and len(node.stores) == 1 and first.value is node.result:
         # One row uses each weight once, so a tile would only add work.
         store = Store(first.buffer, first.indices, node.lhs * node.rhs)
-        return [
-            Reduce((node.batch, node.n), node.k, "add", store, origins=node.origins, at_load=node.at_load)
-        ]
+        sums = Reduce((node.batch, node.n), node.k, "add", store, origins=node.origins, at_load=node.at_load)
+        return Replacement("dot products", [sums])
     node.lhs, node.rhs = _rounded(node, device, node.lhs, node.rhs)
-    return _split_depth(node, device, tf32)
+    rounded = Replacement("operands", [node]) if node.operands != operands else None
+    return _split_depth(node, device, tf32) or rounded
 
 
 def _rounded(node: Product, device: Device, *operands: Expr) -> list[Expr]:
@@ -69,13 +73,15 @@ def _move_scales_to_scores(node: Attention) -> None:
     node.queries, node.keys = peeled(node.queries), peeled(node.keys)
 
 
-def _split_depth(node: Contraction, device: Device, tf32: bool) -> list[Node]:
+def _split_depth(node: Contraction, device: Device, tf32: bool) -> Replacement | Decline | None:
     """A deep product with few tiles runs in parts side by side, which the next kernel adds up."""
     busy = math.prod(size.example for size in choose_plans([node], device, tf32)[0].workgroups(node))
     depth = volume(node.k)
     parts = min(2 * device.processors // max(busy, 1), depth.example // _SHORTEST_PART, _MOST_PARTS)
-    if parts < 4 or node.at_load:
-        return [node]
+    if depth.example < 4 * _SHORTEST_PART or node.at_load:
+        return None
+    if parts < 4:
+        return Decline("it is deep, but has enough tiles to keep the device busy")
     batch, k = Var("b", node.batch.extent * parts), Var("k", ceil_div(depth, 64 * parts) * 64)
     position = batch.index % parts * k.extent + k.index
     lhs, rhs = (
@@ -92,10 +98,11 @@ def _split_depth(node: Contraction, device: Device, tf32: bool) -> list[Node]:
         add, (load(sums, [node.batch.index * parts + p, node.m.index, node.n.index]) for p in range(parts))
     )
     stores = [each.rewritten(Rewriter(exprs={node.result: total})) for each in node.stores]
-    return [
+    steps = [
         Contraction(batch, node.m, node.n, node.dtype, [store], (k,), lhs, rhs, origins=node.origins),
         Map((node.batch, node.m, node.n), stores, origins=node.origins),
     ]
+    return Replacement("depth in parts", steps)
 
 
 def _last_update_wins(node: Scatter) -> list[Node]:
@@ -128,26 +135,28 @@ def _last_update_wins(node: Scatter) -> list[Node]:
     return [*steps, node]
 
 
-def pack_weights(node: Contraction, device: Device, tf32: bool, packed: dict[Expr, Expr]) -> list[Node]:
+def pack_weights(
+    node: Contraction, device: Device, tf32: bool, packed: dict[Expr, Expr]
+) -> Replacement | Decline | None:
     """Copies, at load, a constant operand that would otherwise be gathered or converted at every call."""
     kind = multiplied_as([node.lhs, node.rhs], device, tf32)
     operand = operands_of(node)[1]
     value = operand.value
     if node.at_load or not value.loads or not value.is_constant:
-        return []
+        return None
     stored = value.buffer.dtype if value.op == "load" else value.detail if value.op == "round_to" else None
     dtype = kind if dtypes.is_half(kind) else stored or node.dtype
     if operand.is_plain(dtype) or (value.op == "load" and len(node.k) == 1):
-        return []
+        return Decline("the kernel can read the weight as it is")
     batch = [node.batch] if node.batch in value.variables else []
     # The tensor cores read either layout; the others want n contiguous.
     variables = (*batch, *((node.n, operand.k) if kind != node.dtype else (operand.k, node.n)))
     store = Store(Buffer(extents_of(variables), dtype, "derived"), indices_of(variables), value)
     copy = Map(variables, [store], origins=node.origins, at_load=True)
     if not is_static(copy):
-        return []
+        return Decline("the operand depends on a dynamic size")
     is_new = value not in packed
     node.rhs = substitute(
         packed.setdefault(value, store.target), {operand.k: flatten(indices_of(node.k), extents_of(node.k))}
     )
-    return [copy] if is_new else []
+    return Replacement("at load", [copy, node] if is_new else [node])

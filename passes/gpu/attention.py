@@ -8,9 +8,9 @@ from functools import partial, reduce
 from ..codegen.writer import Value
 from ..loops import dtypes
 from ..loops.expr import Expr, Rewriter, apply, const, guarded, nonneg, substitute
+from ..loops.functions import softmax_scale, softmax_shift
 from ..loops.index import ZERO, Index, as_index, ceil_div, unflatten
 from ..loops.nodes import Attention
-from ..schedule.reductions import softmax_scale, softmax_shift
 from .device import Device, Refusal
 from .emitter import GpuEmitter
 from .engines import Engine, FmaEngine, MmaEngine

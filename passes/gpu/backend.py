@@ -4,17 +4,14 @@ from dataclasses import dataclass
 
 from ..._base.errors import UnsupportedOp, UnsupportedOpError
 from ..codegen.backend import Kernel, Site
-from ..loops.expr import Expr
 from ..loops.nodes import Attention, Check, Contraction, Map, Node, Rows, Scan, Scatter
-from ..loops.program import Program
-from .algorithms import pack_weights, restated
 from .attention import generate_attention
 from .cuda import CudaEmitter
 from .device import Device, Refusal
 from .elementwise import generate_check, generate_map
 from .emitter import GpuEmitter
 from .engines import Engine, MmaEngine
-from .groups import Group, grouped
+from .groups import Group
 from .matmul import generate_matmuls
 from .patches import generate_patches
 from .rows import generate_rows
@@ -22,14 +19,13 @@ from .scan import generate_scan
 from .scatter import generate_scatter
 from .stand_in import StandInEmitter
 from .vulkan import VulkanEmitter
-from .windows import Windowed, fuse_windows
+from .windows import Windowed
 
 
 @dataclass(frozen=True)
 class GpuBackend:
     gpu: Device
     tf32: bool = False
-    fuses_windows: bool = True
     products_pad = True
     claim_words = 0
 
@@ -40,24 +36,6 @@ class GpuBackend:
     @property
     def parallelism(self) -> int:
         return 2 * self.gpu.processors
-
-    def choose_algorithms(self, program: Program) -> None:
-        program.nodes = [new for node in program.nodes for new in restated(node, self.gpu, self.tf32)]
-
-    def prepare_operands(self, program: Program) -> None:
-        packed: dict[Expr, Expr] = {}
-        nodes = []
-        for node in program.nodes:
-            if isinstance(node, Contraction):
-                nodes += pack_weights(node, self.gpu, self.tf32, packed)
-            nodes.append(node)
-        program.nodes = nodes
-        # Last, because it chooses tiles for the operands as they now are.
-        if self.fuses_windows:
-            fuse_windows(program, self.gpu, self.tf32)
-
-    def group_kernels(self, program: Program) -> None:
-        program.nodes = grouped(program, self.gpu, self.tf32)
 
     def generate(self, node: Node, site: Site) -> Kernel:
         members = node.members if isinstance(node, Group) else [node]

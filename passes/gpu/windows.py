@@ -7,12 +7,11 @@ memory. The margins are computed twice, but the tensor between the two is never 
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
-from ..codegen.limits import bound_by, operand_budget
 from ..loops.domain import extents_of, volume
 from ..loops.expr import Expr, Rewriter, slot
 from ..loops.index import ONE, Index, Var, as_index, ceil_div, flatten, maximum, minimum, unflatten
 from ..loops.nodes import Contraction, Map, Node
-from ..loops.program import Program
+from ..step import Decline
 from .device import Device
 from .epilogue import epilogue_words
 from .matmul import Plan, choose_plans, plans_for, room_for, time_of
@@ -71,26 +70,16 @@ class _Windows:
     axes: tuple[Axis, Axis]
 
 
-def fuse_windows(program: Program, device: Device, tf32: bool) -> None:
-    readers, escaping, budget = program.readers(), program.escaping, operand_budget(program, device.api)
-    replaced: dict[Node, list[Node]] = {}
-    for node in program.nodes:
-        if not isinstance(node, Contraction) or len(node.stores) != 1 or node.at_load:
-            continue
-        (between,) = node.writes
-        if between in escaping or len(readers[between]) != 1 or readers[between][0] in replaced:
-            continue
-        if (windows := _match(node, readers[between][0])) is None:
-            continue
-        apart = time_of(choose_plans([node], device, tf32)[0], node, device.processors)
-        apart += _LAUNCH_TIME + _ELEMENT_TIME * between.numel.example // device.processors
-        time, fused = min(_forms(node, windows, device, tf32), key=lambda form: form[0], default=(0, None))
-        if fused is not None and time <= apart and len(bound_by(fused)) <= budget:
-            replaced |= {node: [], windows.node: [fused]}
-    program.nodes = [each for node in program.nodes for each in replaced.get(node, [node])]
+def joined(node: Contraction, windows: _Windows, device: Device, tf32: bool) -> Windowed | Decline:
+    apart = time_of(choose_plans([node], device, tf32)[0], node, device.processors)
+    apart += _LAUNCH_TIME + _ELEMENT_TIME * node.writes[0].numel.example // device.processors
+    time, fused = min(_forms(node, windows, device, tf32), key=lambda form: form[0], default=(0, None))
+    if fused is None:
+        return Decline("no tile can hold a patch")
+    return fused if time <= apart else Decline("computing the margins twice would cost more than it saves")
 
 
-def _match(node: Contraction, reader: Node) -> _Windows | None:
+def windows_on(node: Contraction, reader: Node) -> _Windows | None:
     (store,) = node.stores
     reads = [found for found in reader.loads if found.buffer is store.buffer]
     if not isinstance(reader, Map) or len(store.indices) != 4 or not _FEWEST_TAPS <= len(reads) <= _MOST_TAPS:

@@ -64,6 +64,14 @@ def combine(reduction: str, a: Expr, b: Expr) -> Expr:
     return select(takes_b, b, a)
 
 
+def softmax_shift(largest: Expr, safe: bool) -> Expr:
+    return select(largest.equals(-math.inf), 0, largest) if safe else largest
+
+
+def softmax_scale(total: Expr, safe: bool) -> Expr:
+    return select(total.equals(0), 0, 1 / total) if safe else 1 / total
+
+
 def sign_bit(x: Expr) -> Expr:
     return bitcast(x, _format(x)[0]) < 0
 

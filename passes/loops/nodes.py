@@ -9,7 +9,7 @@ from typing import Any
 from ..._base.report import SourceOp
 from . import dtypes
 from .buffer import Buffer
-from .domain import volume
+from .domain import extents_of, indices_of, volume
 from .expr import Expr, Rewriter, const, load, slot
 from .index import Index, Var, flatten
 
@@ -71,12 +71,19 @@ def _rewritten(value: Any, rewrite: Rewriter) -> Any:
     return rewrite(value) if isinstance(value, Expr) else value
 
 
+@dataclass(frozen=True)
+class Plan:
+    """How a back end's kernel computes a node. Each back end has its own kinds."""
+
+
 @dataclass(eq=False)
 class Node:
+    # For reports and errors only: no pass decides anything by them.
     origins: tuple[SourceOp, ...] = field(default=(), kw_only=True)
     at_load: bool = field(default=False, kw_only=True)
     # Writes memory that the caller sees, so it must not run once a guard has failed.
     in_place: bool = field(default=False, kw_only=True)
+    plan: Plan | None = field(default=None, kw_only=True)
 
     def _parts(self) -> list[Expr | Store]:
         return [part for item in fields(self) for part in _parts(getattr(self, item.name))]
@@ -144,6 +151,12 @@ class Map(Nest):
 
     stores: list[Store]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it fills one buffer, each of whose axes is one of its loops, in order."""
+        own = indices_of(self.variables), extents_of(self.variables)
+        return [(store.indices, store.buffer.shape) for store in self.stores] == [own]
+
 
 @dataclass(eq=False)
 class Check(Nest):
@@ -189,6 +202,8 @@ class Reduce(Node):
     reduced: tuple[Var, ...]
     reduction: str  # add, mul, max, min or max_of_numbers (which may ignore a NaN)
     store: Store
+    # It sums squared deviations from their own mean, which parts of it may then measure for themselves.
+    is_variance: bool = False
 
     @property
     def loops(self) -> tuple[Var, ...]:

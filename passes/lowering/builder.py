@@ -117,6 +117,7 @@ class Builder:
         reduced_shape: Sequence[Index],
         dtype: str,
         at: Callable[[Indices, Indices], Expr],
+        is_variance: bool = False,
     ) -> Tensor:
         """The result has the type that `dtype` is computed in."""
         dtype = dtypes.computed(dtype)
@@ -127,7 +128,8 @@ class Builder:
         key = (reduction, variables, reduced, value)
         if key not in self._known:
             buffer = Buffer(tuple(shape), dtype)
-            self.add(Reduce(variables, reduced, reduction, Store(buffer, indices_of(variables), value)))
+            store = Store(buffer, indices_of(variables), value)
+            self.add(Reduce(variables, reduced, reduction, store, is_variance))
             self._known[key] = Tensor.of(buffer)
         return self._known[key]
 

@@ -25,7 +25,9 @@ class _Axes:
         self.reduced_shape = [x.shape[axis] for axis in self.reduced]
         self.count = product(self.reduced_shape)
 
-    def reduce(self, reduction: str, dtype: str, at: Callable[[Indices], Expr]) -> Tensor:
+    def reduce(
+        self, reduction: str, dtype: str, at: Callable[[Indices], Expr], is_variance: bool = False
+    ) -> Tensor:
         """Keeps the reduced axes, with size one, so that the result broadcasts against its source."""
 
         def whole(outer: Indices, inner: Indices) -> Expr:
@@ -33,10 +35,9 @@ class _Axes:
             return at([by_axis.get(axis, index) for axis, index in enumerate(outer)])
 
         shape = [size if axis in self.kept else ONE for axis, size in enumerate(self._shape)]
-        return self._builder.reduce(reduction, shape, self.reduced_shape, dtype, whole)
+        return self._builder.reduce(reduction, shape, self.reduced_shape, dtype, whole, is_variance)
 
-    def mean(self, dtype: str, at: Callable[[Indices], Expr], correction: Scalar = 0) -> Tensor:
-        total = self.reduce("add", dtype, at)
+    def mean(self, total: Tensor, correction: Scalar = 0) -> Tensor:
         count = element(self.count, (), total.dtype) - element(correction, (), total.dtype)
         return self._builder.map(lambda i: total.at(i) / at_least(count, 0), total.shape, total.dtype)
 
@@ -63,18 +64,19 @@ def _reduction(reduction: str) -> Rule:
 
 def _mean(b: Builder, x: Tensor, dims: Dims, *_: object) -> Tensor:
     axes = _Axes(b, x, dims)
-    return axes.result(axes.mean(b.dtype, lambda i: element(x, i, dtypes.computed(b.dtype))))
+    total = axes.reduce("add", b.dtype, lambda i: element(x, i, dtypes.computed(b.dtype)))
+    return axes.result(axes.mean(total))
 
 
 def _moments(axes: _Axes, x: Tensor, correction: Scalar) -> tuple[Tensor, Tensor]:
     """Variance and mean in two passes: a difference of squares would cancel when the mean is large."""
-    mean = axes.mean(x.dtype, x.at)
+    mean = axes.mean(axes.reduce("add", x.dtype, x.at))
 
     def squared_deviation(i: Indices) -> Expr:
         deviation = x.at(i) - mean.broadcast_at(i)
         return deviation * deviation
 
-    return axes.mean(x.dtype, squared_deviation, correction), mean
+    return axes.mean(axes.reduce("add", x.dtype, squared_deviation, is_variance=True), correction), mean
 
 
 def _var_mean(b: Builder, x: Tensor, dims: Dims, correction: Scalar | None, _: bool) -> list[Tensor]:

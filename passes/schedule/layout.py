@@ -1,16 +1,12 @@
-"""Gives each intermediate the axis order of what it is computed from.
-
-A convolution writes channels last, so that order spreads through a network with no transposing kernel.
-"""
+"""The order of axes and loops that suits what a node reads."""
 
 from collections.abc import Iterable
 
+from ..loops.buffer import Buffer
 from ..loops.domain import order_loops
 from ..loops.expr import Expr
 from ..loops.index import Index
 from ..loops.nodes import AlongAxis, Map, Node, Reduce
-from ..loops.program import Program
-from .phases import pinned_buffers
 
 
 def main_addresses(loads: Iterable[Expr]) -> list[Index]:
@@ -22,15 +18,10 @@ def main_addresses(loads: Iterable[Expr]) -> list[Index]:
     return [found.address for found in sorted(loads, key=weight, reverse=True)]
 
 
-def choose_layout(node: Node) -> None:
-    for buffer in node.writes:
-        if buffer.order is None and isinstance(node, Map | Reduce | AlongAxis):
-            ordered = order_loops(node.variables, main_addresses(node.loads)[:1])
-            buffer.order = tuple(node.variables.index(variable) for variable in ordered)
-
-
-def choose_layouts(program: Program) -> None:
-    pinned = pinned_buffers(program)
-    for node in program.nodes:
-        if pinned.isdisjoint(node.writes):
-            choose_layout(node)
+def preferred_orders(node: Node) -> dict[Buffer, tuple[int, ...]]:
+    """For each result that has an axis for each loop, the order of the node's main source."""
+    if not isinstance(node, Map | Reduce | AlongAxis):
+        return {}
+    ordered = order_loops(node.variables, main_addresses(node.loads)[:1])
+    order = tuple(node.variables.index(variable) for variable in ordered)
+    return {buffer: order for buffer in node.writes if len(buffer.shape) == len(order)}

@@ -24,21 +24,16 @@ def is_static(node: Node) -> bool:
     return not any(isinstance(atom, Symbol) for index in indices for atom in index.nested_atoms())
 
 
-def hoist_if_constant(node: Node) -> None:
-    if all(buffer.is_constant for buffer in node.reads) and is_static(node):
-        node.at_load = True
-        for buffer in node.writes:
-            buffer.role = "derived"
+def hoist_if_constant(node: Node) -> bool:
+    if not all(buffer.is_constant for buffer in node.reads) or not is_static(node):
+        return False
+    node.at_load = True
+    for buffer in node.writes:
+        buffer.role = "derived"
+    return True
 
 
 def pinned_buffers(program: Program) -> set[Buffer]:
     """Those that each call must write to memory."""
     scattered = [buffer for node in program.nodes if isinstance(node, Scatter) for buffer in node.writes]
     return program.escaping | {*scattered, *(buffer.overwrites for buffer in scattered if buffer.overwrites)}
-
-
-def hoist_constants(program: Program) -> None:
-    pinned = pinned_buffers(program)
-    for node in program.nodes:
-        if pinned.isdisjoint(node.writes):
-            hoist_if_constant(node)

@@ -5,45 +5,56 @@ This is how an embedding is trained. The result is exact, since what collides is
 
 from collections.abc import Mapping
 
+from ..codegen.backend import Backend
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, volume
 from ..loops.expr import Rewriter, load, substitute
+from ..loops.loop_pass import Log, LoopPass
 from ..loops.nodes import Map, Node, Scatter, Store
 from ..loops.program import Program
+from ..step import Decline
 
 # Each element that is reached is visited four times, and at a scattered address.
 _LEAST_SPARSITY = 8
 
 
-def narrow_updates(program: Program) -> None:
+def sparse_updates(program: Program, backend: Backend, log: Log) -> None:
     producers, readers, escaping = program.producers(), program.readers(), program.escaping
     replaced: dict[Node, list[Node]] = {}
     for old, new in program.updates.items():
         update = producers.get(new)
-        if not isinstance(update, Map) or update in replaced or old.shape != new.shape:
+        if not isinstance(update, Map) or not update.is_plain or update in replaced or old.shape != new.shape:
             continue
         for source in update.reads:
             is_private = readers[source] == [update] and source not in escaping
-            if is_private and (found := _narrowed(update, old, producers.get(source), producers)):
+            found = _narrowed(update, old, producers.get(source), producers, is_private)
+            if isinstance(found, Decline):
+                log.declined(update, found.reason)
+            elif found:
                 replaced |= found
+                log.applied(update, "elements reached")
                 break
     program.nodes = [each for node in program.nodes for each in replaced.get(node, [node])]
 
 
 def _narrowed(
-    update: Map, old: Buffer, scatter: Node | None, producers: Mapping[Buffer, Node]
-) -> dict[Node, list[Node]] | None:
+    update: Map, old: Buffer, scatter: Node | None, producers: Mapping[Buffer, Node], is_private: bool
+) -> dict[Node, list[Node]] | Decline | None:
     """What replaces the update, and the filling of the scatter's target."""
     if not isinstance(scatter, Scatter) or (blank := scatter.store.buffer.overwrites) is None:
         return None
     filling, (store,) = producers[blank], update.stores
     if not isinstance(filling, Map) or (background := filling.stores[0].value).op != "const":
         return None
-    if blank.shape != old.shape or volume(scatter.variables).example * _LEAST_SPARSITY > old.numel.example:
+    if blank.shape != old.shape:
         return None
+    if not is_private:
+        return Decline("the scatter's result has another user")
+    if volume(scatter.variables).example * _LEAST_SPARSITY > old.numel.example:
+        return Decline(f"the scatter may reach more than one element in {_LEAST_SPARSITY}")
     elsewhere = Rewriter(exprs={load(scatter.store.buffer, store.indices): background})(store.value)
     if elsewhere is not load(old, store.indices):
-        return None
+        return Decline("the update also changes elements that the scatter does not reach")
 
     points, reached = scatter.variables, scatter.store.indices
     value = substitute(store.value, dict(zip(update.variables, reached, strict=True)))
@@ -64,3 +75,6 @@ def _narrowed(
             written(Store(store.buffer, reached, changed.target), update),
         ],
     }
+
+
+PASS = LoopPass("sparse-updates", sparse_updates, optional=True)

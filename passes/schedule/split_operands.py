@@ -8,23 +8,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from ..codegen.backend import Backend
 from ..codegen.limits import bound_by, operand_budget
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, order_loops
 from ..loops.expr import Expr, Rewriter, cast, guarded, load, nonneg, walk
 from ..loops.index import ZERO, Index, Var, flatten, unflatten
+from ..loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
 from ..loops.nodes import Check, Map, Node, Product, Rows, Store
 from ..loops.program import Program
 from .layout import main_addresses
 
 
-def split_operands(program: Program, device: str) -> list[Node]:
-    """Returns the nodes that were split."""
-    budget = operand_budget(program, device)
-    crowded = [node for node in program.nodes if _count(node) > budget]
-    parts = {node: list(_fitted(node, budget)) for node in crowded}
-    program.nodes = [part for node in program.nodes for part in parts.get(node, [node])]
-    return crowded
+def split_operands(program: Program, backend: Backend, log: Log) -> None:
+    budget = operand_budget(program, backend.device)
+
+    def rule(node: Node) -> Replacement | None:
+        return Replacement("split", list(_fitted(node, budget))) if _count(node) > budget else None
+
+    replace_nodes(program, log, rule)
 
 
 def _count(node: Node) -> int:
@@ -138,3 +140,6 @@ def _stored(node: Node, variables: Sequence[Var], value: Expr, dtype: str | None
 
 def _map(node: Node, variables: tuple[Var, ...], stores: list[Store]) -> Map:
     return Map(variables, stores, origins=node.origins, at_load=node.at_load)
+
+
+PASS = LoopPass("split-operands", split_operands)

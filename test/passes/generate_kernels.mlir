@@ -12,7 +12,7 @@
 // CHECK: @keeps_a_wide_head: declined: a head's size is dynamic or above 512
 
 // The weight is packed once, through its transpose, and the bias and ReLU are the product's epilogue.
-// CHECK-NEXT: @linear: at load: elementwise
+// CHECK:      @linear: at load: elementwise
 // CHECK-NEXT: @linear: kernel: matmul: aten.add.Tensor, aten.mm, aten.relu, aten.t
 // APART:      @linear: kernel: matmul
 // APART-NEXT: @linear: kernel: elementwise

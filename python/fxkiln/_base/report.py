@@ -34,6 +34,16 @@ class Dispatch:
     at_load: bool = False
 
 
+@dataclass(frozen=True)
+class PassSummary:
+    """One run of a pass: how often each of its rules applied, and how many loop nests it left."""
+
+    name: str
+    applied: dict[str, int]
+    declined: int
+    nodes: int | None  # None outside the loop IR.
+
+
 @dataclass
 class Report:
     target: str = ""
@@ -42,3 +52,4 @@ class Report:
     dispatches: list[Dispatch] = field(default_factory=list)
     workspace_bytes: int = 0
     notes: list[str] = field(default_factory=list)
+    passes: list[PassSummary] = field(default_factory=list)

@@ -55,6 +55,14 @@ def run_passes(job: str, imported: bytes, target: Target, options: Options, *arg
     raise _reproducible(error, imported, [*command, *_option_flags(options)])
 
 
+def optional_passes(target: Target) -> list[str]:
+    """In the order in which they run. Only the worker imports the passes, and IREE's compiler with them."""
+    try:
+        return list(pool.run("optional_passes", target))
+    except pool.WorkerFailure as failure:
+        raise CompileError(f"cannot list the passes: {failure}") from None
+
+
 def _option_flags(options: Options) -> list[str]:
     flags = []
     for field in dataclasses.fields(options):

@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._base.errors import Error, UsageError
+from .._base.errors import Error
 from .._base.machine import peak_resident_bytes
 from .._base.report import Report
 from .._base.toolchain import iree_compile_path
@@ -53,19 +53,14 @@ def lower(
     tell: Tell, data: bytes, target: "Target", options: "Options", until: str | None
 ) -> tuple[bytes, Report, list[str]]:
     """The module after the pass `until` or the last, the report, and the weights read only at load."""
-    from ..passes.driver import run_pass
-    from ..pipelines import pipeline
+    from ..pipelines.compilation import Compilation
 
     tell("parse")
-    module = _parse(data)
-    report = Report(target=target.name)
-    steps = list(pipeline(target, options))
-    names = [step.name for step in steps]
-    if until is not None and until not in names:
-        raise UsageError(f"there is no stage {until!r}; the passes are {', '.join(dict.fromkeys(names))}")
-    for step in steps if until is None else steps[: names.index(until) + 1]:
+    compilation = Compilation(_parse(data), target, options)
+    for step in compilation.remaining(until):
         tell(step.name)
-        run_pass(step, module, report)
+        compilation.run(step)
+    module, report = compilation.code, compilation.report
     attributes: Any = module.operation.attributes
     streamed = attributes["fxkiln.streamed"] if "fxkiln.streamed" in attributes else ()  # noqa: SIM401
     lowered = io.BytesIO()
@@ -76,18 +71,23 @@ def lower(
 @_fresh_context
 def listings(tell: Tell, data: bytes, target: "Target", options: "Options") -> tuple[list["Listing"], Report]:
     """The module as it was imported and after each pass, and the report."""
-    from ..passes.driver import run_pass
-    from ..pipelines import pipeline
+    from ..pipelines.compilation import Compilation
     from .listings import listing
 
     tell("parse")
-    module, report = _parse(data), Report(target=target.name)
-    found = [listing("import", module)]
-    for step in pipeline(target, options):
+    compilation = Compilation(_parse(data), target, options)
+    found = [listing("import", compilation.code)]
+    for step in compilation.remaining():
         tell(step.name)
-        run_pass(step, module, report)
-        found.append(listing(step.name, module))
-    return found, report
+        compilation.run(step)
+        found += [] if isinstance(compilation.code, list) else [listing(step.name, compilation.code)]
+    return found, compilation.report
+
+
+def optional_passes(tell: Tell, target: "Target") -> list[str]:
+    from ..pipelines import stages
+
+    return stages.optional_passes(target.kind)
 
 
 @_fresh_context

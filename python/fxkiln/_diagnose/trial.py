@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .._compiler import driver
 from .._graph import stepping
 from .._graph.graph import Graph
 from .._graph.specs import DTYPES
 from .._runtime import trees
 from .._runtime.module import Module
-from .._stages import Compiled
-from ..pipelines import OPTIONAL
+from .._stages import Compiled, resolve_target
 from . import against_eager
 from .compare import Comparison, Update, compare, compare_updates
 
@@ -31,7 +31,8 @@ class Builder:
 
     @property
     def optional_passes(self) -> list[str]:
-        return [name for name in OPTIONAL if name not in self.options.get("skip", ())]
+        names = driver.optional_passes(resolve_target(self.options.get("target", "cpu")))
+        return [name for name in names if name not in self.options.get("skip", ())]
 
     def compile(self, graph: Graph, values: Sequence[Any], skip: Sequence[str] = ()) -> Compiled:
         """`values` has one for each placeholder of the graph."""

@@ -6,28 +6,25 @@ half type on their way to the second product.
 
 from collections.abc import Mapping, Sequence
 
+from ..codegen.backend import Backend
 from ..loops.buffer import Buffer
 from ..loops.expr import Expr, Rewriter, const, select, slot, substitute
 from ..loops.index import Var
+from ..loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
 from ..loops.nodes import Attention, Contraction, Map, Node, Softmax
 from ..loops.program import Program
+from ..step import Decline
 from .inline import MOST_BUFFERS
+from .phases import remove_dead_code
 
 # A head must fit in a kernel's private memory.
 _DEEPEST_HEAD = 512
 
 
-def fuse_attention(program: Program) -> list[tuple[Node, str | None]]:
-    """Returns each candidate, with the reason if it was declined."""
+def fuse_attention(program: Program, backend: Backend, log: Log) -> None:
     producers, readers, escaping = program.producers(), program.readers(), program.escaping
-    outcomes: list[tuple[Node, str | None]] = []
-    for position, node in enumerate(program.nodes):
-        fused = _match(node, producers, readers, escaping) if _is_matmul(node) else None
-        if isinstance(fused, Attention):
-            program.nodes[position] = fused
-        if fused is not None:
-            outcomes.append((node, fused if isinstance(fused, str) else None))
-    return outcomes
+    replace_nodes(program, log, lambda node: _match(node, producers, readers, escaping))
+    remove_dead_code(program)
 
 
 def _is_matmul(node: Node | None) -> bool:
@@ -62,7 +59,9 @@ def _match(
     producers: Mapping[Buffer, Node],
     readers: Mapping[Buffer, Sequence[Node]],
     escaping: set[Buffer],
-) -> Attention | str | None:
+) -> Replacement | Decline | None:
+    if not _is_matmul(second):
+        return None
     assert isinstance(second, Contraction)
     (key,), weighted, between = second.k, second.lhs, []
     if (read := _source(weighted, producers, Map)) is not None and isinstance(
@@ -84,22 +83,22 @@ def _match(
 
     passing = [buffer for node in (first, softmax, *between) for buffer in node.writes]
     if any(len(readers[buffer]) > 1 or buffer in escaping for buffer in passing):
-        return "the scores or probabilities have another user"
+        return Decline("the scores or probabilities have another user")
     if (weight := _factor_of(weighted, probability)) is None or first.dtype != second.dtype:
-        return "the probabilities are changed by more than a factor"
+        return Decline("the probabilities are changed by more than a factor")
     others = [index for variable, index in placed.items() if variable != softmax.axis]
     if (placed[softmax.axis], softmax.axis.extent) != (key.index, key.extent) or any(
         key in index.variables for index in others
     ):
-        return "the softmax is not over the keys"
+        return Decline("the softmax is not over the keys")
     depth = Var("d", first.k[0].extent)
     axes = (first.batch, first.m, first.n)[3 - len(dot.indices) :]
     onto = Rewriter(dict(zip(axes, dot.indices, strict=True)) | {first.k[0]: depth.index})
     queries, keys = onto(first.lhs), onto(first.rhs)
     if key in queries.variables or second.m in keys.variables:
-        return "the scores are rearranged between the two products"
+        return Decline("the scores are rearranged between the two products")
     if not all(0 < (size.static or 0) <= _DEEPEST_HEAD for size in (depth.extent, second.n.extent)):
-        return f"a head's size is dynamic or above {_DEEPEST_HEAD}"
+        return Decline(f"a head's size is dynamic or above {_DEEPEST_HEAD}")
 
     score = Rewriter(exprs={dot: slot("dot", first.dtype)})(score)
     fused = Attention(
@@ -116,4 +115,9 @@ def _match(
     )
     for node in (first, softmax, *between, second):
         fused.inherit(node)
-    return fused if len(fused.reads) <= MOST_BUFFERS + 4 else "it would read too many tensors"
+    if len(fused.reads) > MOST_BUFFERS + 4:
+        return Decline("it would read too many tensors")
+    return Replacement("attention", [fused])
+
+
+PASS = LoopPass("fuse-attention", fuse_attention, optional=True, fuses=True)

@@ -4,16 +4,21 @@ The kernel that computes a value writes it in place if it can run after every ot
 value and after every guard. Otherwise a copy at the end does, so a failed guard changes nothing.
 """
 
+from ..codegen.backend import Backend
 from ..loops.buffer import Buffer
 from ..loops.domain import indices_of, same_index, variables_for
 from ..loops.dtypes import is_float
 from ..loops.expr import load
 from ..loops.index import flatten, unflatten
+from ..loops.loop_pass import Log, LoopPass
 from ..loops.nodes import Check, Map, Node, Product, Store
 from ..loops.program import Program
 
+_READ_TOO_EARLY = "the new value is needed before the old one's last reader, or before a guard"
+_READS_ELSEWHERE = "the kernel reads other elements of the old value than those that it writes"
 
-def plan_updates(program: Program) -> None:
+
+def plan_updates(program: Program, backend: Backend, log: Log) -> None:
     if not program.updates:
         return
     _run_guards_early(program)
@@ -26,6 +31,8 @@ def plan_updates(program: Program) -> None:
         if old.numel == 0:
             continue
         first = new.storage
+        if first is old:
+            continue
         writer = producers[first]
         after = max(
             (places[node] for node in (*readers[old], *guards) if node is not writer), default=(-1, 0)
@@ -35,8 +42,10 @@ def plan_updates(program: Program) -> None:
         place = places[writer] if places[writer] > after else (after[0], count)
         blocked = place != places[writer] and any(places[node] <= place for node in followers)
         if blocked or not _reads_only_what_it_writes(writer, old, first):
+            log.declined(writer, _READ_TOO_EARLY if blocked else _READS_ELSEWHERE)
             copies.append(_copy(new, old))
             continue
+        log.applied(writer, "in place")
         places[writer], overwriters[old], first.overwrites = place, writer, old
     program.nodes = [node for node in sorted(places, key=places.__getitem__) if not _is_no_op(node)] + copies
     for node in program.nodes:
@@ -81,3 +90,6 @@ def _copy(new: Buffer, old: Buffer) -> Map:
     indices = indices_of(variables)
     value = load(new, unflatten(flatten(indices, old.shape), new.shape))
     return Map(variables, [Store(Buffer(old.shape, old.dtype, overwrites=old), indices, value)])
+
+
+PASS = LoopPass("plan-updates", plan_updates)

@@ -3,37 +3,44 @@
 import math
 from collections.abc import Hashable
 
+from ..codegen.backend import Backend
 from ..loops import dtypes
 from ..loops.buffer import Buffer, Role
 from ..loops.domain import extents_of, indices_of, order_loops, step_size, volume
 from ..loops.expr import Expr, cast, guarded, index_value, nonneg, select, substitute
 from ..loops.functions import at_least
 from ..loops.index import Var, ceil_div, maximum, minimum
+from ..loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
 from ..loops.nodes import Node, Reduce, Store, identity
 from ..loops.program import Program
-from .layout import choose_layout, main_addresses
+from ..step import Decline
+from .layout import main_addresses, preferred_orders
 
-_TAKE_VARIANCES = ("aten.var_mean.correction", "aten.native_layer_norm")
 
-
-def split_long_reductions(program: Program, parallelism: int) -> None:
-    nodes: list[Node] = []
+def split_reductions(program: Program, backend: Backend, log: Log) -> None:
     known: dict[Hashable, Expr] = {}
-    for node in program.nodes:
-        if isinstance(node, Reduce) and (parts := _part_count(node, parallelism)) > 1:
-            nodes += _Parts(node, parts, known).split()
-        nodes.append(node)
-    program.nodes = nodes
+
+    def rule(node: Node) -> Replacement | Decline | None:
+        if not isinstance(node, Reduce):
+            return None
+        parts = _part_count(node, backend.parallelism)
+        if isinstance(parts, Decline):
+            return parts
+        return Replacement("parts", [*_Parts(node, parts, known).split(), node]) if parts > 1 else None
+
+    replace_nodes(program, log, rule)
 
 
-def _part_count(node: Reduce, parallelism: int) -> int:
+def _part_count(node: Reduce, parallelism: int) -> int | Decline:
     rows, length = volume(node.variables).example, volume(node.reduced).example
     addresses = main_addresses(node.loads)
     # Results that lie side by side in the source are computed together, as one vector.
     if addresses and any(step_size(addresses[0], loop) == 1 for loop in node.variables):
         rows, length = math.ceil(rows / 64), length * min(rows, 64)
-    if length < 2**15 or (rows >= parallelism and length < 2**20):
+    if length < 2**15:
         return 1
+    if rows >= parallelism and length < 2**20:
+        return Decline("it has enough results to keep the device busy")
     return min(max(math.ceil(parallelism / max(rows, 1)), length // 2**18), length // 2**12, 1024)
 
 
@@ -54,11 +61,12 @@ class _Parts:
         """Returns the first steps, and turns the node into the second."""
         node, value = self._node, self._node.store.value
         # Around any other centre, an infinity must give infinity, where this form gives NaN.
-        is_variance = node.origins[0].op in _TAKE_VARIANCES and value.op == "mul"
+        is_variance = node.is_variance and value.op == "mul"
         deviation = value.args[0] if is_variance and value.args[0] is value.args[1] else value
         is_variance &= deviation.op == "sub" and deviation.args[1].variables.isdisjoint(node.reduced)
         total = self._squared_deviations(*deviation.args) if is_variance else self._of_each(value)
         node.reduced, node.store = (self._part,), Store(node.store.buffer, node.store.indices, total)
+        node.is_variance = False
         return self._steps
 
     def _squared_deviations(self, value: Expr, centre: Expr) -> Expr:
@@ -86,7 +94,10 @@ class _Parts:
             step = Reduce(
                 variables, reduced, node.reduction, store, origins=node.origins, at_load=node.at_load
             )
-            choose_layout(step)
+            store.buffer.order = preferred_orders(step)[store.buffer]
             self._steps.append(step)
             self._known[key] = store.target
         return self._known[key]
+
+
+PASS = LoopPass("split-reductions", split_reductions)

@@ -6,19 +6,26 @@ sweep with the elementwise work around them: a norm or a softmax with its residu
 
 from collections.abc import Mapping, Sequence
 
+from ..codegen.backend import Backend
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, invert, same_index, volume
 from ..loops.expr import Expr, Rewriter, walk
 from ..loops.index import Var, exact_quotient, flatten, unflatten
+from ..loops.loop_pass import Log, LoopPass
 from ..loops.nodes import Map, Node, Product, Reduce, Rows, Stage, Store
 from ..loops.program import Program
-from .inline import MOST_BUFFERS, is_window
+from ..step import Decline
+from .form_rows import as_rows, natural_order
+from .inline import MOST_BUFFERS, TOO_LARGE, is_window
+from .phases import remove_dead_code
 
 _RECENT_SIBLINGS = 4
 _MOST_PARTS = 4
+_OTHER_ORDER = Decline("it does not read each element just where its source makes it")
+_TOO_FEW_ROWS = Decline("a kernel with so few rows would leave threads idle")
 
 
-def fuse_nodes(program: Program, merge: bool) -> None:
+def fuse_nodes(program: Program, backend: Backend, log: Log) -> None:
     # A kernel runs at the place of one of its nodes. It may move down only while nothing reads it.
     places: dict[Node, int] = {}
     producers: dict[Buffer, Node] = {}
@@ -32,11 +39,18 @@ def fuse_nodes(program: Program, merge: bool) -> None:
         hosts = sorted(sources, key=lambda source: (isinstance(source, Map), -places[source]))
         if isinstance(node, Reduce):
             hosts += [rows for rows in row_kernels[-_RECENT_SIBLINGS:] if rows.at_load == node.at_load]
-        if _widens_for_a_reduction(node, readers):
-            hosts = [host for host in hosts if not isinstance(host, Product)]
-        kernel = None
-        for host in hosts if merge else ():
-            if (places[host] >= ready or host not in already_read) and (kernel := _merge(host, node)):
+        widens = _widens_for_a_reduction(node, readers)
+        kernel, refusal = None, None
+        for host in hosts:
+            if widens and isinstance(host, Product):
+                merged: Node | Decline | None = Decline("as an epilogue it would store twice the bytes")
+            else:
+                merged = _merge(host, node, can_wait=places[host] >= ready or host not in already_read)
+            if isinstance(merged, Decline) and host in sources:
+                refusal = refusal or merged
+            if isinstance(merged, Node):
+                kernel = merged
+                log.applied(node, "rows" if isinstance(kernel, Rows) else "epilogue")
                 host_place = places.pop(host)
                 places[kernel] = host_place if host_place >= ready else place
                 if host in already_read:
@@ -44,18 +58,22 @@ def fuse_nodes(program: Program, merge: bool) -> None:
                 sources = [source for source in sources if source is not host]
                 break
         if kernel is None:
-            kernel = _as_rows(node) if isinstance(node, Reduce) else node
+            kernel = as_rows(node) if isinstance(node, Reduce) else node
             places[kernel] = place
+            if refusal:
+                log.declined(node, refusal.reason)
         if isinstance(kernel, Rows) and kernel not in row_kernels[-_RECENT_SIBLINGS:]:
-            for sibling in row_kernels[-_RECENT_SIBLINGS:] if merge else ():
+            for sibling in row_kernels[-_RECENT_SIBLINGS:]:
                 is_unread = already_read.isdisjoint({sibling, kernel}) and sibling not in sources
                 if is_unread and _take_sibling(kernel, sibling):
+                    log.applied(node, "shared sweep")
                     places[kernel] = max(places[kernel], places.pop(sibling))
                     row_kernels = [each for each in row_kernels if each is not sibling]
             row_kernels.append(kernel)
         already_read.update(sources)
         producers |= dict.fromkeys(kernel.writes, kernel)
     program.nodes = sorted(places, key=lambda node: (not node.at_load, places[node]))
+    remove_dead_code(program)
 
 
 def _widens_for_a_reduction(node: Node, readers: Mapping[Buffer, Sequence[Node]]) -> bool:
@@ -70,7 +88,7 @@ def _widens_for_a_reduction(node: Node, readers: Mapping[Buffer, Sequence[Node]]
         and any(
             isinstance(reader, Reduce)
             and volume(reader.loops) == result.numel
-            and not _starves_threads(_as_rows(reader))
+            and not _starves_threads(as_rows(reader))
             for reader in readers[result][:1]
         )
     )
@@ -90,24 +108,33 @@ def _take_sibling(rows: Rows, sibling: Node) -> bool:
     return True
 
 
-def _merge(host: Node, node: Node) -> Node | None:
+def _merge(host: Node, node: Node, can_wait: bool) -> Node | Decline | None:
+    """`can_wait` says whether the host may run after all the node's other sources."""
+    if not isinstance(node, Map | Reduce) or not isinstance(host, Map | Product | Rows):
+        return None
+    if not can_wait:
+        return Decline("its source has a reader that must run before its other operands are ready")
     if len({*host.reads, *host.writes, *node.reads}) > MOST_BUFFERS + 8:
-        return None
+        return Decline(TOO_LARGE)
     if any(isinstance(each, Map | Product) and len(each.stores) > len(each.writes) for each in (host, node)):
-        return None
-    merged: Node | None = None
-    if isinstance(host, Map | Product) and isinstance(node, Map):
+        return Decline("one of the two fills a tensor several elements at a time")
+    merged: Node | Decline | None
+    if isinstance(host, Rows):
+        merged = _append_stage(host, node)
+    elif isinstance(node, Map):
         merged = _append_epilogue(host, node)
         if merged is None and isinstance(host, Product) and (parts := _side_by_side(node, host)):
             merged = _append_epilogue(host, parts)
-    elif isinstance(host, Map) and isinstance(node, Reduce) and not is_window(host):
+    elif isinstance(host, Product):
+        return Decline("a product's tiles do not hold whole rows")
+    elif is_window(host):
+        return Decline("a window is quicker in a kernel of its own")
+    else:
         merged = _start_rows(host, node)
-    elif isinstance(host, Rows) and isinstance(node, Map | Reduce):
-        merged = _append_stage(host, node)
-    if merged is not None:
+    if isinstance(merged, Node):
         merged.inherit(host)
         merged.inherit(node)
-    return merged
+    return merged or _OTHER_ORDER
 
 
 def _solve(loops: Sequence[Var], read: Expr, store: Store) -> tuple[Rewriter, list[Var]] | None:
@@ -164,29 +191,18 @@ def _side_by_side(node: Map, host: Product) -> Map | None:
     return Map(variables, [store.rewritten(place) for place in places for store in node.stores])
 
 
-def _natural_order(node: Reduce, row: Var, column: Var) -> Rewriter:
-    indices = unflatten(row.index, extents_of(node.variables)) + unflatten(
-        column.index, extents_of(node.reduced)
-    )
-    return Rewriter(dict(zip(node.loops, indices, strict=True)))
-
-
-def _as_rows(node: Reduce) -> Rows:
-    row, column = Var("row", volume(node.variables)), Var("col", volume(node.reduced))
-    stage = Stage(node.store.rewritten(_natural_order(node, row, column)), False, node.reduction)
-    return Rows(row, column, [stage], origins=node.origins, at_load=node.at_load)
-
-
 def _starves_threads(rows: Rows) -> bool:
     return rows.row.extent.example < 8 and rows.column.extent.example >= 2**14
 
 
-def _start_rows(host: Map, node: Reduce) -> Rows | None:
+def _start_rows(host: Map, node: Reduce) -> Rows | Decline | None:
     """Moves an elementwise kernel into the reduction that reads it."""
-    rows = _as_rows(node)
+    rows = as_rows(node)
     link = _first_read(rows, host.stores)
-    if link is None or volume(host.variables) != volume(rows.loops) or _starves_threads(rows):
+    if link is None or volume(host.variables) != volume(rows.loops):
         return None
+    if _starves_threads(rows):
+        return _TOO_FEW_ROWS
     read, store = link
     position = flatten(read.indices, read.buffer.shape)
     visits = invert(rows.loops, position, read.buffer.numel, position)
@@ -201,11 +217,13 @@ def _start_rows(host: Map, node: Reduce) -> Rows | None:
     return rows
 
 
-def _append_stage(host: Rows, node: Map | Reduce) -> Rows | None:
+def _append_stage(host: Rows, node: Map | Reduce) -> Rows | Decline | None:
     made = [stage.store for stage in sorted(host.stages, key=lambda stage: not stage.per_column)]
     per_column = volume(node.loops) != host.row.extent or isinstance(node, Reduce)
-    if per_column and (volume(node.loops) != volume(host.loops) or _starves_threads(host)):
+    if per_column and volume(node.loops) != volume(host.loops):
         return None
+    if per_column and _starves_threads(host):
+        return _TOO_FEW_ROWS
     if (link := _first_read(node, made)) is not None:
         if (solved := _solve(node.loops, *link)) is None:
             return None
@@ -215,7 +233,7 @@ def _append_stage(host: Rows, node: Map | Reduce) -> Rows | None:
             return None
         stores = [store.rewritten(rewrite).rewritten(spread) for store in node.all_stores]
     elif isinstance(node, Reduce) and volume(node.reduced) == host.column.extent:
-        stores = [node.store.rewritten(_natural_order(node, host.row, host.column))]
+        stores = [node.store.rewritten(natural_order(node, host.row, host.column))]
         if set(host.loads).isdisjoint(stores[0].value.loads):
             return None
     else:
@@ -232,10 +250,4 @@ def _append_stage(host: Rows, node: Map | Reduce) -> Rows | None:
     return host
 
 
-def keep_rows_private(program: Program) -> None:
-    """Marks what a Rows kernel makes only for its own later stages."""
-    readers, escaping = program.readers(), program.escaping
-    for node in program.nodes:
-        for buffer in node.writes if isinstance(node, Rows) else ():
-            if not readers[buffer] and buffer not in escaping:
-                buffer.role = "local"
+PASS = LoopPass("fuse-nodes", fuse_nodes, optional=True, fuses=True)

@@ -1,0 +1,30 @@
+"""A 3x3 convolution of stride one, or the gradient of its filters -> products of transformed tiles.
+
+The error grows to about 1e-5 of the largest result.
+"""
+
+from ...loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
+from ...loops.nodes import Contraction, Node
+from ...loops.program import Program
+from ...schedule.phases import remove_dead_code
+from ...step import Decline
+from .. import filter_gradient, winograd
+from ..backend import CpuBackend
+
+
+def use_winograd(program: Program, backend: CpuBackend, log: Log) -> None:
+    producers = program.producers()
+
+    def rule(node: Node) -> Replacement | Decline | None:
+        if not isinstance(node, Contraction) or node.at_load:
+            return None
+        forward = winograd.transform(node, producers)
+        if isinstance(forward, Replacement):
+            return forward
+        return filter_gradient.by_winograd(node, producers) or forward
+
+    replace_nodes(program, log, rule)
+    remove_dead_code(program)
+
+
+PASS = LoopPass("winograd", use_winograd, optional=True)

@@ -1,0 +1,96 @@
+"""Takes a module through a target's list of passes, one at a time, and reports what each did."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from .._base.errors import UsageError
+from .._base.report import PassSummary, Report, Rewrite
+from ..passes.driver import run_pass
+from ..passes.loops.loop_pass import Log, LoopPass
+from ..passes.loops.program import Program
+from ..passes.rewrite import Emission, Lowering, Pass
+from ..passes.step import Step
+from . import backend, stages
+from .target import Options, Target
+
+# Expressions are rewritten recursively, and an unrolled window makes a deep one.
+_RECURSION_LIMIT = 20_000
+# Scheduling makes many small objects, and Python's default would search them for cycles again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+
+class Compilation:
+    """`code` is in the torch dialect, then a program for each function, and at last in the stream dialect.
+
+    `after` is the furthest stage that it has been through. Needs a current MLIR context.
+    """
+
+    def __init__(
+        self, code: ir.Module | list[Program], target: Target, options: Options, after: str | None = None
+    ) -> None:
+        stages.check_skippable(options.skip, target.kind)
+        self.code, self.target, self.options = code, target, options
+        self.report = Report(target=target.name)
+        self._passes = stages.passes_of(target.kind)
+        self._done = 0 if after is None else stages.passes_until(after, target.kind)
+        self._backend = backend(target, options)
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+    @property
+    def after(self) -> str | None:
+        return stages.stages_of(self.target.kind)[self._done - 1] if self._done else None
+
+    @property
+    def is_finished(self) -> bool:
+        return self._done == len(self._passes)
+
+    def remaining(self, until: str | None = None) -> list[Step]:
+        """The passes still to run, but for those that are skipped."""
+        end = None if until is None else stages.passes_until(until, self.target.kind)
+        skip = self.options.skip
+        return [s for s in self._passes[self._done : end] if s.name not in skip and s.part_of not in skip]
+
+    def run(self, step: Step) -> None:
+        """Runs any of the target's passes. One that is in the list twice counts as its next run."""
+        entries = self._apply(step)
+        if step in self._passes[self._done :]:
+            self._done = self._passes.index(step, self._done) + 1
+        self._record(step, entries)
+
+    def _apply(self, step: Step) -> Sequence[Rewrite]:
+        code = self.code
+        if self.is_finished:
+            raise UsageError(f"{step.name} cannot run once the kernels have been emitted")
+        if isinstance(code, list):
+            if isinstance(step, LoopPass):
+                logs = [Log(step.name, program.name) for program in code]
+                for program, log in zip(code, logs, strict=True):
+                    step.run(program, self._backend, log)
+                return [entry for log in logs for entry in log.entries]
+            if not isinstance(step, Emission):
+                raise UsageError(f"{step.name} takes the torch dialect, and this is the loop IR")
+            self.code = step.run(code, self._backend, self.options.profile, self.report)
+        elif isinstance(step, Pass):
+            return run_pass(step, code)
+        elif isinstance(step, Lowering):
+            self.code = step.run(code)
+        else:
+            raise UsageError(f"{step.name} takes the loop IR: run lower-to-loops before it")
+        return ()
+
+    def _record(self, step: Step, entries: Sequence[Rewrite]) -> None:
+        report = self.report
+        applied = [entry for entry in entries if entry.reason is None]
+        declined = [entry for entry in entries if entry.reason is not None]
+        report.fused += applied if step.fuses else []
+        # A pass that runs again considers again all that it declined.
+        report.declined = [entry for entry in report.declined if entry.pass_name != step.name] + declined
+        nodes = sum(len(program.nodes) for program in self.code) if isinstance(self.code, list) else None
+        report.passes.append(
+            PassSummary(step.name, dict(Counter(e.rule for e in applied)), len(declined), nodes)
+        )

@@ -1,0 +1,18 @@
+"""The passes for a CPU, in order."""
+
+from ..passes import emit_kernels
+from ..passes.cpu.schedule import pack_operands, restate_products, winograd
+from ..passes.schedule import plan_updates
+from . import loop_passes, torch_passes
+
+PASSES = (
+    *torch_passes.PASSES,
+    *loop_passes.SIMPLIFY,
+    # These two need the layouts, and must precede the fusion of epilogues.
+    winograd.PASS,
+    restate_products.PASS,
+    *loop_passes.FUSE,
+    pack_operands.PASS,
+    plan_updates.PASS,
+    emit_kernels.PASS,
+)

@@ -1,0 +1,21 @@
+"""The passes for CUDA and Vulkan, in order."""
+
+from ..passes import emit_kernels
+from ..passes.gpu.schedule import fuse_windows, group_kernels, pack_operands, restate_products
+from ..passes.schedule import plan_updates
+from . import loop_passes, torch_passes
+
+PASSES = (
+    *torch_passes.PASSES,
+    *loop_passes.SIMPLIFY,
+    # Needs the layouts, and must precede the fusion of epilogues.
+    restate_products.PASS,
+    *loop_passes.FUSE,
+    pack_operands.PASS,
+    # Must follow pack-operands, since it chooses tiles for the operands as they then are.
+    fuse_windows.PASS,
+    plan_updates.PASS,
+    # Must follow plan-updates, which makes the order of the kernels final.
+    group_kernels.PASS,
+    emit_kernels.PASS,
+)
