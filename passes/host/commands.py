@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..codegen.arithmetic import convert, operation
-from ..codegen.backend import THREADS
+from ..codegen.backend import THREADS, Kernel
 from ..codegen.indices import IndexWriter
-from ..codegen.writer import Value, element_type
+from ..codegen.writer import Value, element_type, names, types
 from ..loops.buffer import Buffer
 from ..loops.index import ONE, ZERO, Atom, Index, IndexLike, as_index, ceil_div, maximum
 from ..loops.nodes import Check
@@ -138,8 +138,8 @@ class CommandWriter(IndexWriter):
         """Blocks until `done`. IREE drops work whose resources nothing then uses, hence the barrier."""
         waited, kept = self.fresh(), self.fresh()
         count, sized = len(resources), ", ".join(resource.sized for resource in resources)
-        names = ", ".join(resource.name for resource in resources)
-        self.line(f"{waited}:{count} = stream.timepoint.await sync {done} => {names} : {sized}")
+        listed = ", ".join(resource.name for resource in resources)
+        self.line(f"{waited}:{count} = stream.timepoint.await sync {done} => {listed} : {sized}")
         self.line(f"{kept} = util.optimization_barrier {waited}#0 : {resources[0].type}")
         return [Resource(f"{waited}#{n}", r.lifetime, r.size) for n, r in enumerate(resources)]
 
@@ -200,31 +200,32 @@ class CommandWriter(IndexWriter):
         )
         (ready,) = self.wait(done, [staging if messages else next(iter(captured))])
         if messages:
-            self._raise_status(ready, {message: self.library.codes[message] for message in messages})
+            code = self.op(f"stream.resource.load {ready.name}[{zero}] : {ready.sized} -> i32", "i32")
+            self.raise_status(code, {message: self.library.codes[message] for message in messages})
 
-    def _dispatch(
-        self, launch: Launch, span: Callable[[Buffer], str], fill: Callable[[Buffer, int, str], str]
-    ) -> str:
-        kernel = launch.kernel
-        grid = ", ".join(self._count_of(count).name for count in (*kernel.grid, ONE, ONE)[:3])
+    def launch_operands(self, kernel: Kernel) -> tuple[list[Value], list[Value]]:
+        """The grid and the scalars."""
+        grid = [self._count_of(count) for count in (*kernel.grid, ONE, ONE)[:3]]
         for scalar in kernel.scalars if self.library.backend.device != "local" else ():
             if scalar.static is None and ("fits", scalar) not in self.known:
                 self.known["fits", scalar] = operation(
                     self, "lt", self.constant(2**31 - 1), self.index(scalar)
                 )
                 self.fail_if(self.known["fits", scalar], "a tensor has too many elements for a GPU kernel")
-        scalars = [convert(self, self.index(scalar), "i32").name for scalar in kernel.scalars]
-        fills = [fill(kernel.table, n, word) for n, word in enumerate(scalars)] if kernel.table else []
-        operands = (
-            f"({', '.join(scalars)} : {', '.join(['i32'] * len(scalars))})" if scalars and not fills else ""
-        )
-        bindings = ", ".join(f"{'rw' if b in kernel.written else 'ro'} {span(b)}" for b in kernel.buffers)
-        return "\n".join([*fills, f"stream.cmd.dispatch {launch.symbol}[{grid}]{operands} {{ {bindings} }}"])
+        return grid, [convert(self, self.index(scalar), "i32") for scalar in kernel.scalars]
 
-    def _raise_status(self, staging: Resource, codes: Mapping[str, int]) -> None:
-        status = self.op(
-            f"stream.resource.load {staging.name}[{self.constant(0)}] : {staging.sized} -> i32", "i32"
-        )
+    def _dispatch(
+        self, launch: Launch, span: Callable[[Buffer], str], fill: Callable[[Buffer, int, str], str]
+    ) -> str:
+        kernel = launch.kernel
+        grid, scalars = self.launch_operands(kernel)
+        fills = [fill(kernel.table, n, word.name) for n, word in enumerate(scalars)] if kernel.table else []
+        operands = f"({names(scalars)} : {types(scalars)})" if scalars and not fills else ""
+        bindings = ", ".join(f"{'rw' if b in kernel.written else 'ro'} {span(b)}" for b in kernel.buffers)
+        dispatch = f"stream.cmd.dispatch {launch.symbol}[{names(grid)}]{operands} {{ {bindings} }}"
+        return "\n".join([*fills, dispatch])
+
+    def raise_status(self, status: Value, codes: Mapping[str, int]) -> None:
         with self.when(operation(self, "ne", status, self.constant(0, "i32"))):
             for message, code in codes.items():
                 self.fail_if(operation(self, "eq", status, self.constant(code, "i32")), message)

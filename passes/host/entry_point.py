@@ -3,7 +3,7 @@
 Mutated inputs and state are written in place. An input that no kernel reads is not looked at.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..._base.errors import CompileError
 from ..codegen.arithmetic import convert, operation
@@ -22,10 +22,14 @@ _LARGEST_SYMBOL = 2**31 - 1
 
 
 class EntryPoint(CommandWriter):
+    spare_quarters = 0  # How much more than a call needs a workspace grows to.
+
     def __init__(self, library: Library, program: Program, launches: Sequence[Launch]) -> None:
         super().__init__(library)
         self._program = program
         self._launches = launches
+        self._arguments = {f"%argument{n}": argument for n, argument in enumerate(program.arguments)}
+        self._bound = {buffer for launch in launches for buffer in launch.kernel.buffers}
         self._places: dict[Buffer, Place] = {}
 
     def write(
@@ -36,36 +40,50 @@ class EntryPoint(CommandWriter):
         counters: dict[Buffer, tuple[Global, int]],
     ) -> str:
         """Without a `workspace` of a fixed size, the call grows the module's as it needs."""
-        program = self._program
-        bound = {buffer for launch in self._launches for buffer in launch.kernel.buffers}
-        arguments = {f"%argument{n}": argument for n, argument in enumerate(program.arguments)}
-        self._solve_symbols(arguments, bound)
-        for name, argument in arguments.items():
-            if isinstance(argument, Buffer) and argument in bound:
-                self._places[argument] = Place(self._import(name, argument))
+        self._import_arguments()
         ready = self._allocate_results()
         self._place_temporaries(plan, workspace)
         for buffer, (stored, offset) in counters.items():
             self._places[buffer] = Place(self.load_global(stored), as_index(offset))
         if self._launches:
             self.run(self._launches, lambda b: self._places.get(b) or loader.place(self, b), ready)
-        views = {argument: name for name, argument in arguments.items()}
-        results = [
-            views.get(buffer) or self.export(self._places[buffer.storage].resource, shape, buffer.dtype)
-            for buffer, shape in program.results
+        return self._function(
+            {
+                buffer: self.export(self._places[buffer].resource, shape, buffer.dtype)
+                for buffer, shape in self._outputs
+            }
+        )
+
+    @property
+    def _outputs(self) -> list[tuple[Buffer, Sequence[Index]]]:
+        """The results that are not arguments, and their shapes."""
+        return [(buffer.storage, shape) for buffer, shape in self._program.results if buffer.role == "output"]
+
+    @property
+    def _parameters(self) -> list[str]:
+        return [
+            f"{n}: {'!hal.buffer_view' if isinstance(a, Buffer) else 'i64'}"
+            for n, a in self._arguments.items()
         ]
-        parameters = [
-            f"{n}: {'!hal.buffer_view' if isinstance(a, Buffer) else 'i64'}" for n, a in arguments.items()
-        ]
+
+    def _function(self, outputs: Mapping[Buffer, str]) -> str:
+        views = {argument: name for name, argument in self._arguments.items()}
+        results = [views.get(buffer) or outputs[buffer.storage] for buffer, _ in self._program.results]
         types = ", ".join(["!hal.buffer_view"] * len(results))
         returned = f"util.return {', '.join(results)} : {types}" if results else "util.return"
-        head = f"util.func public @{quoted(program.name)}({', '.join(parameters)}) -> ({types})"
+        head = f"util.func public @{quoted(self._program.name)}({', '.join(self._parameters)}) -> ({types})"
         return f"{head} {{\n{self.text}\n{returned}\n}}"
 
-    def _solve_symbols(self, arguments: dict[str, Buffer | Index], bound: set[Buffer]) -> None:
+    def _import_arguments(self) -> None:
+        self._solve_symbols()
+        for name, argument in self._arguments.items():
+            if isinstance(argument, Buffer) and argument in self._bound:
+                self._places[argument] = Place(self._import(name, argument, argument.shape))
+
+    def _solve_symbols(self) -> None:
         facts: list[tuple[Index, str]] = []
         for name, argument in sorted(
-            arguments.items(), key=lambda a: isinstance(a[1], Buffer) and a[1] not in bound
+            self._arguments.items(), key=lambda a: isinstance(a[1], Buffer) and a[1] not in self._bound
         ):
             if isinstance(argument, Index):
                 facts.append((argument, f"arith.index_cast {name} : i64 to index"))
@@ -107,8 +125,8 @@ class EntryPoint(CommandWriter):
             raise CompileError(f"the size {atom.name} cannot be found from the arguments of a call")
         return super().leaf(atom)  # type: ignore[arg-type]
 
-    def _import(self, view: str, buffer: Buffer) -> Resource:
-        dims = ", ".join(self.index(size).name for size in buffer.shape)
+    def _import(self, view: str, buffer: Buffer, shape: Sequence[Index]) -> Resource:
+        dims = ", ".join(self.index(size).name for size in shape)
         element = self.early(f"hal.element_type<{element_type(buffer.dtype)}> : i32", "i32")
         encoding = self.early("hal.encoding_type<dense_row_major> : i32", "i32")
         self.line(
@@ -116,7 +134,7 @@ class EntryPoint(CommandWriter):
             f" shape([{dims}]) type({element}) encoding({encoding})"
         )
         resource = Resource(self.fresh(), "external", self.index(self.length(buffer)))
-        tensor = self.tensor_type(buffer.shape, buffer.dtype)
+        tensor = self.tensor_type(shape, buffer.dtype)
         self.line(
             f"{resource.name} = stream.tensor.import {ON} {view} : !hal.buffer_view"
             f" -> {tensor} in {resource.sized}"
@@ -125,7 +143,7 @@ class EntryPoint(CommandWriter):
 
     def _allocate_results(self) -> list[str]:
         ready = []
-        for buffer in (buffer.storage for buffer, _ in self._program.results if buffer.role == "output"):
+        for buffer, _ in self._outputs:
             size = self.length(buffer)
             if size.example < _POOLED_BYTES or not self._launches:
                 self._places[buffer] = Place(self.allocate("external", size))
@@ -135,7 +153,8 @@ class EntryPoint(CommandWriter):
                 ready.append(timepoint)
         return ready
 
-    def _place_temporaries(self, plan: Workspace, fixed: Global | None) -> None:
+    def _place_temporaries(self, plan: Workspace, fixed: Global | None) -> Value | None:
+        """Returns whether the call replaces the workspace, unless that is fixed."""
         starts = [ZERO]
         for slot in plan.slots:
             end = starts[-1] + slot
@@ -143,19 +162,21 @@ class EntryPoint(CommandWriter):
                 named = Symbol(f"slot.{len(starts)}")
                 self.known[named], end = self.index(end), named.index
             starts.append(end)
-        resource = self.load_global(fixed) if fixed else self._grown_workspace(starts[-1])
+        resource, grows = (self.load_global(fixed), None) if fixed else self._grown_workspace(starts[-1])
         for buffer, (slot_number, offset) in plan.places.items():
             self._places[buffer] = Place(resource, starts[slot_number] + offset)
+        return grows
 
-    def _grown_workspace(self, needed: Index) -> Resource:
+    def _grown_workspace(self, needed: Index) -> tuple[Resource, Value]:
         """The result comes out of the branch: IREE would move a second load of the global above it."""
         size, kind = self.index(needed), "!stream.resource<transient>"
         old, workspace = self.named(f"util.global.load @__workspace : {kind}"), self.fresh()
         grows = operation(self, "lt", self.op("util.global.load @__workspace_size : index", "index"), size)
         self.line(f"{workspace} = scf.if {grows} -> ({kind}) {{")
         with self.scope():
-            grown = self.allocate("transient", needed)
+            room = needed + needed // 4 * self.spare_quarters
+            grown = self.allocate("transient", room)
             self.store_global("__workspace", grown)
-            self.line(f"util.global.store {size}, @__workspace_size : index")
+            self.line(f"util.global.store {self.index(room)}, @__workspace_size : index")
         self.line(f"scf.yield {grown.name} : {kind}\n}} else {{\nscf.yield {old} : {kind}\n}}")
-        return Resource(workspace, "transient", size)
+        return Resource(workspace, "transient", size), grows

@@ -41,13 +41,14 @@ class Library:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.is_recorded = backend.device == "cuda"  # Whether entry points record their launches.
         self.status = Buffer((ONE,), "i32", "status")
         self.claims = Buffer((as_index(backend.claim_words),), "i64", "status")
         self.codes: dict[str, int] = {}
         # Counts that depend on the threads alone. As globals, they let IREE record a call's commands once.
         self.fixed_counts = {THREADS.index: "__threads"}
         self._symbols: dict[str, tuple[str, str]] = {}
-        self._executables: list[dict[str, str]] = []
+        self._executables: list[dict[str, Kernel]] = []
         self._sizes: list[int] = []
         self._generated: dict[Hashable, tuple[Kernel, list[Buffer]]] = {}
 
@@ -58,12 +59,16 @@ class Library:
         for count in kernel.grid:
             if {atom for atom in count.nested_atoms() if isinstance(atom, Symbol)} == {THREADS}:
                 self.fixed_counts.setdefault(count, f"__count{len(self.fixed_counts)}")
+        return Launch(node, kernel, *self.add(kernel))
+
+    def add(self, kernel: Kernel) -> tuple[str, str]:
+        """Returns the kernel's name and its symbol."""
         if kernel.source not in self._symbols:
             name, place = f"{kernel.kind.replace(' ', '_')}_{len(self._symbols)}", self._next_executable()
-            self._executables[place][name] = kernel.source
+            self._executables[place][name] = kernel
             self._sizes[place] += len(kernel.source)
             self._symbols[kernel.source] = name, f"@__kernels{place}::@{name}"
-        return Launch(node, kernel, *self._symbols[kernel.source])
+        return self._symbols[kernel.source]
 
     def _generate(self, node: Node, site: Site) -> Kernel:
         likeness = Likeness(node, site)
@@ -89,12 +94,26 @@ class Library:
     @property
     def text(self) -> str:
         lines = []
+        # IREE 3.14 compiles a private executable only if the stream dialect launches it.
+        visibility = "public" if self.is_recorded else "private"
         for place, kernels in enumerate(self._executables):
-            lines.append(f"stream.executable private @__kernels{place} {{")
+            lines.append(f"stream.executable {visibility} @__kernels{place} {{")
             lines += [
                 f"stream.executable.export public @{name} workgroups(%x: index, %y: index, %z: index)"
                 " -> (index, index, index) { stream.return %x, %y, %z : index, index, index }"
-                for name in kernels
+                + (_layout(kernel) if self.is_recorded else "")
+                for name, kernel in kernels.items()
             ]
-            lines += ["builtin.module {", *(f"func.func @{n}{text}" for n, text in kernels.items()), "}}"]
+            lines += ["builtin.module {", *(f"func.func @{n}{k.source}" for n, k in kernels.items()), "}}"]
         return "\n".join(lines)
+
+
+def _layout(kernel: Kernel) -> str:
+    """IREE 3.14 learns which bindings are only read from the stream dialect's launches, and no others."""
+    bindings = ", ".join(
+        f"#hal.pipeline.binding<storage_buffer{'' if buffer in kernel.written else ', ReadOnly'}>"
+        for buffer in kernel.buffers
+    )
+    constants = 0 if kernel.table else len(kernel.scalars)
+    layout = f"#hal.pipeline.layout<constants = {constants}, bindings = [{bindings}]>"
+    return f" attributes {{hal.interface.layout = {layout}}}"

@@ -14,6 +14,8 @@ from .commands import DEVICE, STAGING, CommandWriter, Global, Resource, quoted
 from .entry_point import EntryPoint
 from .launches import Launch, Library
 from .loading import Loader
+from .recording import OWN_STATUS, RecordedEntryPoint, recording_functions
+from .relay import LEAST_LAUNCHES, relay_function
 from .workspace import plan_workspace
 
 _TICK_BYTES = 8
@@ -40,6 +42,10 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     is_shared = any(library.claims in launch.kernel.buffers for launches in per_call for launch in launches)
     claims = Global("__claims", "variable", library.claims.nbytes.example, zeroed=True) if is_shared else None
     own = [stored for stored in (STAGING if library.codes else None, workspace, timeline, claims) if stored]
+    recording = recording_functions(library) if library.is_recorded else []
+    if recording:
+        own.append(OWN_STATUS)
+        recording += [relay_function(library)] if max(map(len, per_call)) >= LEAST_LAUNCHES else []
     counters = {tick: (timeline, _TICK_BYTES * n) for n, tick in enumerate(ticks or ()) if timeline}
     counters |= {library.claims: (claims, 0)} if claims else {}
 
@@ -49,12 +55,14 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
         *(stored.declaration for stored in (*own, *loader.globals)),
         library.text,
         _initializer(library, loader, own),
+        *recording,
     ]
     if workspace is None:
         lines.append("util.global private mutable @__workspace : !stream.resource<transient>")
         lines.append("util.global private mutable @__workspace_size = 0 : index")
+    entry_point = RecordedEntryPoint if library.is_recorded else EntryPoint
     for program, launches, plan in zip(programs, per_call, plans, strict=True):
-        lines.append(EntryPoint(library, program, launches).write(loader, plan, workspace, counters))
+        lines.append(entry_point(library, program, launches).write(loader, plan, workspace, counters))
     if loader.state:
         w = CommandWriter(library)
         lines.append(
