@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import threading
 from typing import Any
 
 import iree.runtime as rt
@@ -30,7 +29,11 @@ IREE_ERRORS = (RuntimeError, ValueError, IndexError)
 _BYTE = np.dtype(np.uint8)
 _HOST_MEMORY = int(_Memory.DEVICE_LOCAL | _Memory.HOST_VISIBLE)
 _HOST_USAGE = int(_Usage.DEFAULT | _Usage.MAPPING)
-_STAGING_MEMORY = _Memory.HOST_LOCAL | _Memory.DEVICE_VISIBLE
+# Without HOST_CACHED, CUDA gives write-combined memory, which is very slow to read.
+_STAGING_MEMORY = {
+    "cuda": _Memory.HOST_LOCAL | _Memory.DEVICE_VISIBLE | _Memory.HOST_CACHED,
+    "vulkan": _Memory.HOST_LOCAL | _Memory.DEVICE_VISIBLE,
+}
 _STAGING_USAGE = _Usage.TRANSFER | _Usage.MAPPING
 # IREE imports memory through the buffer protocol, and a slice of this is the quickest way to offer it.
 _ADDRESS_SPACE = memoryview((ctypes.c_uint8 * (1 << 62)).from_address(0))
@@ -83,6 +86,20 @@ class Device:
             return create_hal_driver("local-sync").create_default_device()
         return workers.threaded_device(self.threads)
 
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, this thread may load and free things on the device."""
+        return contextlib.nullcontext()
+
+    def dispose(self, owners: list[Any] | dict[str, Any]) -> None:
+        """Empties `owners` now, if the device is particular about how its memory is freed."""
+
+    def release_idle_memory(self) -> None:
+        """Frees what is being kept for later calls."""
+
+    def adopt(self, view: Any) -> Any:
+        """What a DeviceTensor holds on to."""
+        return view
+
     def invoke(self, context: Any, function: Any, arguments: Any, results: Any) -> None:
         if self.is_host and self.threads > 1:
             workers.invoke_and_wait(context, function, arguments, results)
@@ -92,6 +109,11 @@ class Device:
     def _allocate(self, length: int, memory: Any = _Memory.DEVICE_LOCAL, usage: Any = _Usage.DEFAULT) -> Any:
         # GPU kernels may address memory in whole words.
         return self._allocator.allocate_buffer(memory, usage, max(length + -length % 4, 4))
+
+    def allocate_staging(self, length: int) -> tuple[Any, np.ndarray]:
+        """Host memory that a GPU can copy to and from, and its bytes."""
+        buffer = self._allocator.allocate_buffer(_STAGING_MEMORY[self.info.kind], _STAGING_USAGE, length)
+        return buffer, mapped(buffer, length)
 
     def _copy(self, source: Any, target: Any) -> None:
         done = self.hal.create_semaphore(0)
@@ -123,8 +145,8 @@ class Device:
         if self.is_host:
             mapped(buffer, data.size)[:] = data
         elif data.size:
-            staging = self._allocator.allocate_buffer(_STAGING_MEMORY, _STAGING_USAGE, data.size)
-            mapped(staging, data.size)[:] = data
+            staging, staged = self.allocate_staging(data.size)
+            staged[:] = data
             self._copy(staging, buffer)
 
     def read(self, view: Any, count: int, dtype: np.dtype[Any]) -> np.ndarray:
@@ -133,39 +155,6 @@ class Device:
             return mapped(view, count, dtype)
         # IREE's direct transfer imports the destination, which Vulkan refuses unless it is page-aligned.
         source = view.get_buffer()
-        staging = self._allocate(source.byte_length(), _STAGING_MEMORY, _STAGING_USAGE)
+        staging, staged = self.allocate_staging(source.byte_length())
         self._copy(source, staging)
-        return mapped(staging, count, dtype).copy()
-
-
-_open_devices: dict[tuple[str, int], Device] = {}
-_opening = threading.Lock()
-_gpus_lost_to_fork: set[str] = set()
-
-
-def open_device(info: DeviceInfo, threads: int) -> Device:
-    """Modules share one device, and so one thread pool, for each name and thread count."""
-    key = (info.name, threads if info.kind == "cpu" else 0)
-    with _opening:
-        if key not in _open_devices:
-            _open_devices[key] = Device(info, key[1])
-        return _open_devices[key]
-
-
-def check_not_forked(kind: str) -> None:
-    if kind in _gpus_lost_to_fork:
-        raise DeviceError(
-            f"{kind} was in use before this process was forked, and its driver does not survive that\n"
-            "  try: start processes with the spawn method, or load the module after the fork"
-        )
-
-
-def _forget_devices() -> None:
-    """A forked child has none of the devices' threads."""
-    global _opening
-    _gpus_lost_to_fork.update(device.info.kind for device in _open_devices.values() if not device.is_host)
-    _open_devices.clear()
-    _opening = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_devices)
+        return staged[: count * dtype.itemsize].view(dtype).copy()

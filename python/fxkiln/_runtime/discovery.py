@@ -17,6 +17,7 @@ from iree.runtime._binding import create_hal_driver
 from .._base import machine
 from .._base.errors import DeviceError, UsageError
 from . import vulkan_facts
+from .cuda import driver as cuda_driver
 from .program import Requirements
 
 KINDS = ("cpu", "cuda", "vulkan")
@@ -77,6 +78,8 @@ def _vulkan_facts() -> dict[str, dict[str, str]]:
 
 @functools.cache
 def gpu_driver(kind: str) -> Any:
+    if kind == "cuda":
+        return cuda_driver.hal_driver()
     if kind == "vulkan":
         _use_private_vulkan()
     return create_hal_driver(kind)

@@ -15,11 +15,11 @@ from .._base.signature import Input, Signature
 from . import trees
 from .device import IREE_ERRORS, mapped
 from .discovery import iree_message
-from .operands import NUMPY, TORCH, TORCH_CUDA, Operand, Staging, check_no_overlap
+from .operands import NUMPY, TORCH, Operand, Staging, check_no_overlap
 from .session import Session
 from .tensors import DLPACK_DEVICE_TYPES, DeviceTensor, to_torch
 
-_REMEMBERED_SIZES = 256
+REMEMBERED_SIZES = 256
 # DLPack is the quickest way to torch, but IREE's views do not tell the other types from signed integers.
 _DLPACK_DTYPES = dtypes.FLOATS | {"i8", "i16", "i32", "i64"}
 
@@ -36,7 +36,7 @@ class _Result(NamedTuple):
     length: int
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """The results for one set of sizes. `leaves` holds those that are not tensors."""
 
     leaves: list[Any]
@@ -46,6 +46,8 @@ class _Plan(NamedTuple):
 class Function:
     """Call it with the source's arguments, by position or by name."""
 
+    _operand_type: type[Operand] = Operand
+
     def __init__(self, session: Session, name: str, *, prefer_torch: bool) -> None:
         self.name = name
         self.signature: Signature = session.program.manifest.entry_points[name]
@@ -53,7 +55,7 @@ class Function:
         self._device = session.device
         self._default_kind = TORCH if prefer_torch else NUMPY
         inputs, outputs = list(enumerate(self.signature.inputs)), self.signature.outputs
-        self._operands = {n: Operand(spec) for n, spec in inputs if spec.kind == "tensor"}
+        self._operands = {n: self._operand_type(spec) for n, spec in inputs if spec.kind == "tensor"}
         self._scalars = [(n, spec) for n, spec in inputs if spec.kind != "tensor"]
         self._dynamic = [operand for operand in self._operands.values() if operand.is_dynamic]
         self._mutated = [n for n, spec in inputs if spec.mutated]
@@ -63,10 +65,10 @@ class Function:
         self._result_count = sum(output.kind == "tensor" for output in outputs)
         self._torch_types: tuple[type, ...] = ()
         self._staging = Staging()
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._plans: dict[tuple[Any, ...], Plan] = {}
         # What the last call passed to the module. The same memory, shapes and integers need no new checks.
         self._last_bound: list[Any] | None = None
-        self._last_checked: tuple[Any, _Plan]
+        self._last_checked: tuple[Any, Plan]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves: Sequence[Any] = args
@@ -102,16 +104,17 @@ class Function:
             # Staged arguments own memory, which must not outlast the call.
             if not staging.is_used:
                 self._last_bound, self._last_checked = bound, (arguments, plan)
-        if not self._device.is_host and self._device.info.kind == "cuda":
-            _wait_for_torch(self._device.info.index)
-
         views = self._session.invoke(self.name, arguments, self._result_count)
+        return self._finish(
+            leaves, self._results(views, plan, self._default_kind if kind < 0 else kind), kind
+        )
 
-        for write_back in staging.write_backs:
+    def _finish(self, leaves: Sequence[Any], results: list[Any], kind: int) -> list[Any]:
+        """Completes the updates of arguments, and puts those that are also results in their places."""
+        for write_back in self._staging.write_backs:
             write_back()
         if self._mutated and kind >= TORCH:
             _mark_written(leaves, self._mutated)
-        results = self._results(views, plan, self._default_kind if kind < 0 else kind)
         for position, argument in self._aliases:
             results[position] = leaves[argument]
         return results
@@ -146,7 +149,7 @@ class Function:
                 bound[position] = None
         return bound, kind
 
-    def _check(self, bound: Sequence[Any]) -> tuple[Any, _Plan]:
+    def _check(self, bound: Sequence[Any]) -> tuple[Any, Plan]:
         """Checks the arguments against each other, and lists them for IREE."""
         arguments = rt.VmVariantList(len(bound))
         integers = []
@@ -156,15 +159,20 @@ class Function:
                 arguments.push_int(item)
             elif item is not None:
                 arguments.push_ref(item)
-        key = (*integers, *[operand.shape for operand in self._dynamic])
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _REMEMBERED_SIZES:
-                self._plans.clear()
-            plan = self._plans[key] = self._plan(self._solve(integers))
+        _, plan = self._plan_for(integers)
         if self._mutated:
             check_no_overlap(self._operands.values())
         return arguments, plan
+
+    def _plan_for(self, integers: Sequence[int]) -> tuple[tuple[Any, ...], Plan]:
+        """The sizes of the call that has just been bound, and its results."""
+        key = (*integers, *[operand.shape for operand in self._dynamic])
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= REMEMBERED_SIZES:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan(self._solve(integers))
+        return key, plan
 
     def _solve(self, integers: Sequence[int]) -> dict[str, int]:
         facts: list[sizes.Fact] = []
@@ -181,8 +189,8 @@ class Function:
         ]
         return sizes.solve(self.signature, facts)
 
-    def _plan(self, symbols: dict[str, int]) -> _Plan:
-        plan, view = _Plan([], []), -1
+    def _plan(self, symbols: dict[str, int]) -> Plan:
+        plan, view = Plan([], []), -1
         for leaf, output in enumerate(self.signature.outputs):
             is_scalar = output.kind == "scalar"
             plan.leaves.append(sizes.evaluate(output.value, symbols) if is_scalar else output.value)
@@ -198,7 +206,7 @@ class Function:
                 plan.tensors.append(_Result(leaf, view, shape, name, dtype, count, count * dtype.itemsize))
         return plan
 
-    def _results(self, views: Any, plan: _Plan, kind: int) -> list[Any]:
+    def _results(self, views: Any, plan: Plan, kind: int) -> list[Any]:
         results, device = plan.leaves.copy(), self._device
         read = mapped if device.is_host else device.read
         for leaf, position, shape, dtype, numpy_dtype, elements, length in plan.tensors:
@@ -212,8 +220,7 @@ class Function:
                 array = read(view, elements, numpy_dtype).reshape(shape)
                 results[leaf] = to_torch(array) if kind == TORCH else array
             else:
-                tensor = DeviceTensor(device, view, shape, dtype)
-                results[leaf] = sys.modules["torch"].from_dlpack(tensor) if kind == TORCH_CUDA else tensor
+                results[leaf] = DeviceTensor(device, view, shape, dtype)
         return results
 
     def __repr__(self) -> str:
@@ -241,13 +248,6 @@ def _check_constant(spec: Input, value: Any) -> None:
         same = repr(plain) in (repr(spec.value), spec.value)
     if not same:
         raise CallError(f"{spec.name} was fixed at {spec.value!r} when the graph was traced, got {value!r}")
-
-
-def _wait_for_torch(index: int) -> None:
-    """Work that torch has queued may still write an argument, or read memory that a result will reuse."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        torch.cuda.current_stream(index).synchronize()
 
 
 def _mark_written(leaves: Sequence[Any], positions: Sequence[int]) -> None:

@@ -1,7 +1,8 @@
 """A loaded module, and `load`."""
 
+import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,12 @@ from .._base.report import Report
 from .._base.signature import Signature
 from . import discovery
 from . import weights as weight_files
-from .device import IREE_ERRORS, Device, check_not_forked, open_device
+from .cuda.device import CudaDevice
+from .cuda.function import CudaFunction
+from .cuda.launcher import Launcher
+from .device import IREE_ERRORS, Device
 from .function import Function
+from .opening import check_not_forked, open_device
 from .program import Manifest, Program
 from .session import Session
 from .tensors import DeviceTensor, as_array, as_bytes
@@ -32,8 +37,11 @@ class Module:
 
     def __init__(self, session: Session, *, prefer_torch: bool = False) -> None:
         self._session = session
+        function: Callable[..., Function] = Function
+        if isinstance(session.device, CudaDevice):
+            function = functools.partial(CudaFunction, launcher=Launcher(session, session.device))
         self._functions = {
-            name: Function(session, name, prefer_torch=prefer_torch)
+            name: function(session, name, prefer_torch=prefer_torch)
             for name in session.program.manifest.entry_points
         }
         self._default = self._functions.get("main" if len(self._functions) > 1 else self.entry_points[0])

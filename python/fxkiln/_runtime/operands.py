@@ -14,7 +14,7 @@ from .._base import dtypes
 from .._base.errors import CallError
 from .._base.signature import Input, TensorType
 from .device import Device
-from .tensors import DLPACK_DEVICE_TYPES, DeviceTensor, as_array, as_bytes, dense, is_torch
+from .tensors import DeviceTensor, as_array, as_bytes, dense, is_dense, is_torch
 
 # The kinds of result, in order of precedence.
 NUMPY, TORCH, TORCH_CUDA, DEVICE = range(4)
@@ -28,6 +28,7 @@ class Staging:
 
     is_used: bool = False
     kind: int = -1
+    is_shared: bool = False  # Whether another library may have queued work on an argument.
     alive: list[Any] = field(default_factory=list)
     write_backs: list[Callable[[], None]] = field(default_factory=list)
 
@@ -111,6 +112,9 @@ class Operand:
             # A dump may not state the type of an input that it never reads, and then that is 0-d.
             return self._stand_in(self.type.shape, device)
         self.forget()
+        return self._bind_tensor(value, device, staging)
+
+    def _bind_tensor(self, value: Any, device: Device, staging: Staging) -> Any:
         if isinstance(value, DeviceTensor):
             staging.kind = DEVICE
             if not device.is_host and value._device is device:
@@ -121,19 +125,12 @@ class Operand:
         elif is_torch(value):
             staging.kind = max(staging.kind, TORCH)
             self.torch_dtype = getattr(sys.modules["torch"], dtypes.LONG_NAMES[self.type.dtype])
-            if value.is_cuda and device.info.kind == "cuda":
-                return self._bind_cuda_torch(value, device, staging)
             if not value.is_cpu:
                 raise CallError(
                     f"{self.name}: the tensor is on {value.device} and the module on {device.info.name}"
                 )
         elif not isinstance(value, int | float):
             staging.kind = max(staging.kind, NUMPY)
-            if _is_on_cuda(value):
-                raise CallError(
-                    f"{self.name}: pass this CUDA {type(value).__name__} as torch.from_dlpack(...), "
-                    "so that the call can wait for the stream that writes it"
-                )
         return self._bind_host(value, device, staging)
 
     def _bind_host(self, value: Any, device: Device, staging: Staging) -> Any:
@@ -143,17 +140,21 @@ class Operand:
             return self._stand_in(array.shape, device)
         if self.mutated:
             self._check_writable(value, array)
+        if device.is_host and is_dense(array):
+            staging.alive.append(array)
+            return self._borrow(array.ctypes.data, array.shape, device)
+        self.shape, self.strided = array.shape, array
+        self.address, self.end = np.lib.array_utils.byte_bounds(array) if array.size else (0, 0)
+        return self._transfer(array, device, staging)
+
+    def _transfer(self, array: np.ndarray, device: Device, staging: Staging) -> Any:
+        """A view of a copy that the device can use."""
         copy = dense(array)
         staging.alive.append(copy)
-        if device.is_host and copy is array:
-            return self._borrow(array.ctypes.data, array.shape, device)
-
         if device.is_host:
             view = device.borrow(copy.ctypes.data, copy.nbytes, copy.shape, self.type.dtype)
         else:
             view = device.upload(as_bytes(copy), copy.shape, self.type.dtype)
-        self.shape, self.strided = array.shape, array
-        self.address, self.end = np.lib.array_utils.byte_bounds(array) if array.size else (0, 0)
         if self.mutated:
             staging.write_backs.append(
                 lambda: np.copyto(array, device.read(view, array.size, self.numpy_dtype).reshape(array.shape))
@@ -199,35 +200,6 @@ class Operand:
             if size > 1 and stride < extent:
                 raise CallError(f"{self.name} is updated in place, but several of its elements share memory")
             extent += stride * (size - 1)
-
-    def _bind_cuda_torch(self, tensor: Any, device: Device, staging: Staging) -> Any:
-        torch = sys.modules["torch"]
-        if tensor.device.index != device.info.index:
-            raise CallError(
-                f"{self.name}: the tensor is on {tensor.device} and the module on {device.info.name}"
-            )
-        self._check(dtypes.name_of(tensor.dtype), tensor.shape)
-        staging.kind = max(staging.kind, TORCH_CUDA)
-        self.shape = tuple(tensor.shape)
-        if not self.used or not tensor.numel():
-            return device.placeholder(self.shape, self.type.dtype)
-        tensor = copy = tensor.detach()
-        # GPU kernels load whole vectors, so they need more than an element's alignment.
-        if not tensor.is_contiguous() or tensor.is_neg() or tensor.data_ptr() % 64:
-            copy = tensor.clone(memory_format=torch.contiguous_format)
-            if self.mutated:
-                self._check_distinct_elements(tensor.shape, tensor.stride(), 1)
-                staging.write_backs.append(lambda: tensor.copy_(copy))
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        self.address = tensor.data_ptr()
-        self.end = self.address + (last + 1) * tensor.element_size()
-        view = device.hal.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(copy))
-        staging.alive.append(view)
-        return view
-
-
-def _is_on_cuda(value: Any) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == DLPACK_DEVICE_TYPES["cuda"]
 
 
 def check_no_overlap(operands: Iterable[Operand]) -> None:

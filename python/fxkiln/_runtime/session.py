@@ -18,8 +18,9 @@ from .._base import dtypes
 from .._base.errors import CallError, DeviceError, Error, LoadError, UsageError
 from .._base.progress import announce
 from .archive import DATA_ALIGNMENT, Stored, WeightFile
-from .device import IREE_ERRORS, Device, check_not_forked, keep_forever, open_device
+from .device import IREE_ERRORS, Device, keep_forever
 from .discovery import iree_message
+from .opening import check_not_forked, open_device
 from .program import Program
 from .tensors import as_bytes
 from .weights import require
@@ -81,16 +82,20 @@ class Session:
                 {name: bits.integers(256, size=n, dtype=np.uint8) for name, n in lengths.items()}
             )
 
+    def __del__(self) -> None:
+        self.device.dispose(vars(self))
+
     def _load(self) -> None:
         announce("load", self.device.info.name)
+        self.device.release_idle_memory()
         instance = _instance()
         parameters = _Parameters(self.program, self.device, self.weights)
         try:
             module = rt.VmModule.copy_buffer(instance, self.program.code)
             providers = rt.create_io_parameters_module(instance, parameters.index.create_provider("model"))
-            context = rt.VmContext(
-                instance, [providers, rt.create_hal_module(instance, self.device.hal), module]
-            )
+            with self.device.current():
+                hal = rt.create_hal_module(instance, self.device.hal)
+                context = rt.VmContext(instance, [providers, hal, module])
         except IREE_ERRORS as error:
             raise failure(error, LoadError, f"cannot load the module on {self.device.info.name}") from error
         parameters.release_pages()
@@ -123,6 +128,9 @@ class Session:
             self._load()
             self._forked = False
             self.write_state(state)
+
+    def has_function(self, name: str) -> bool:
+        return name in self._functions
 
     def invoke(self, name: str, arguments: Any, result_count: int) -> Any:
         results = rt.VmVariantList(result_count)

@@ -9,9 +9,11 @@ import numpy as np
 
 from .._base import dtypes
 from .._base.errors import DeviceError
-from .device import ELEMENT_TYPES, Device, check_not_forked
+from .cuda import dlpack
+from .device import ELEMENT_TYPES, Device
+from .opening import check_not_forked
 
-DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "vulkan": 7}
+DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": dlpack.CUDA, "vulkan": 7}
 
 _BFLOAT16 = dtypes.NUMPY["bf16"]
 
@@ -21,7 +23,7 @@ class DeviceTensor:
 
     def __init__(self, device: Device, view: Any, shape: tuple[int, ...], dtype: str) -> None:
         self._device = device
-        self._view = view
+        self._view = device.adopt(view)
         self._dtype = dtype
         self.shape = shape
 
@@ -54,18 +56,24 @@ class DeviceTensor:
         """Calls are synchronous, so the contents are ready on every stream."""
         if self._device.info.kind == "vulkan":
             raise BufferError("Vulkan memory cannot be shared by DLPack; use .numpy()")
-        if self._device.is_host and self._dtype != "bf16":
+        if not self._device.is_host:
+            return self._cuda_capsule(options.get("dl_device"), options.get("copy"))
+        if self._dtype != "bf16":
             return self._host_array().__dlpack__(**options)
-        # IREE's integers have no sign, and DLPack's do.
-        unsigned = f"UINT_{self._dtype[1:]}"
-        element = (
-            getattr(rt.HalElementType, unsigned) if self._dtype[0] == "u" else ELEMENT_TYPES[self._dtype]
-        )
-        view = rt.HalBufferView(self._view.get_buffer(), self.shape, element)
+        view = rt.HalBufferView(self._view.get_buffer(), self.shape, ELEMENT_TYPES[self._dtype])
         try:
             return self._device.hal.create_dlpack_capsule(view, *self.__dlpack_device__())
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"cannot share a tensor on {self.device}: {error}") from error
+
+    def _cuda_capsule(self, destination: tuple[int, int] | None, copy: bool | None) -> Any:
+        if destination is not None and tuple(destination) != self.__dlpack_device__():
+            if copy is False or destination[0] != DLPACK_DEVICE_TYPES["cpu"]:
+                raise BufferError(f"the tensor is on {self.device}; use .numpy() to copy it elsewhere")
+            return self.numpy().__dlpack__()
+        memory = self._device.upload(as_bytes(self.numpy()), self.shape, self._dtype) if copy else self._view
+        memory.is_shared = True
+        return dlpack.export(memory.address, self.shape, self._dtype, self._device.info.index, memory)
 
     def __repr__(self) -> str:
         return f"DeviceTensor({dtypes.spell(dtypes.type_of(self))}, device={self.device!r})"
@@ -112,11 +120,13 @@ def to_torch(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
+def is_dense(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+
 def dense(array: np.ndarray) -> np.ndarray:
     """`array` itself if a kernel can read it in place, or else a copy that a kernel can."""
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-        return array
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
+    return array if is_dense(array) else np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

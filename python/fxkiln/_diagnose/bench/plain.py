@@ -8,7 +8,8 @@ import numpy as np
 
 from ..._base import dtypes
 from ..._runtime import discovery
-from ..._runtime.device import mapped, open_device
+from ..._runtime.device import mapped
+from ..._runtime.opening import open_device
 from ..._runtime.tensors import as_bytes
 
 HOST_FLAGS = (

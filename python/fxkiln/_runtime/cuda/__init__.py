@@ -1,0 +1,1 @@
+"""Running modules on CUDA: the driver, memory, and calls that are replayed as graphs."""
