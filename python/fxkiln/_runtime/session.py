@@ -182,9 +182,11 @@ class _Parameters:
         for name, weight in program.manifest.weights.items():
             stored = weights.get(name)
             length = dtypes.byte_count(weight.type)
+            is_copied = stored is None or name in streamed or weight.mutated or not _is_worth_mapping(stored)
             if stored is None or length == 0:
                 self._add_memory(name, bytes(max(length, 1)), length)
-            elif device.is_host and (name in streamed or weight.mutated or not _is_worth_mapping(stored)):
+            elif device.info.kind == "cuda" or (device.is_host and is_copied):
+                # Given memory, CUDA would lock its pages for as long as the module lives.
                 self.index.add_from_file_handle(name, descriptors(stored.file), length, stored.offset)
             else:
                 # Vulkan cannot read from a descriptor.

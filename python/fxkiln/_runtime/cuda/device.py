@@ -1,5 +1,6 @@
 """An open CUDA device, which any thread may use."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -28,15 +29,23 @@ class CudaDevice(Device):
         self.pool = Pool(self)
         self._transferring = threading.Lock()
         self._staging: tuple[Any, np.ndarray] = None, np.empty(0, np.uint8)
+        self._abandoned: list[Any] | None = None
+        atexit.register(self._abandon)
+        os.register_at_fork(after_in_child=self._abandon)
 
     def current(self) -> contextlib.AbstractContextManager[None]:
         return driver.using_context(self._context)
 
     def dispose(self, owners: list[Any] | dict[str, Any]) -> None:
-        # Memory is freed under its context. At exit, or in a forked child, the driver may be gone.
-        if not sys.is_finalizing() and os.getpid() == self.process:
+        """Memory is freed under its context, or not at all where the driver may be gone."""
+        if self._abandoned is None:
             with self.current():
                 owners.clear()
+        else:
+            self._abandoned.append(owners.copy())
+
+    def _abandon(self) -> None:
+        self._abandoned = self._abandoned or []
 
     def release_idle_memory(self) -> None:
         self.pool.release_idle()

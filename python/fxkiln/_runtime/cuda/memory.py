@@ -1,6 +1,7 @@
 """Device memory by address, and the pool that keeps some of it between calls."""
 
 import collections
+import functools
 import heapq
 import threading
 from collections.abc import Callable
@@ -75,7 +76,7 @@ class Pool:
             else:
                 address, owner = self._allocate(capacity)
                 self._owners[address] = owner
-        return Memory(address, length, self._give_back)
+        return Memory(address, length, functools.partial(self._give_back, capacity))
 
     def wait_for_other_libraries(self) -> None:
         with self._lock:
@@ -98,9 +99,9 @@ class Pool:
             self._collect()
             self._shrink(0)
 
-    def _give_back(self, memory: Memory) -> None:
+    def _give_back(self, capacity: int, memory: Memory) -> None:
         """The garbage collector may call this on any thread, even one that holds the lock."""
-        self._returned.append((memory.address, capacity_for(memory.length), memory.is_shared))
+        self._returned.append((memory.address, capacity, memory.is_shared))
         if self._lock.acquire(blocking=False):
             try:
                 self._collect()
