@@ -35,7 +35,7 @@ class Foreign:
     """`view(array)`, in an allocation of exactly the bytes of `array`. Its upload is queued, not awaited."""
 
     def __init__(self, array, view=lambda whole: whole, index=0):
-        self._whole, self._view, self._index = np.array(array), view, index
+        self._whole, self._view, self._index = np.asarray(array).copy(), view, index
         self._start = on_device(index, "cuMemAlloc", self._whole.nbytes, fetch=True)
         on_device(index, "cuMemcpyHtoDAsync", self._start, self._whole.ctypes.data, self._whole.nbytes, 1)
 
