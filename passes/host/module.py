@@ -15,7 +15,7 @@ from .entry_point import EntryPoint
 from .launches import Launch, Library
 from .loading import Loader
 from .recording import OWN_STATUS, RecordedEntryPoint, recording_functions
-from .relay import LEAST_LAUNCHES, relay_function
+from .relay import relay_function
 from .workspace import plan_workspace
 
 _TICK_BYTES = 8
@@ -42,10 +42,8 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     is_shared = any(library.claims in launch.kernel.buffers for launches in per_call for launch in launches)
     claims = Global("__claims", "variable", library.claims.nbytes.example, zeroed=True) if is_shared else None
     own = [stored for stored in (STAGING if library.codes else None, workspace, timeline, claims) if stored]
-    recording = recording_functions(library) if library.is_recorded else []
-    if recording:
-        own.append(OWN_STATUS)
-        recording += [relay_function(library)] if max(map(len, per_call)) >= LEAST_LAUNCHES else []
+    recording = [*recording_functions(library), relay_function(library)] if library.is_recorded else []
+    own += [OWN_STATUS] if recording else []
     counters = {tick: (timeline, _TICK_BYTES * n) for n, tick in enumerate(ticks or ()) if timeline}
     counters |= {library.claims: (claims, 0)} if claims else {}
 

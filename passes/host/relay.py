@@ -11,9 +11,6 @@ from ..loops.buffer import Buffer
 from .launches import Library
 from .recording import COMMANDS, HalWriter
 
-# With fewer launches, a graph for each set of addresses is quicker than two more launches in one.
-LEAST_LAUNCHES = 4
-
 _TABLE = "memref<?xi64, #hal.descriptor_type<storage_buffer>>"
 
 

@@ -88,8 +88,10 @@ def compile(
     absent, use `graph.lower(target).compile().save(path)`.
     """
     from ._graph.graph import Graph
+    from ._graph.trees import flatten
 
-    _stages.resolve_target(target)
+    parameters = source.parameters() if callable(getattr(source, "parameters", None)) else ()
+    target, device = _stages.place(target, device, [*flatten((args, kwargs))[0], *parameters])
     _stages.resolve_options(options)
     graphs: Graph | Mapping[str, Graph]
     if isinstance(source, str | os.PathLike):

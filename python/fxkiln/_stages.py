@@ -1,9 +1,10 @@
 """The stages between a graph and a loaded module. Each leaves its predecessor unchanged."""
 
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from ._runtime import weights as weight_files
 from ._runtime.module import Module, device_for
 from ._runtime.program import Manifest, Program, Requirements
 from ._runtime.session import Session
+from ._runtime.tensors import is_torch
 from ._runtime.weights import Weights, WeightSet
 from .pipelines import Options, Target, parse_target
 
@@ -124,6 +126,18 @@ def resolve_target(name: str) -> Target:
         except (DeviceError, UsageError):
             pass
     return parse_target(name)
+
+
+def place(target: str, device: str | None, values: Iterable[Any]) -> tuple[str, str | None]:
+    """The default device is the GPU that torch tensors among `values` are on. A bare target is its own."""
+    resolve_target(target)
+    if device is None and target.startswith("cuda"):
+        device = next((str(value.device) for value in values if is_torch(value) and value.is_cuda), None)
+    if device is not None and target in ("cuda", "vulkan"):
+        with contextlib.suppress(DeviceError, UsageError):  # Loading says what is wrong with the device.
+            for present in discovery.devices(target):
+                target = parse_target(present.target).name if present.name == device else target
+    return target, device
 
 
 def resolve_options(options: Mapping[str, Any]) -> Options:

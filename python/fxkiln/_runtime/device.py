@@ -11,8 +11,10 @@ import numpy as np
 from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
 from .._base.errors import DeviceError
-from . import discovery, lavapipe, workers
+from . import discovery, workers
 from .discovery import DeviceInfo
+from .lifetime import keep_forever
+from .vulkan import lavapipe
 
 _Memory, _Usage, _Element = rt.MemoryType, rt.BufferUsage, rt.HalElementType
 
@@ -39,11 +41,6 @@ _STAGING_USAGE = _Usage.TRANSFER | _Usage.MAPPING
 _ADDRESS_SPACE = memoryview((ctypes.c_uint8 * (1 << 62)).from_address(0))
 
 disable_leak_checker()
-
-
-def keep_forever(value: object) -> None:
-    """Exempts `value` from destruction, even at interpreter exit."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def mapped(buffer: Any, count: int, dtype: np.dtype[Any] = _BYTE) -> np.ndarray:

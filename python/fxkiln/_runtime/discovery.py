@@ -1,24 +1,16 @@
 """Finds the devices of this machine, and says whether one can run a module."""
 
-import contextlib
-import ctypes
 import functools
-import os
 import platform
 import re
-import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
-
-import iree.runtime as rt
-from iree.runtime._binding import create_hal_driver
 
 from .._base import machine
 from .._base.errors import DeviceError, UsageError
-from . import vulkan_facts
 from .cuda import driver as cuda_driver
 from .program import Requirements
+from .vulkan import driver as vulkan_driver
 
 KINDS = ("cpu", "cuda", "vulkan")
 
@@ -55,34 +47,9 @@ def iree_message(error: Exception) -> str:
     return re.split(r"; while (?:invoking|calling)|\n", text)[0].strip()
 
 
-def _use_private_vulkan() -> None:
-    """Falls back on a loader and driver installed in the Python environment's `vulkan` directory."""
-    prefix = Path(sys.prefix, "vulkan")
-    drivers = sorted(prefix.glob("share/vulkan/icd.d/*.json"))
-    if drivers and not {"VK_DRIVER_FILES", "VK_ICD_FILENAMES"} & os.environ.keys():
-        os.environ.setdefault("VK_ADD_DRIVER_FILES", os.pathsep.join(map(str, drivers)))
-    try:
-        ctypes.CDLL("libvulkan.so.1")
-    except OSError:
-        if (prefix / "lib").is_dir():
-            rt.flags.parse_flags(f"--vulkan_libvulkan_search_path={prefix / 'lib'}")
-
-
-@functools.cache
-def _vulkan_facts() -> dict[str, dict[str, str]]:
-    for name in ("libvulkan.so.1", str(Path(sys.prefix, "vulkan/lib/libvulkan.so.1"))):
-        with contextlib.suppress(OSError):
-            return vulkan_facts.facts_by_name(ctypes.CDLL(name))
-    return {}
-
-
 @functools.cache
 def gpu_driver(kind: str) -> Any:
-    if kind == "cuda":
-        return cuda_driver.hal_driver()
-    if kind == "vulkan":
-        _use_private_vulkan()
-    return create_hal_driver(kind)
+    return cuda_driver.hal_driver() if kind == "cuda" else vulkan_driver.hal_driver()
 
 
 def devices(kind: str) -> list[DeviceInfo]:
@@ -101,7 +68,7 @@ def devices(kind: str) -> list[DeviceInfo]:
     if not found:
         raise DeviceError(f"the {kind} driver finds no device\n  try: {_ADVICE[kind]}")
     for device in found if kind == "vulkan" else ():
-        device.facts.update(_vulkan_facts().get(device.facts.get("name", ""), {}))
+        device.facts.update(vulkan_driver.facts_by_name().get(device.facts.get("name", ""), {}))
     return sorted(found, key=_preference)
 
 

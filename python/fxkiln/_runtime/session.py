@@ -18,8 +18,9 @@ from .._base import dtypes
 from .._base.errors import CallError, DeviceError, Error, LoadError, UsageError
 from .._base.progress import announce
 from .archive import DATA_ALIGNMENT, Stored, WeightFile
-from .device import IREE_ERRORS, Device, keep_forever
+from .device import IREE_ERRORS, Device
 from .discovery import iree_message
+from .lifetime import keep_forever
 from .opening import check_not_forked, open_device
 from .program import Program
 from .tensors import as_bytes
@@ -67,6 +68,7 @@ class Session:
         self.state_types = {
             name: weight.type for name, weight in sorted(program.manifest.weights.items()) if weight.mutated
         }
+        self._functions: dict[str, Any] = {}
         self._forked = False
         self._forked_during_call = False
         declared = program.manifest.weights

@@ -6,9 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import cuda_double
 import numpy as np
 import pytest
-from cuda_tensors import Foreign
+import torch
+from cuda_tensors import Foreign, read
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 import fxkiln
+from fxkiln import _stages
+from fxkiln._torch.dynamo.backend import _Deferred
 
 X = np.arange(5, dtype=np.float32)
 
@@ -76,3 +80,31 @@ def test_the_driver_is_found_by_its_versioned_name_alone(add_one, run_python, tm
         """
     printed = run_python(code, tmp_path / "m.vmfb", env=cuda_double.environment(only_versioned=True))
     assert printed == "[2. 2.]\n"
+
+
+@pytest.fixture
+def on_second_gpu(monkeypatch):
+    """A torch tensor on cuda:1. A CPU build of torch can hold one, though it can compute nothing with it."""
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    with cuda_double.configured(devices=2):
+        yield torch.from_dlpack(Foreign(X, index=1).__dlpack__())
+        gc.collect()
+
+
+def test_torch_compile_runs_on_the_gpu_of_its_tensors(on_second_gpu):
+    graph = torch.fx.Graph()
+    x = graph.placeholder("x")
+    doubled = graph.call_function(torch.ops.aten.mul.Tensor, (x, 2))
+    graph.output((doubled,))
+    with FakeTensorMode() as mode:
+        for node in (x, doubled):
+            node.meta["val"] = FakeTensor(mode, torch.empty(5, device="meta"), on_second_gpu.device)
+    (result,) = _Deferred({"fallback": False}, True, torch.fx.GraphModule({}, graph), None)([on_second_gpu])
+    assert str(result.device) == "cuda:1"
+    assert read(result.data_ptr(), 5, np.float32, index=1).tolist() == (2 * X).tolist()
+
+
+def test_the_default_device_follows_the_tensors(on_second_gpu):
+    assert _stages.place("cuda", None, [3, torch.ones(1), on_second_gpu]) == ("cuda:sm_90", "cuda:1")
+    assert _stages.place("cuda:sm_80", "cuda:0", [on_second_gpu]) == ("cuda:sm_80", "cuda:0")
+    assert _stages.place("cpu", None, [on_second_gpu]) == ("cpu", None)

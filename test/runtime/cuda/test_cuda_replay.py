@@ -1,6 +1,7 @@
 """What a call costs on CUDA, counted by the double, and that the savings change no result."""
 
 import copy
+import functools
 import gc
 import random
 import subprocess
@@ -47,7 +48,8 @@ def test_a_repeated_call_is_one_graph_and_one_wait(static_transformer, transform
 def test_one_kernel_allocates_nothing_either(add_one, where):
     module, x = add_one.load(), np.arange(1000, dtype=np.float32)
     given = x if where == "host" else module.to_device(x)
-    module(given), module(given)
+    for _ in range(2):
+        module(given)
     with cuda_double.counting() as counts:
         module(given)
     assert cost(counts) == {"replay": 1, "wait": 1}
@@ -126,7 +128,7 @@ def test_tensors_too_large_for_the_block_are_used_where_they_lie(cuda, monkeypat
         assert_close(tuple(map(np.asarray, got)), want)
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, functools.partial(torch.optim.AdamW, eps=1e-3)])
 def test_a_training_step_is_one_graph(cuda, optimizer, assert_close):
     def loss_of(model, x, y):
         return nn.functional.cross_entropy(model(x), y)

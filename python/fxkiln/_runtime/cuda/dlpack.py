@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._base import dtypes
+from ..lifetime import keep_forever
 
 CUDA = 2
 # DLPack's type codes, by the letters that a dtype's name starts with.
@@ -91,7 +92,7 @@ def export(address: int, shape: tuple[int, ...], dtype: str, device_index: int, 
 # IREE reads the deleter whenever it drops a buffer, on any thread, so one tensor that has none lasts forever.
 _length = ctypes.c_int64()
 _unowned = _ManagedTensor(0, CUDA, 0, 1, _code("u8"), 8, 1, ctypes.pointer(_length))
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unowned))
+keep_forever(_unowned)
 _importing = threading.Lock()
 
 

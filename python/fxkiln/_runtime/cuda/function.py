@@ -37,7 +37,9 @@ class CudaFunction(Function):
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= REMEMBERED_SIZES:
                 self._layouts.clear()
-            layout = self._layouts[key] = self._launcher.lay_out(self._slots(values, plan, kind <= TORCH))
+            layout = self._layouts[key] = self._launcher.lay_out(
+                self.name, self._slots(values, plan, kind <= TORCH)
+            )
         first_result = len(values)
         values += [None] * self._result_count
 

@@ -3,6 +3,7 @@
 It uses the functions that `passes/host/recording.py` and `relay.py` describe.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -27,6 +28,9 @@ class Launcher:
     def __init__(self, session: Session, device: CudaDevice) -> None:
         self._session = session
         self._device = device
+        self._can_record = session.has_function("__begin")
+        dispatches = session.program.manifest.report.dispatches
+        self._launches = Counter(dispatch.function for dispatch in dispatches if not dispatch.at_load)
         self._graphs = Graphs()
         self._block = Memory(0, 0)
         self._staging: Any = None
@@ -35,9 +39,9 @@ class Launcher:
     def __del__(self) -> None:
         self._device.dispose(vars(self))
 
-    def lay_out(self, slots: Sequence[Slot]) -> Layout:
-        has = self._session.has_function
-        return Layout(slots, stages=has("__begin"), relays=has("__relay"), is_guarded=has("__raise"))
+    def lay_out(self, name: str, slots: Sequence[Slot]) -> Layout:
+        is_guarded = self._session.has_function("__raise")
+        return Layout(slots, self._launches[name], has_block=self._can_record, is_guarded=is_guarded)
 
     def call(self, name: str, sizes: Hashable, layout: Layout, values: list[Any], is_static: bool) -> None:
         """`values` holds what `CudaOperand` gives for each argument, then a place for each result.
@@ -49,9 +53,9 @@ class Launcher:
         for slot in layout.pooled:
             if slot.goes_in:
                 values[slot.position] = device.upload(as_bytes(values[slot.position]), slot.shape, slot.dtype)
-            elif self._session.has_function("__begin"):
+            elif self._can_record:
                 values[slot.position] = device.pool.take(slot.length)
-        if self._session.has_function("__begin"):
+        if self._can_record:
             self._replay(name, sizes, layout, values, is_static)
         else:
             self._call_directly(name, layout, values)

@@ -17,6 +17,9 @@ _ALIGNMENT = 256
 # The most that passes through the block. A relayed tensor is copied once more than it would otherwise be.
 _HOST_BYTES = 32 << 20
 _RELAYED_BYTES = 8 << 20
+# With fewer launches, a graph for each set of addresses is quicker than two more launches in one.
+_LEAST_LAUNCHES = 4
+VECTOR_BYTES = 16  # Kernels load this much at once, from addresses that are multiples of it.
 ROW_BYTES = 24  # Of a table: a source, a target and a length.
 STATUS_BYTES = 4
 
@@ -36,9 +39,10 @@ class Slot:
 
 
 class Layout:
-    def __init__(self, slots: Sequence[Slot], *, stages: bool, relays: bool, is_guarded: bool) -> None:
-        staged = _smallest([s for s in slots if s.on_host], _HOST_BYTES if stages else -1)
-        relayed = _smallest([s for s in slots if not s.on_host], _RELAYED_BYTES if relays else -1)
+    def __init__(self, slots: Sequence[Slot], launches: int, *, has_block: bool, is_guarded: bool) -> None:
+        movable = slots if has_block else ()
+        staged = _smallest([slot for slot in movable if slot.on_host], _HOST_BYTES)
+        relayed = _smallest([slot for slot in movable if _is_worth_relaying(slot, launches)], _RELAYED_BYTES)
         self.slots = slots
         self.in_block = {*staged, *relayed}
         self.addressed = [slot for slot in slots if slot not in self.in_block]
@@ -69,6 +73,12 @@ class Layout:
     def _place(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
             slot.offset = self._reserve(slot.length)
+
+
+def _is_worth_relaying(slot: Slot, launches: int) -> bool:
+    # LLVM may widen the last load from a tensor to a whole vector, which the block has room for.
+    is_ragged = slot.goes_in and slot.length % VECTOR_BYTES != 0
+    return not slot.on_host and (launches >= _LEAST_LAUNCHES or is_ragged)
 
 
 def _aligned(length: int) -> int:

@@ -13,10 +13,8 @@ from ..operands import DEVICE, TORCH_CUDA, Operand, Staging
 from ..tensors import DeviceTensor, is_torch
 from . import dlpack, driver
 from .device import CudaDevice
+from .layout import VECTOR_BYTES
 from .memory import Memory
-
-# Kernels load whole vectors, so they need more than an element's alignment.
-_ALIGNMENT = 16
 
 
 class CudaOperand(Operand):
@@ -65,7 +63,7 @@ class CudaOperand(Operand):
         length = tensor.numel() * tensor.element_size()
         if self.used and length and not address:
             raise CallError(f"{self.name}: the tensor has no storage")
-        if self.used and (not tensor.is_contiguous() or tensor.is_neg() or address % _ALIGNMENT):
+        if self.used and (not tensor.is_contiguous() or tensor.is_neg() or address % VECTOR_BYTES):
             dense = tensor.detach().clone(memory_format=torch.contiguous_format)
             staging.alive.append(dense)
             if self.mutated:
@@ -89,7 +87,7 @@ class CudaOperand(Operand):
         staging.kind, staging.is_shared = DEVICE, True
         memory = Memory(tensor.address, math.prod(tensor.shape) * self.itemsize)
         bound = self._bind_memory(memory, tensor.dtype, tensor.shape, device, staging)
-        is_usable = tensor.strides is None and tensor.address % _ALIGNMENT == 0
+        is_usable = tensor.strides is None and tensor.address % VECTOR_BYTES == 0
         return (
             bound
             if is_usable or not self.used or not memory.length

@@ -13,6 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from ..._base.errors import UnsupportedOpError, UsageError
+from ..._stages import place
 from .partition import partition
 from .region import Settings
 
@@ -56,13 +57,18 @@ class _Deferred:
         return self._run(arguments)
 
     def _compile(self, arguments: Sequence[Any]) -> Callable[[list[Any]], Any]:
-        own = {field.name for field in dataclasses.fields(Settings)} - {"device_type", "passes"}
+        own = {field.name for field in dataclasses.fields(Settings)} - {"tensor_device", "passes"}
         passes = {name: value for name, value in self._options.items() if name not in own}
-        on_cuda = any(isinstance(argument, Tensor) and argument.is_cuda for argument in arguments)
-        device_type = "cuda" if on_cuda else "cpu"
+        gpus = [
+            argument.device for argument in arguments if isinstance(argument, Tensor) and argument.is_cuda
+        ]
+        home = gpus[0] if gpus else torch.device("cpu")
         given = {name: value for name, value in self._options.items() if name in own}
-        settings = Settings(**{"target": device_type, **given}, device_type=device_type, passes=passes)
-        if on_cuda and not settings.target.startswith("cuda"):
+        given["target"], given["device"] = place(
+            given.get("target", home.type), given.get("device"), arguments
+        )
+        settings = Settings(**given, tensor_device=home, passes=passes)
+        if gpus and not settings.target.startswith("cuda"):
             raise UsageError(f"the tensors are on a CUDA device, but the target is {settings.target}")
 
         placeholders = self._module.graph.find_nodes(op="placeholder")

@@ -34,7 +34,7 @@ def partition(
     """A module that does what `module` does, given a list of arguments, and what it leaves to eager."""
     nodes = [node for node in module.graph.nodes if node.op == "call_function"]
     reasons = {
-        node: reason for node in nodes if (reason := _obstacle(node, settings.device_type)) is not None
+        node: reason for node in nodes if (reason := _obstacle(node, settings.tensor_device)) is not None
     }
     split = _Split(module, settings, frozen)
     regions: dict[tuple[fx.Node, ...], Region] = {}
@@ -76,7 +76,7 @@ def _is_view(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and is_view(node.target)
 
 
-def _obstacle(node: fx.Node, device_type: str) -> str | None:
+def _obstacle(node: fx.Node, device: torch.device) -> str | None:
     """Why `node` cannot be in a region, if that shows without a trace."""
     tensors = [value for value in _values(node) if isinstance(value, Tensor)]
     if node.target in _EAGER_VIEWS:
@@ -89,8 +89,8 @@ def _obstacle(node: fx.Node, device_type: str) -> str | None:
     if any(free_unbacked_symbols(value) for value in _values(node) if isinstance(value, symbolic)):
         return "a size or scalar depends on tensor values"
     results = [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
-    if any(tensor.device.type != device_type for tensor in [*results, *(t for t in tensors if t.dim())]):
-        return f"it uses a tensor that is not on the {device_type}"
+    if any(tensor.device != device for tensor in [*results, *(t for t in tensors if t.dim())]):
+        return f"it uses a tensor that is not on {device}"
     return None
 
 

@@ -34,7 +34,7 @@ class Settings:
     """The back end's options. `passes` holds those that are for `Graph.lower`."""
 
     target: str
-    device_type: str
+    tensor_device: torch.device
     passes: Mapping[str, Any]
     fallback: bool = True
     freeze: bool = False

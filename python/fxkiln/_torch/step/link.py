@@ -137,9 +137,10 @@ class Link:
 
     def publish_optimizer(self, afresh: bool = False) -> None:
         """Gives the optimiser its tensors for each parameter that has had an update, as eager does."""
-        if not afresh and self._slots and all(self._slots.values()):
-            return
         session, recipe = self._session, self._recipe
+        keeps_none = not any(recipe.slots(cohort.group) for cohort in recipe.cohorts)
+        if keeps_none or (not afresh and self._slots and all(self._slots.values())):
+            return
         counts = session.read_one(UPDATE_COUNTS)
         members = [(name, recipe.slots(cohort.group)) for cohort in recipe.cohorts for name in cohort.members]
         for index, (name, slots) in enumerate(members):

@@ -114,9 +114,9 @@ def compile_step(
     `dynamic_shapes` is as for `torch.export.export`; by default, the batch's first dimension may vary.
     The rest is as for `compile`.
     """
-    _stages.resolve_target(target)
     _stages.resolve_options(options)
     model = _plain_model(model)
+    target, device = _stages.place(target, device, model.parameters())
     if not callable(loss_fn):
         raise UsageError(f"loss_fn must be a function of (model, *batch), got {type(loss_fn).__name__}")
     if autocast is None and torch.is_autocast_enabled("cpu"):

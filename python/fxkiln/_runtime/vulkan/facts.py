@@ -3,6 +3,8 @@
 import ctypes
 import struct
 
+from .heaps import MemoryProperties
+
 _INSTANCE_CREATE_INFO = 1
 _MOST_DEVICES = 64
 # Byte offsets in VkPhysicalDeviceFeatures and VkPhysicalDeviceProperties, whose layouts are fixed.
@@ -11,7 +13,7 @@ _LIMITS = {"maxComputeSharedMemorySize": 512, "maxComputeWorkGroupInvocations": 
 _NAME = slice(20, 276)
 
 
-def facts_by_name(loader: ctypes.CDLL) -> dict[str, dict[str, str]]:
+def by_name(loader: ctypes.CDLL) -> dict[str, dict[str, str]]:
     instance = ctypes.c_void_p()
     if loader.vkCreateInstance(struct.pack("I60x", _INSTANCE_CREATE_INFO), None, ctypes.byref(instance)):
         return {}
@@ -30,6 +32,9 @@ def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, dict[s
     loader.vkGetPhysicalDeviceProperties(device, properties)
     facts = {name: "yes" if _word(features.raw, at) else "no" for name, at in _FEATURES.items()}
     facts |= {name: str(_word(properties.raw, at)) for name, at in _LIMITS.items()}
+    memory = MemoryProperties()
+    loader.vkGetPhysicalDeviceMemoryProperties(device, ctypes.byref(memory))
+    facts["hostWindow"] = "yes" if memory.windows() else "no"
     return properties.raw[_NAME].partition(b"\0")[0].decode(errors="replace"), facts
 
 

@@ -1,0 +1,1 @@
+"""Finding a Vulkan driver, and what IREE needs to use it well."""
