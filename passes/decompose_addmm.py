@@ -5,11 +5,10 @@ The product of half-precision operands stays in f32 until the sum is rounded, on
 
 from iree.compiler.ir import Operation, Value
 
+from .._base.dtypes import TABLE
 from .loops import dtypes
 from .rewrite import Builder, Pass, rule
-from .torch_ir import DTYPE_CODES, constant, dtype
-
-_CODES = {name: code for code, name in DTYPE_CODES.items()}
+from .torch_ir import constant, dtype
 
 
 @rule("aten.addmm")
@@ -20,7 +19,7 @@ def addmm(op: Operation, build: Builder) -> Value:
     if wide == element:
         value = build("aten.mm", x, w, like=result)
     else:
-        value = build("aten.mm.dtype", x, w, _CODES[wide], like=result, element=wide)
+        value = build("aten.mm.dtype", x, w, TABLE[wide].scalar_type, like=result, element=wide)
     if constant(alpha) != 1:
         value = build("aten.mul.Scalar", value, alpha, like=value)
     # With a beta of zero, eager ignores even a NaN in the bias.
@@ -28,7 +27,7 @@ def addmm(op: Operation, build: Builder) -> Value:
         value = build("aten.add.Tensor", value, bias, beta, like=value)
     if wide == element:
         return value
-    return build("prims.convert_element_type", value, _CODES[element], like=result)
+    return build("prims.convert_element_type", value, TABLE[element].scalar_type, like=result)
 
 
 PASS = Pass("decompose-addmm", rules=[addmm], optional=False)

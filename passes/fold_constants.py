@@ -6,9 +6,10 @@ since no pass reads a weight: it runs once, at load.
 
 from iree.compiler.ir import Operation, Value
 
+from .._base.dtypes import TABLE
 from .loops import dtypes
 from .rewrite import Builder, Pass, rule
-from .torch_ir import DTYPE_CODES, dtype, number, producer, same_shape, shape
+from .torch_ir import dtype, number, producer, same_shape, shape
 
 _CAST = "prims.convert_element_type"
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
@@ -40,7 +41,7 @@ def view_of_full(op: Operation, build: Builder) -> Value | None:
     full, sizes = producer(op.operands[0], "aten.full"), shape(op.result)
     if full is None or not all(isinstance(size, int) for size in sizes):
         return None
-    code = next(code for code, name in DTYPE_CODES.items() if name == dtype(op.result))
+    code = TABLE[dtype(op.result)].scalar_type
     return build("aten.full", list(sizes), full.operands[1], code, None, None, None, like=op.result)
 
 

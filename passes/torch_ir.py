@@ -16,10 +16,6 @@ from .._base.report import SourceOp
 Shape = tuple[int | str | None, ...]  # A string is an expression over symbols; None is unknown.
 
 SHAPES_ATTRIBUTE = "fxkiln.shapes"
-DTYPE_CODES = {
-    **{0: "u8", 1: "i8", 2: "i16", 3: "i32", 4: "i64", 5: "f16", 6: "f32", 7: "f64"},
-    **{11: "bool", 15: "bf16", 27: "u16", 28: "u32", 29: "u64"},
-}
 _TENSOR_TYPE = re.compile(r"!torch\.vtensor<\[([^\]]*)\],\s*(.+)>")
 
 

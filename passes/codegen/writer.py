@@ -42,7 +42,7 @@ def _literal(number: float, dtype: str) -> str:
         return "true" if number else "false"
     if dtypes.is_float(dtype):
         return "0x" + struct.pack({"f16": ">e", "f32": ">f", "f64": ">d"}[dtype], number).hex().upper()
-    bits = 64 if dtype == "index" else 8 * dtypes.SIZES[dtype]
+    bits = 64 if dtype == "index" else dtypes.bits(dtype)
     return str((int(number) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1))
 
 

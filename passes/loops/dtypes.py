@@ -1,21 +1,24 @@
-"""Element types, by the names that signatures use."""
+"""Arithmetic on element types, by the names that signatures use."""
 
-SIZES = {
-    **{"bool": 1, "u8": 1, "i8": 1, "u16": 2, "i16": 2, "f16": 2, "bf16": 2},
-    **{"u32": 4, "i32": 4, "f32": 4, "u64": 8, "i64": 8, "f64": 8},
-}
+from ..._base.dtypes import FLOATS, HALVES, TABLE
+
+SIZES = {name: row.bits // 8 for name, row in TABLE.items()}  # In bytes.
+
+
+def bits(dtype: str) -> int:
+    return TABLE[dtype].bits
 
 
 def is_float(dtype: str) -> bool:
-    return dtype in ("f16", "bf16", "f32", "f64")
+    return dtype in FLOATS
 
 
 def is_half(dtype: str) -> bool:
-    return dtype in ("f16", "bf16")
+    return dtype in HALVES
 
 
 def is_unsigned(dtype: str) -> bool:
-    return dtype[0] == "u" or dtype == "bool"
+    return dtype in TABLE and TABLE[dtype].kind in ("unsigned", "bool")
 
 
 def computed(dtype: str) -> str:
@@ -26,8 +29,8 @@ def computed(dtype: str) -> str:
 def limits(dtype: str) -> tuple[float, float]:
     if is_float(dtype):
         return float("-inf"), float("inf")
-    bits = 1 if dtype == "bool" else 8 * SIZES[dtype]
-    return (0, 2**bits - 1) if is_unsigned(dtype) else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    count = 2 if dtype == "bool" else 2 ** bits(dtype)
+    return (0, count - 1) if is_unsigned(dtype) else (-count // 2, count // 2 - 1)
 
 
 def category(dtype: str) -> int:
@@ -42,5 +45,5 @@ def promote(left: str, right: str) -> str:
         return "f32"
     if is_unsigned(left) != is_unsigned(right):
         unsigned, signed = (left, right) if is_unsigned(left) else (right, left)
-        return f"i{8 * min(8, max(2 * SIZES[unsigned], SIZES[signed]))}"
-    return max(left, right, key=SIZES.__getitem__)
+        return f"i{min(64, max(2 * bits(unsigned), bits(signed)))}"
+    return max(left, right, key=bits)

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
-import ml_dtypes
 import numpy as np
 
+from ..._base.dtypes import NUMPY
 from . import dtypes
 from .buffer import Buffer
 from .index import ZERO, Atom, Index, IndexLike, Lookup, Var, as_index, nonnegative, within
@@ -19,12 +19,6 @@ from .index import ZERO, Atom, Index, IndexLike, Lookup, Var, as_index, nonnegat
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _SERIALS = itertools.count()
 _PREDICATES = frozenset({"eq", "ne", "lt", "le"})
-_NUMPY_FLOATS: dict[str, Any] = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f32": np.float32,
-    "f64": np.float64,
-}
 
 
 class Expr:
@@ -156,7 +150,7 @@ def _make(
 def const(value: float, dtype: str) -> Expr:
     if dtypes.is_float(dtype):
         with np.errstate(over="ignore"):
-            value = float(_NUMPY_FLOATS[dtype](float(value)))
+            value = float(NUMPY[dtype].type(float(value)))
     elif dtype == "bool":
         value = int(bool(value))
     else:

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from iree.compiler import ir
 
+from ..._base.dtypes import NUMPY
 from ..._base.errors import UnsupportedOp, UnsupportedOpError
 from ..._base.report import SourceOp
 from .. import torch_ir
-from ..loops import dtypes
 from ..loops.buffer import Buffer, Role
 from ..loops.domain import indices_of, same_index, variables_for
 from ..loops.expr import const
@@ -28,11 +27,6 @@ STRUCTURAL = frozenset({"prim.ListConstruct", "vtensor.literal", "fxkiln.size", 
 
 def lower_function(function: ir.Operation) -> Program:
     return _Lowering(function).run()
-
-
-def _numpy_dtype(dtype: str) -> Any:
-    special = {"bf16": ml_dtypes.bfloat16, "bool": np.bool_}
-    return special.get(dtype) or np.dtype(f"{dtype[0]}{dtypes.SIZES[dtype]}")
 
 
 class _Lowering:
@@ -120,7 +114,7 @@ class _Lowering:
         shape, dtype = self._builder.shape, self._builder.dtype
         data, is_splat = torch_ir.literal_bytes(op) if product(shape) != 0 else (bytes(8), True)
         if is_splat:
-            value = const(np.frombuffer(data, _numpy_dtype(dtype))[0].item(), dtype)
+            value = const(np.frombuffer(data, NUMPY[dtype])[0].item(), dtype)
             return self._builder.view(lambda _: value)
         return Tensor.of(
             self._literals.setdefault((shape, dtype, data), Buffer(shape, dtype, "literal", data=data))

@@ -106,7 +106,7 @@ def _power(x: Expr, y: Expr) -> Expr:
         return functions.power(x, y)
     if x.dtype == "bool":
         return x | ~y
-    bits = abs(int(y.detail)).bit_length() if y.op == "const" else min(8 * dtypes.SIZES[x.dtype], 63)
+    bits = abs(int(y.detail)).bit_length() if y.op == "const" else min(dtypes.bits(x.dtype), 63)
     result, square = const(1, x.dtype), x
     for bit in range(bits):
         result, square = select((y & (1 << bit)).differs(0), result * square, result), square * square
@@ -115,7 +115,7 @@ def _power(x: Expr, y: Expr) -> Expr:
 
 def _shift(name: str) -> Callable[[Expr, Expr], Expr]:
     def shift(x: Expr, amount: Expr) -> Expr:
-        width = 8 * dtypes.SIZES[x.dtype]
+        width = dtypes.bits(x.dtype)
         beyond = const(0, x.dtype) if name == "shl" else 0 - cast(x < 0, x.dtype)
         return select((amount >= 0) & (amount < width), apply(name, x, amount & (width - 1)), beyond)
 

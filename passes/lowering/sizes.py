@@ -1,4 +1,4 @@
-"""Parses the size and scalar expressions that the front end writes."""
+"""Size and scalar expressions, as indices and expressions of the loop IR."""
 
 import ast
 import operator
@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..._base.errors import CompileError
+from ..._base.sizes import parse
 from ..loops import functions
 from ..loops.expr import Expr, apply, cast, const, index_value, select
 from ..loops.index import Index, Symbol, as_index, ceil_div, maximum, minimum, nonnegative, product
@@ -16,18 +17,18 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Mult: operator.mul,
 }
 _FINEST_FRACTION = 1024
-_ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "int": "trunc", "round": "round"}
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
 
 
 def parse_size(text: str, symbols: Mapping[str, Symbol]) -> Index:
-    size = _size(ast.parse(text.strip(), mode="eval").body, symbols)
+    size = _size(parse(text), symbols)
     if size is None:
         raise CompileError(f"cannot compute the size `{text}` in integers from the graph's inputs")
     return size
 
 
 def parse_scalar(text: str, symbols: Mapping[str, Symbol]) -> Index | Expr:
-    node = ast.parse(text.strip(), mode="eval").body
+    node = parse(text)
     size = _size(node, symbols)
     return _real(node, symbols) if size is None else size
 
@@ -104,7 +105,7 @@ def _real(node: ast.expr, symbols: Mapping[str, Symbol]) -> Expr:
         case ast.Call(func=ast.Name(id="float"), args=[argument]):
             return _real(argument, symbols)
         case ast.Call(func=ast.Name(id=name), args=[argument]) if name in (*_ROUNDINGS, "sqrt"):
-            return apply(_ROUNDINGS.get(name, name), _real(argument, symbols))
+            return apply(name, _real(argument, symbols))
         case ast.Call(func=ast.Name(id="min" | "max" as name), args=[first, *rest]):
             result = _real(first, symbols)
             for other in (_real(argument, symbols) for argument in rest):

@@ -6,12 +6,13 @@ from typing import Any, Literal
 # A size is a number, or a Python expression over symbols and integers that uses only
 # + - * // % ** min() max(). Constraints may also use comparisons, `and`, `or` and `not`.
 # Real-valued scalars may also use /, float literals, float(), floor(), ceil(), trunc(), round(), sqrt().
+# `sizes.parse` holds this grammar.
 Size = int | str
 
 
 @dataclass(frozen=True)
 class TensorType:
-    dtype: str  # bool u8 u16 u32 u64 i8 i16 i32 i64 f16 bf16 f32 f64
+    dtype: str  # A name in `dtypes.TABLE`.
     shape: tuple[Size, ...]
 
 

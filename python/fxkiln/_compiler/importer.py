@@ -12,20 +12,13 @@ from torch_mlir.dialects import func as func_dialect
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras import fx_importer
 
+from .._base.dtypes import TABLE
 from .._base.errors import UnsupportedOpError
 from .._base.signature import Size, TensorType
 from .._graph.graph import Graph
 from .._graph.nodes import REAL, SIZE, unsupported_ops_error
-from .._graph.specs import DTYPES, Origin
+from .._graph.specs import DTYPE_NAMES, DTYPES, Origin
 
-_ELEMENT_TYPES = {
-    "bool": "i1",
-    **{f"u{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
-    **{f"i{bits}": f"si{bits}" for bits in (8, 16, 32, 64)},
-    **{name: name for name in ("f16", "bf16", "f32", "f64")},
-}
-# c10::ScalarType's numbers for the dtypes that FxImporter has none for.
-_DTYPE_CODES = {torch.uint16: 27, torch.uint32: 28, torch.uint64: 29}
 _LIST_ELEMENTS = {"int": "int", "Tensor": "vtensor", "Optional[Tensor]": "optional<vtensor>"}
 
 
@@ -60,7 +53,7 @@ def _index_attribute(index: int) -> Any:
 
 def _tensor_type(type_: TensorType) -> Any:
     shape = ",".join("?" if isinstance(size, str) else str(size) for size in type_.shape)
-    return ir.Type.parse(f"!torch.vtensor<[{shape}],{_ELEMENT_TYPES[type_.dtype]}>")
+    return ir.Type.parse(f"!torch.vtensor<[{shape}],{TABLE[type_.dtype].mlir}>")
 
 
 def _location(origin: Origin) -> Any:
@@ -186,7 +179,7 @@ class _PrimitiveImporter(fx_importer.GraphNodeImporter):
 
     def _scalar(self, value: Any, expected: Any) -> Any:
         if isinstance(value, torch.dtype):
-            value = _DTYPE_CODES.get(value, value)
+            value = TABLE[DTYPE_NAMES[value]].scalar_type
         elif isinstance(expected, torch.FloatType):
             value = float(value)
         elif isinstance(expected, torch.BoolType):
@@ -198,7 +191,7 @@ class _PrimitiveImporter(fx_importer.GraphNodeImporter):
         return self._import_literal(value)
 
     def _literal(self, tensor: Tensor, type_: TensorType) -> Any:
-        shaped = ir.RankedTensorType.get(list(tensor.shape), ir.Type.parse(_ELEMENT_TYPES[type_.dtype]))
+        shaped = ir.RankedTensorType.get(list(tensor.shape), ir.Type.parse(TABLE[type_.dtype].mlir))
         if DTYPES[type_.dtype] == torch.bool and tensor.numel():
             elements = [ir.BoolAttr.get(flag) for flag in tensor.flatten().tolist()]
             value = ir.DenseElementsAttr.get(elements, type=shaped)

@@ -12,10 +12,11 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from .._base.errors import Error, ReadError
 from .._base.signature import Input, Output, Signature, Symbol, TensorType, Tree, Weight
+from .._base.sizes import symbols_in
 from .._graph import trees
 from .._graph.graph import Graph
 from .._graph.nodes import unsupported_ops_error
-from .._graph.size_text import InexpressibleError, symbols_in
+from .._graph.size_text import InexpressibleError
 from .._graph.specs import (
     COMPLEX_PARTS,
     DTYPES,

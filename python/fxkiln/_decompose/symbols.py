@@ -15,7 +15,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from .._base.signature import Size, Symbol
-from .._graph.size_text import evaluate, print_expression
+from .._graph.size_text import print_expression, symbolic_value
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -54,7 +54,7 @@ class Sizes:
             self._values[symbol.name] = self.env.create_symintnode(expr, hint=examples[symbol.name])
 
     def parse(self, size: Size) -> Any:
-        return evaluate(size, self._values)
+        return symbolic_value(size, self._values)
 
     def text(self, value: Any) -> Size:
         """A number or expression for `value`. Valid once the trace is over: guards equate symbols."""

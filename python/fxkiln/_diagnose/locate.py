@@ -17,6 +17,7 @@ from .._base.signature import TensorType
 from .._decompose.build import build_graph
 from .._graph import stepping, variants
 from .._graph.specs import DTYPE_NAMES, Origin, TensorSpec
+from .._graph.widening import Widened
 from .compare import Comparison, compare
 from .trial import Builder, Judge, first_true
 
@@ -144,7 +145,7 @@ def _confirm(fault: Fault, judge: Judge, builder: Builder, nodes: list[fx.Node],
 
 def _in_decomposition(judge: Judge) -> Fault:
     """Compares each node of the source with its own primitives, on eager's operands."""
-    fault, wide, graph = Fault(pass_name=DECOMPOSITION), stepping.Widened(), judge.graph
+    fault, wide, graph = Fault(pass_name=DECOMPOSITION), Widened(), judge.graph
 
     def visit(node: fx.Node, args: Any, kwargs: Any) -> Any:
         announce("locate", f"decompose {stepping.origin(node).node}")

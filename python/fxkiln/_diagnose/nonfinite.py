@@ -15,13 +15,15 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from .._base.dtypes import HALVES
 from .._base.primitives import VIEWS
 from .._base.progress import announce
 from .._graph import stepping
 from .._graph.graph import Graph
-from .._graph.specs import Origin, dtype_name
+from .._graph.specs import HALF, Origin, dtype_name
+from .._graph.widening import TO_DOUBLE, TO_SINGLE, Widened, widened
 
-_LOWEST = {torch.finfo(dtype).min for dtype in (*stepping.HALF, torch.float32, torch.float64)}
+_LOWEST = {torch.finfo(dtype).min for dtype in (*HALF, torch.float32, torch.float64)}
 _TAKES_MASKS = re.compile(r"softmax|attention|logsumexp|^(exp2?|a?max|maximum|clamp(_min)?|clip)_?$")
 _SELECTS = re.compile(r"^(where|masked_fill|nan_to_num|index_put|setitem)_?$")
 _COPIES = {"getitem", "contiguous", "flatten", *(name.split(".")[1] for name in VIEWS)}
@@ -124,9 +126,9 @@ def scan(graph: Graph, values: Sequence[Any], *, primitives: bool = False, advis
         first = next((event for event in scanner.events if event.is_finding), None)
         earlier = scanner.events[: scanner.events.index(first) if first else None]
         found = Scan(first, earlier, given)
-        if advise and first is not None and first.is_overflow and first.result.dtype in ("f16", "bf16"):
+        if advise and first is not None and first.is_overflow and first.result.dtype in HALVES:
             torch.manual_seed(0)
-            known = stepping.bound(module, stepping.Widened().convert(stepping.fresh(graph, values)))
+            known = stepping.bound(module, widened(stepping.fresh(graph, values)))
             found.too_large = _too_large(module, known, run, scanner.limits, first, scanner.events)
     return found
 
@@ -166,7 +168,7 @@ class _Scanner:
         results = _read_results(node, args, value) if stepping.origin(node).node in self._computed else []
         if _UNINITIALISED.search(name):
             return stepping.map_tensors(Tensor.zero_, value)
-        if halves := [torch.finfo(tensor.dtype).max for tensor in results if tensor.dtype in stepping.HALF]:
+        if halves := [torch.finfo(tensor.dtype).max for tensor in results if tensor.dtype in HALF]:
             self.limits[node] = min(halves)
 
         has = kinds(results)
@@ -205,7 +207,7 @@ class _Scanner:
     def _widened(self, node: fx.Node, operands: Any, dtype: torch.dtype, position: int) -> Range | None:
         if dtype == torch.float64:
             return None
-        mode = stepping.Widened(stepping.TO_SINGLE if dtype in stepping.HALF else stepping.TO_DOUBLE)
+        mode = Widened(TO_SINGLE if dtype in HALF else TO_DOUBLE)
         args, kwargs = mode.convert(operands)
         try:
             with mode:
@@ -234,7 +236,7 @@ def _too_large(
     """Runs the whole graph in f32, to name at once all that an overflow would move on to."""
     masks = {event.node for event in events if not event.is_finding}
     names = {first.origin.node: None}
-    for node, value in stepping.walk(module.graph.nodes, known, stepping.in_mode(stepping.Widened(), run)):
+    for node, value in stepping.walk(module.graph.nodes, known, stepping.in_mode(Widened(), run)):
         announce("run eager in f32", node.name)
         if node in masks or not masks.isdisjoint(node.all_input_nodes):
             # What a mask is added to is as large as the mask, until something makes it small again.

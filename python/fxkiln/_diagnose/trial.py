@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from .._compiler import driver
 from .._graph import stepping
 from .._graph.graph import Graph
 from .._graph.specs import DTYPES
+from .._graph.widening import Widened, can_widen
 from .._runtime import trees
 from .._runtime.module import Module
 from .._stages import Compiled, resolve_target
@@ -79,8 +79,6 @@ class Judge:
         self._want = _results(graph, reference.outputs, reference.inputs, reference.weights)
         self._old = [v for v, flag in zip(values, stepping.mutated_flags(graph), strict=True) if flag]
         self._dtypes = [node.meta["type"].dtype for node in stepping.results_of(graph)]
-        # As the reference does, a graph that reinterprets bits keeps its narrow types.
-        self._widens = not graph.module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
 
     def __call__(self, results: Sequence[Tensor]) -> list[Comparison]:
         count = len(self._want) - len(self._old)
@@ -99,7 +97,9 @@ class Judge:
     ) -> list[Tensor]:
         """Eager's values of primitives, with those `given` taken on trust. `wide` computes halves in f32."""
         run = stepping.primitive_caller(self.graph, self.values)
-        visit = stepping.in_mode(stepping.Widened() if wide and self._widens else stepping.Declared(), run)
+        visit = stepping.in_mode(
+            Widened() if wide and can_widen(self.graph.module) else stepping.Declared(), run
+        )
         known = stepping.bound(self.graph.module, self.values) | dict(given or {})
         needed, asked = stepping.ancestors(wanted, stop=known), set(wanted)
         nodes = [node for node in self.graph.module.graph.nodes if node in needed]

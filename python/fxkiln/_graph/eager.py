@@ -8,17 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base.errors import CallError
 from .._base.signature import Signature
+from .._base.sizes import evaluate, facts, solve_partly
 from .nodes import REAL, SIZE
-from .size_text import evaluate, symbols_in
+from .widening import Widened, can_widen, uses_half, widened
 
 aten = torch.ops.aten
-
-_HALF = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -28,18 +25,6 @@ class Reference:
     outputs: list[Any]
     inputs: list[Any]
     weights: dict[str, Tensor]
-
-
-def _widen(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype in _HALF else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
-
-
-class _SinglePrecision(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map(_widen, (args, kwargs))
-        return func(*args, **(kwargs or {}))
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -76,10 +61,6 @@ def _result(signature: Signature, outputs: Sequence[Any], arguments: list[Any]) 
     return Reference(list(outputs), arguments[:count], {w.name: value for w, value in pairs if w.mutated})
 
 
-def _uses_half(module: fx.GraphModule) -> bool:
-    return any(getattr(node.meta.get("type"), "dtype", "") in ("f16", "bf16") for node in module.graph.nodes)
-
-
 def run_original(
     signature: Signature,
     original: fx.GraphModule,
@@ -88,31 +69,18 @@ def run_original(
     weights: Mapping[str, Any],
 ) -> Reference:
     arguments = _arguments(signature, inputs, weights)
-    # A graph that reinterprets bits needs its narrow types.
-    reinterprets = bool(module.graph.find_nodes(op="call_function", target=aten.view.dtype))
-    widen = _uses_half(module) and not reinterprets
+    widen = uses_half(module) and can_widen(module)
     if widen:
-        arguments = [_widen(argument) for argument in arguments]
-    with torch.no_grad(), _SinglePrecision() if widen else contextlib.nullcontext():
+        arguments = widened(arguments)
+    with torch.no_grad(), Widened() if widen else contextlib.nullcontext():
         outputs = original(*arguments)
     return _result(signature, outputs, arguments)
 
 
 def symbol_values(signature: Signature, inputs: Sequence[Any]) -> dict[str, int]:
-    """Each symbol, from a dimension or integer argument that is linear in it."""
-    values: dict[str, int] = {}
-    described = [spec for spec in signature.inputs if spec.kind != "constant"]
-    for spec, value in zip(described, inputs, strict=True):
-        if value is None:
-            continue
-        pairs = zip(spec.type.shape, value.shape, strict=True) if spec.type else [(spec.value, value)]
-        for size, actual in pairs:
-            names = set(symbols_in(size))
-            if len(names) == 1 and (name := names.pop()) not in values:
-                at_0, at_1, at_1000 = (evaluate(size, {name: point}) for point in (0, 1, 1000))
-                if at_1 != at_0 and at_1000 - at_0 == 1000 * (at_1 - at_0):
-                    values[name] = (int(actual) - at_0) // (at_1 - at_0)
-    return values
+    """The symbols that the flat, non-constant `inputs` determine."""
+    names = [spec.name for spec in signature.inputs if spec.kind != "constant"]
+    return solve_partly(facts(signature, dict(zip(names, inputs, strict=True))))[0]
 
 
 class PrimitiveInterpreter(fx.Interpreter):

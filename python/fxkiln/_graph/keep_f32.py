@@ -15,6 +15,7 @@ import torch
 from torch import fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
+from .._base.dtypes import HALVES
 from .._base.errors import UsageError
 from .._base.primitives import SYMBOLIC, VIEWS
 from .._base.signature import TensorType
@@ -22,6 +23,7 @@ from . import stepping
 from .graph import Graph
 from .specs import DTYPES, Origin
 from .variants import source_groups
+from .widening import widened
 
 
 def keep_in_f32(graphs: dict[str, Graph], patterns: str | Sequence[str]) -> dict[str, Graph]:
@@ -43,13 +45,13 @@ def keep_in_f32(graphs: dict[str, Graph], patterns: str | Sequence[str]) -> dict
 
 
 def _is_half(node: fx.Node) -> bool:
-    return getattr(node.meta.get("type"), "dtype", None) in ("f16", "bf16")
+    return getattr(node.meta.get("type"), "dtype", None) in HALVES
 
 
 def _as_f32(declared: Any) -> Any:
     if isinstance(declared, tuple):
         return tuple(map(_as_f32, declared))
-    return TensorType("f32", declared.shape) if declared.dtype in ("f16", "bf16") else declared
+    return TensorType("f32", declared.shape) if declared.dtype in HALVES else declared
 
 
 class _Widening:
@@ -90,7 +92,7 @@ class _Widening:
                 self._copies[node] = self._copy.node_copy(node, lambda n: self._declared(n, origin))
                 continue
             copy = self._copies[node] = self._copy.node_copy(node, wide)
-            copy.args, copy.kwargs = stepping.Widened().convert((copy.args, copy.kwargs))
+            copy.args, copy.kwargs = widened((copy.args, copy.kwargs))
             if "type" in copy.meta:
                 copy.meta["type"] = _as_f32(copy.meta["type"])
         if not widens:

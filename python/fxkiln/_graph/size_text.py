@@ -1,8 +1,7 @@
-"""Size expressions as text (the grammar of `signature.Size`): evaluating and printing them."""
+"""Size expressions as text, to and from PyTorch's symbolic scalars."""
 
 import ast
 import functools
-import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,36 +9,15 @@ from typing import Any
 import sympy
 import torch
 
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.USub: operator.neg,
-    ast.Not: torch.sym_not,
-    ast.And: operator.and_,
-    ast.Or: operator.or_,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+from .._base import sizes
+from .._base.signature import Size
+
+_SYMBOLIC_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": lambda *values: functools.reduce(torch.sym_min, values),
     "max": lambda *values: functools.reduce(torch.sym_max, values),
     "float": torch.sym_float,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "trunc": math.trunc,
-    "round": round,
     "sqrt": torch._sym_sqrt,  # type: ignore[attr-defined]
 }
-
 _INFIX = {
     "Add": "+",
     "Mul": "*",
@@ -73,42 +51,15 @@ class InexpressibleError(Exception):
     """PyTorch computed a size with a function that the signature's grammar lacks."""
 
 
-@functools.lru_cache(maxsize=4096)
-def _parse(text: str) -> ast.expr:
-    return ast.parse(text.strip(), mode="eval").body
-
-
-def symbols_in(size: int | str) -> list[str]:
-    if isinstance(size, int):
-        return []
-    names = [node.id for node in ast.walk(_parse(size)) if isinstance(node, ast.Name)]
-    return [name for name in names if name not in _FUNCTIONS]
-
-
-def evaluate(size: int | str, symbols: Mapping[str, Any]) -> Any:
-    """The value of an expression, over numbers or over PyTorch's symbolic scalars."""
-
-    def visit(node: ast.expr) -> Any:
-        match node:
-            case ast.Constant(value=int() | float() as value):
-                return value
-            case ast.Name(id=name):
-                return symbols[name]
-            case ast.UnaryOp(op=op, operand=operand):
-                return _OPERATORS[type(op)](visit(operand))
-            case ast.BinOp(left=left, op=op, right=right):
-                return _OPERATORS[type(op)](visit(left), visit(right))
-            case ast.BoolOp(op=op, values=values):
-                return functools.reduce(_OPERATORS[type(op)], map(visit, values))
-            case ast.Compare(left=left, ops=ops, comparators=rest):
-                terms = [visit(term) for term in (left, *rest)]
-                tests = (_OPERATORS[type(op)](terms[i], terms[i + 1]) for i, op in enumerate(ops))
-                return functools.reduce(operator.and_, tests)
-            case ast.Call(func=ast.Name(id=name), args=args) if name in _FUNCTIONS:
-                return _FUNCTIONS[name](*map(visit, args))
-        raise ValueError(f"{size!r} is not a size expression")
-
-    return size if isinstance(size, int) else visit(_parse(size))
+def symbolic_value(size: Size, symbols: Mapping[str, Any]) -> Any:
+    """As `sizes.evaluate`, but leaves no guard: Python's `min`, `or` and `not` would each ask for a truth."""
+    match sizes.parse(size) if isinstance(size, str) else size:
+        case ast.BoolOp(op=op, values=terms):
+            values = (symbolic_value(ast.unparse(term), symbols) for term in terms)
+            return functools.reduce(operator.and_ if isinstance(op, ast.And) else operator.or_, values)
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return torch.sym_not(symbolic_value(ast.unparse(operand), symbols))
+    return sizes.evaluate(size, {**_SYMBOLIC_FUNCTIONS, **symbols})
 
 
 def print_expression(expr: Any, names: Mapping[sympy.Symbol, str]) -> str:

@@ -5,24 +5,12 @@ from typing import Any, Literal
 
 import torch
 
+from .._base import dtypes
 from .._base.signature import Size, TensorType
 
-DTYPES: dict[str, torch.dtype] = {
-    "bool": torch.bool,
-    "u8": torch.uint8,
-    "u16": torch.uint16,
-    "u32": torch.uint32,
-    "u64": torch.uint64,
-    "i8": torch.int8,
-    "i16": torch.int16,
-    "i32": torch.int32,
-    "i64": torch.int64,
-    "f16": torch.float16,
-    "bf16": torch.bfloat16,
-    "f32": torch.float32,
-    "f64": torch.float64,
-}
+DTYPES: dict[str, torch.dtype] = {short: getattr(torch, long) for short, long in dtypes.LONG_NAMES.items()}
 DTYPE_NAMES: dict[torch.dtype, str] = {dtype: name for name, dtype in DTYPES.items()}
+HALF = tuple(DTYPES[name] for name in sorted(dtypes.HALVES))
 # The dtype of each part of a complex number.
 COMPLEX_PARTS = {"complex32": "f16", "complex64": "f32", "complex128": "f64"}
 

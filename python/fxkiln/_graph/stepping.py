@@ -13,13 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .._base.errors import CallError
 from .eager import PrimitiveInterpreter, as_tensor, symbol_values
 from .graph import Graph
-from .specs import Origin
+from .specs import HALF, Origin
+from .widening import widened
 
 aten = torch.ops.aten
 
-HALF = (torch.float16, torch.bfloat16)
-TO_SINGLE = dict.fromkeys(HALF, torch.float32)
-TO_DOUBLE = dict.fromkeys((*HALF, torch.float32), torch.float64)
 
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution, aten.convolution_backward}
 _WRITING_OPERATORS = {
@@ -28,27 +26,6 @@ _WRITING_OPERATORS = {
 }
 
 Visit = Callable[[fx.Node, Any, Any], Any]
-
-
-class Widened(TorchDispatchMode):
-    """Every operation sees the dtypes that `types` maps its own to."""
-
-    def __init__(self, types: Mapping[torch.dtype, torch.dtype] = TO_SINGLE) -> None:
-        super().__init__()
-        self.types = types
-
-    def convert(self, structure: Any) -> Any:
-        def leaf(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return value.to(self.types[value.dtype]) if value.dtype in self.types else value
-            return self.types.get(value, value) if isinstance(value, torch.dtype) else value
-
-        return pytree.tree_map(leaf, structure)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not aten.view.dtype:
-            args, kwargs = self.convert((args, kwargs))
-        return func(*args, **(kwargs or {}))
 
 
 class Declared(TorchDispatchMode):
@@ -60,7 +37,7 @@ class Declared(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket not in _PRODUCTS or args[0].dtype not in HALF or func._schema.is_mutable:
             return func(*args, **(kwargs or {}))
-        result = func(*Widened().convert(args), **(kwargs or {}))
+        result = func(*widened(args), **(kwargs or {}))
         narrow = args[0].dtype
         return result if "dtype" in func._overloadname else map_tensors(lambda t: t.to(narrow), result)
 

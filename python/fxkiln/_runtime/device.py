@@ -10,20 +10,16 @@ import iree.runtime as rt
 import numpy as np
 from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
+from .._base.dtypes import TABLE
 from .._base.errors import DeviceError
 from . import discovery, workers
 from .discovery import DeviceInfo
 from .lifetime import keep_forever
 from .vulkan import lavapipe
 
-_Memory, _Usage, _Element = rt.MemoryType, rt.BufferUsage, rt.HalElementType
+_Memory, _Usage = rt.MemoryType, rt.BufferUsage
 
-ELEMENT_TYPES: dict[str, Any] = {
-    "bool": _Element.BOOL_8,
-    **{f"{sign}{bits}": getattr(_Element, f"INT_{bits}") for sign in "iu" for bits in (8, 16, 32, 64)},
-    **{f"f{bits}": getattr(_Element, f"FLOAT_{bits}") for bits in (16, 32, 64)},
-    "bf16": _Element.BFLOAT_16,
-}
+ELEMENT_TYPES: dict[str, Any] = {name: getattr(rt.HalElementType, row.hal) for name, row in TABLE.items()}
 
 # What IREE's bindings raise for a failed status.
 IREE_ERRORS = (RuntimeError, ValueError, IndexError)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..._graph.specs import HALF
+
 aten = torch.ops.aten
 prims = torch.ops.prims
-
-HALF = (torch.float16, torch.bfloat16)
 
 
 def is_known(condition: Any) -> bool:

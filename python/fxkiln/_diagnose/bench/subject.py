@@ -13,10 +13,9 @@ from torch import Tensor, fx, nn
 from ..._base.signature import Input
 from ..._graph.graph import Graph
 from ..._graph.trees import flatten
+from ..._graph.widening import uses_half, widened
 from ..._runtime.tensors import as_array, is_torch, to_torch
 from ..against_eager import arguments
-
-_HALF = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,7 @@ class Workload:
 
     @property
     def uses_half(self) -> bool:
-        types = (node.meta.get("type") for node in self.graph.module.graph.nodes)
-        return any(getattr(kind, "dtype", "") in ("f16", "bf16") for kind in types)
+        return uses_half(self.graph.module)
 
 
 def as_tensor(value: Any) -> Any:
@@ -48,20 +46,14 @@ def as_tensor(value: Any) -> Any:
     return to_torch(value if value.flags.writeable else value.copy())
 
 
-def _widened(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype in _HALF else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
-
-
 def _in_single_precision(module: fx.GraphModule) -> fx.GraphModule:
-    widened = copy.deepcopy(module).float()
-    for part in widened.modules():
+    wide = copy.deepcopy(module).float()
+    for part in wide.modules():
         if isinstance(part, fx.GraphModule):
             for node in part.graph.nodes:
-                node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _widened)  # type: ignore[misc]
+                node.args, node.kwargs = widened((node.args, node.kwargs))
             part.recompile()
-    return widened
+    return wide
 
 
 class Subject(nn.Module):
@@ -72,7 +64,7 @@ class Subject(nn.Module):
 
     def __init__(self, workload: Workload, *, widen: bool) -> None:
         super().__init__()
-        convert = _widened if widen else lambda value: value
+        convert = widened if widen else lambda value: value
         self.signature = workload.graph.signature
         specs = workload.specs
         self.values = [convert(as_tensor(value)) for value in workload.inputs]

@@ -10,13 +10,13 @@ from ..._graph.specs import DTYPES, Origin
 from . import targets
 from .inline import COND, MAP, higher_order_name
 from .operations import NotAllowed, check_arguments, operation
-from .program import Program, Shaped, Statement, map_refs
+from .program import Shaped, SourceProgram, Statement, map_refs
 
 _OWN_LIBRARIES = ("torch.ops.aten.", "torch.ops.prims.")
 _KEEP_GRAPHS = {COND: torch.ops.higher_order.cond, MAP: torch.ops.higher_order.map_impl}
 
 
-def check_operations(program: Program, source: str) -> None:
+def check_operations(program: SourceProgram, source: str) -> None:
     """Refuses the graph, naming each operation in it that is not PyTorch's own."""
     refused: dict[str, UnsupportedOp] = {}
     pending = [program]
@@ -31,7 +31,7 @@ def check_operations(program: Program, source: str) -> None:
         raise UnsupportedOpError(list(refused.values()))
 
 
-def assemble(program: Program, source: str, root: torch.nn.Module) -> fx.Graph:
+def assemble(program: SourceProgram, source: str, root: torch.nn.Module) -> fx.Graph:
     """`root` holds the layers and literals that the program names, and gains its branches."""
     graph = fx.Graph()
     nodes: dict[str, fx.Node] = {}

@@ -10,6 +10,7 @@ import torch
 
 from ..._base.errors import ReadError
 from ..._base.signature import Size, Symbol, TensorType
+from ..._base.sizes import solvable, symbols_in
 from ..._decompose.build import TraceError, build_graph
 from ..._decompose.symbols import example_value
 from ..._graph.graph import Graph
@@ -21,8 +22,8 @@ from .inference.schemas import take_size_lists_from_annotations
 from .inline import inline
 from .layers import build_layer
 from .overrides import abridged, apply_layers, apply_shapes, apply_weights, sizes_of
-from .program import Attribute, Fixed, Integer, Program, Shaped, refs
-from .sizes import evaluate, linear_form, symbols_of
+from .program import Attribute, Fixed, Integer, Shaped, SourceProgram, refs
+from .sizes import value_at
 from .weights import Weights
 
 # Paths become attribute names in generated code and keys in the weights file.
@@ -31,7 +32,7 @@ _LARGEST_LITERAL = 4096
 _LARGEST_EXTENT = 2**56
 
 
-def build(program: Program, source: str, weights: Weights, shapes: Mapping[str, Any]) -> Graph:
+def build(program: SourceProgram, source: str, weights: Weights, shapes: Mapping[str, Any]) -> Graph:
     program = inline(program)
     check_operations(program, source)
     shapes = apply_layers(program, shapes)
@@ -85,7 +86,7 @@ def build(program: Program, source: str, weights: Weights, shapes: Mapping[str, 
         ) from error
 
 
-def _feeding(program: Program, node: str, assumed: list[str]) -> list[str]:
+def _feeding(program: SourceProgram, node: str, assumed: list[str]) -> list[str]:
     """Those of `assumed` that `node` depends on: the inputs first, since sizes spread from them."""
     needed, read = {node}, set()
     for statement in reversed(program.statements):
@@ -105,7 +106,7 @@ class _Holder(torch.nn.Module):
         (owner._modules if isinstance(value, torch.nn.Module) else owner._buffers)[name] = value
 
 
-def _declare_attributes(program: Program) -> None:
+def _declare_attributes(program: SourceProgram) -> None:
     read: dict[str, Attribute] = {}
     for statement in program.statements:
         if statement.kind not in ("get_attr", "call_module") or statement.target in program.children:
@@ -133,7 +134,7 @@ def _declare_attributes(program: Program) -> None:
         _declare_attributes(child)
 
 
-def _build_layers(program: Program) -> dict[str, torch.nn.Module]:
+def _build_layers(program: SourceProgram) -> dict[str, torch.nn.Module]:
     calls = {s.target: s.line for s in reversed(program.statements) if s.kind == "call_module"}
     undefined = [
         path
@@ -163,7 +164,7 @@ def _build_layers(program: Program) -> dict[str, torch.nn.Module]:
     return layers
 
 
-def _check_sizes(program: Program) -> None:
+def _check_sizes(program: SourceProgram) -> None:
     typed: list[tuple[str, Any]] = [(item.name, item) for item in (*program.parameters, *program.statements)]  # type: ignore[attr-defined]
     for name, holder in (*typed, *program.attributes.items()):
         if isinstance(holder.type, Shaped):
@@ -175,9 +176,9 @@ def _check_sizes(program: Program) -> None:
             )
 
 
-def _settle_symbols(program: Program) -> None:
+def _settle_symbols(program: SourceProgram) -> None:
     """Names each integer input, and makes every symbol one that a call's arguments determine."""
-    taken = {name for p in program.parameters for size in sizes_of(p.type) for name in symbols_of(size)}
+    taken = {name for p in program.parameters for size in sizes_of(p.type) for name in symbols_in(size)}
     for parameter in program.parameters:
         declared = parameter.type
         if not isinstance(declared, Integer):
@@ -193,11 +194,11 @@ def _settle_symbols(program: Program) -> None:
             program.symbols[str(declared.value)] = Symbol(
                 str(declared.value), min(declared.example, 1), None, example
             )
-    forms = (linear_form(size) for p in program.parameters for size in sizes_of(p.type))
-    solvable = {form[0] for form in forms if form}
+    declared_sizes = [size for p in program.parameters for size in sizes_of(p.type)]
+    determined = {name for _, name in solvable(declared_sizes, known=())}
 
     def settled(size: Size) -> Size:
-        return size if solvable.issuperset(symbols_of(size)) else opaque_size(f"[{size}]")
+        return size if determined.issuperset(symbols_in(size)) else opaque_size(f"[{size}]")
 
     for parameter in program.parameters:
         declared = parameter.type
@@ -209,18 +210,15 @@ def _settle_symbols(program: Program) -> None:
             parameter.type = replace(declared, shape=tuple(map(settled, declared.shape)), strides=strides)
 
 
-def _check_layouts(program: Program) -> None:
+def _check_layouts(program: SourceProgram) -> None:
     """Refuses inputs that no tensor can have, at the sizes that the graph is traced with."""
     for parameter in program.parameters:
         if not isinstance(declared := parameter.type, Shaped):
             continue
         sizes = declared.shape + (declared.strides or ())
-        names = {name for size in sizes for name in symbols_of(size)}
+        names = {name for size in sizes for name in symbols_in(size)}
         examples = {name: example_value(program.symbols.get(name) or Symbol(name)) for name in names}
-        try:
-            values = [evaluate(size, examples) for size in sizes]
-        except (SyntaxError, ValueError, AttributeError):  # Sizes may be deduced from any text in a call.
-            raise ReadError(f"{parameter.name} has a size that is no number", line=parameter.line) from None
+        values = [value_at(size, examples) for size in sizes]
         known = tuple(-1 if value is None else value for value in values)
         shape, strides = known[: len(declared.shape)], known[len(declared.shape) :]
         check_shape(parameter.name, shape, parameter.line)

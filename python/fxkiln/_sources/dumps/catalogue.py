@@ -14,7 +14,7 @@ from .text import Document, explain_absence, load
 from .wrapped_lines import rejoined
 
 if TYPE_CHECKING:
-    from .program import Program
+    from .program import SourceProgram
 
 _TITLE_LINES = 4
 _LISTED_IN_ERRORS = 20
@@ -38,7 +38,7 @@ class Dump:
     block: Function | Listing | Module
     entry: str | None = None
 
-    def parse(self, shapes: Mapping[str, Any]) -> "Program":
+    def parse(self, shapes: Mapping[str, Any]) -> "SourceProgram":
         # Imported here so that a file is listed or refused without the seconds that torch takes to load.
         from . import layers, listing
         from .dialect import interpreter
@@ -68,7 +68,7 @@ class Dump:
         return [row.text for row in block.rows] if isinstance(block, Listing) else None
 
 
-def parse_selected(data: bytes | str, select: int | None, shapes: Mapping[str, Any]) -> "Program":
+def parse_selected(data: bytes | str, select: int | None, shapes: Mapping[str, Any]) -> "SourceProgram":
     document = load(data)
     dumps = find_dumps(data, document)
     try:

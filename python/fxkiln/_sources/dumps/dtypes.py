@@ -4,13 +4,11 @@ from typing import Any
 
 import torch
 
+from ..._base.dtypes import SHORT_NAMES, TABLE
 from ..._base.errors import ReadError
 from ..._graph import specs
 
-_SPELLINGS = {"i1": "bool", "b8": "bool"}
-_SPELLINGS |= {f"si{bits}": f"i{bits}" for bits in (8, 16, 32, 64)}
-_SPELLINGS |= {f"ui{bits}": f"u{bits}" for bits in (8, 16, 32, 64)}
-_SPELLINGS |= {str(dtype).removeprefix("torch."): name for name, dtype in specs.DTYPES.items()}
+_SPELLINGS = {"b8": "bool", **SHORT_NAMES, **{row.mlir: name for name, row in TABLE.items()}}
 
 
 def respell_dtype(name: str) -> str:

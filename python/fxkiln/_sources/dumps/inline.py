@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..._base.errors import ReadError
-from .program import OpName, Program, Ref, Statement, check_size, map_refs
+from .program import OpName, Ref, SourceProgram, Statement, check_size, map_refs
 from .targets import canonical
 
 # Where each wrapper has its graph, and where the graph's operands start.
@@ -41,7 +41,7 @@ def higher_order_name(target: str) -> str | None:
     return spelling.rpartition("ops_")[2].removeprefix("wrap_") if "higher_order_ops_" in spelling else None
 
 
-def inline(program: Program) -> Program:
+def inline(program: SourceProgram) -> SourceProgram:
     flat = replace(program, parameters=[], statements=[], children={}, size=0, _names={}, _parameters={})
     arguments = [flat.add_parameter(p.name, p.line, p.type) for p in program.parameters]
     flat.result = _Expansion(flat, program, "").run(arguments, program.line)
@@ -51,7 +51,7 @@ def inline(program: Program) -> Program:
 class _Expansion:
     """One call of `source`, whose attributes live under `path`, appended to `flat`."""
 
-    def __init__(self, flat: Program, source: Program, path: str) -> None:
+    def __init__(self, flat: SourceProgram, source: SourceProgram, path: str) -> None:
         self._flat, self._source, self._path = flat, source, path
         self._values: dict[str, Any] = {}
         self._attributes: dict[Ref, Statement] = {}
@@ -72,8 +72,8 @@ class _Expansion:
                 self._values[statement.name] = self._statement(statement)
         return self._resolve(self._source.result, self._source.result_line)
 
-    def _child(self, path: str) -> Program | None:
-        program: Program | None = self._source
+    def _child(self, path: str) -> SourceProgram | None:
+        program: SourceProgram | None = self._source
         for part in path.split("."):
             program = program and program.children.get(part)
         return program
@@ -128,7 +128,7 @@ class _Expansion:
             return self._copy(statement, f"{statement.args[0].target} (in {wrapper})", args[1:], kwargs)
         return self._copy(statement, target, args, kwargs)
 
-    def _graph(self, statement: Statement, position: int) -> tuple[Program, str]:
+    def _graph(self, statement: Statement, position: int) -> tuple[SourceProgram, str]:
         argument = statement.args[position] if position < len(statement.args) else None
         read = self._attributes.get(argument) if isinstance(argument, Ref) else None
         child = self._child(read.target) if read else None
@@ -140,7 +140,7 @@ class _Expansion:
             )
         return child, read.target
 
-    def _call(self, child: Program, name: str, arguments: list[Any], line: int) -> Any:
+    def _call(self, child: SourceProgram, name: str, arguments: list[Any], line: int) -> Any:
         self._flat.notes += [note for note in child.notes if note not in self._flat.notes]
         # Counts towards the node limit, which graphs that only call each other would never reach.
         self._flat.reserve(line)

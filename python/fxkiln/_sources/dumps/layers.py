@@ -10,7 +10,7 @@ from ..._base.errors import ReadError
 from . import brackets, limits
 from .fx_code.blocks import Function
 from .literals import excerpt, literal, parse_python
-from .program import Layer, Program
+from .program import Layer, SourceProgram
 
 _LAYER_NAMES = re.compile(
     r"Linear|Bilinear|Identity|Embedding|Flatten|Unflatten|Conv(?:Transpose)?[123]d|(?:Batch|Instance)Norm[123]d"
@@ -30,7 +30,7 @@ _TREE_ENTRY = re.compile(r"\(([\w-]++)\): (?:\d++ x )?(.+)")
 _LARGEST_REPEAT = 1000
 
 
-def read_module_tree(function: Function, program: Program) -> None:
+def read_module_tree(function: Function, program: SourceProgram) -> None:
     """Reads the tree above the code from its last line up, since brackets tell the nesting."""
     found: list[list[tuple[str, Layer]]] = []
     for _, number, text in islice(

@@ -8,7 +8,7 @@ from . import brackets, limits
 from .annotations import parse_annotation
 from .listing_blocks import NODE, Listing
 from .literals import CPU, UNKNOWN, excerpt, named_constant
-from .program import Kind, OpName, Program, Ref, Type, refs, truncated
+from .program import Kind, OpName, Ref, SourceProgram, Type, refs, truncated
 
 _CALL = re.compile(r"\]\(args = (?=\()")
 _ROW = re.compile(r"(\w++)\s++(\w++)\s++(<.{1,300}?>(?=\s++\()|\S++)\s++(\(.*)")
@@ -22,7 +22,7 @@ _KINDS = ("call_function", "call_method", "call_module", "get_attr")
 _MESSAGE_POSITIONS = {"_assert_scalar": 1, "_assert_async": 1, "_assert": 1, "_functional_assert_async": 1}
 
 
-def parse_listing(listing: Listing) -> Program:
+def parse_listing(listing: Listing) -> SourceProgram:
     if listing.error:
         raise listing.error
     parser = _Parser(listing.line)
@@ -35,7 +35,7 @@ def parse_listing(listing: Listing) -> Program:
 
 class _Parser:
     def __init__(self, line: int) -> None:
-        self.program = Program(line)
+        self.program = SourceProgram(line)
         self._names: dict[str, Ref] = {}
         self._users: dict[str, int] = {}
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from ..._base.errors import ReadError, UsageError
 from ..._base.signature import Size
+from ..._base.sizes import solve_partly, symbols_in
 from .annotations import parse_annotation
 from .dtypes import respell_dtype
 from .layers import is_layer
-from .program import Attribute, Fixed, Integer, Layer, Parameter, Program, Shaped, Type
-from .sizes import linear_form, parse_size, substitute, symbols_of
+from .program import Attribute, Fixed, Integer, Layer, Parameter, Shaped, SourceProgram, Type
+from .sizes import parse_size, substitute
 from .weights import KnownValues, Weights
 
 _DTYPE = re.compile(r"(?:bf|[su]?i|u|f|b|float|bfloat|u?int)\d+|bool")
@@ -23,7 +24,7 @@ def spell(declared: Shaped) -> str:
     return "x".join([*map(str, declared.shape), declared.dtype or "f32"])
 
 
-def apply_layers(program: Program, shapes: Mapping[str, Any]) -> dict[str, Any]:
+def apply_layers(program: SourceProgram, shapes: Mapping[str, Any]) -> dict[str, Any]:
     """Takes the entries that describe submodules, and returns the others."""
     called = {statement.target for statement in program.statements if statement.kind == "call_module"}
     rest = {}
@@ -41,7 +42,7 @@ def apply_layers(program: Program, shapes: Mapping[str, Any]) -> dict[str, Any]:
     return rest
 
 
-def apply_shapes(program: Program, shapes: Mapping[str, Any]) -> None:
+def apply_shapes(program: SourceProgram, shapes: Mapping[str, Any]) -> None:
     holders: dict[str, Parameter | Attribute] = {
         alias: attribute for attribute in program.attributes.values() for alias in attribute.aliases
     }
@@ -51,7 +52,7 @@ def apply_shapes(program: Program, shapes: Mapping[str, Any]) -> None:
         name
         for parameter in program.parameters
         for size in sizes_of(parameter.type)
-        for name in symbols_of(size)
+        for name in symbols_in(size)
     }
     bound: dict[str, Size] = {}
     for name, value in shapes.items():
@@ -72,7 +73,7 @@ def apply_shapes(program: Program, shapes: Mapping[str, Any]) -> None:
         substitute_symbols(program, bound)
 
 
-def apply_weights(program: Program, weights: Weights) -> KnownValues:
+def apply_weights(program: SourceProgram, weights: Weights) -> KnownValues:
     values = KnownValues(weights)
     used = set()
     for name, attribute in program.attributes.items():
@@ -114,7 +115,7 @@ def sizes_of(declared: Type | None) -> tuple[Size, ...]:
     return declared.shape if isinstance(declared, Shaped) else ()
 
 
-def substitute_symbols(program: Program, values: Mapping[str, Size]) -> None:
+def substitute_symbols(program: SourceProgram, values: Mapping[str, Size]) -> None:
     def changed(declared: Type | None) -> Type | None:
         if isinstance(declared, Integer) and declared.value is not None:
             return replace(declared, value=substitute(declared.value, values))
@@ -134,7 +135,7 @@ def substitute_symbols(program: Program, values: Mapping[str, Size]) -> None:
 
 
 def _override(
-    name: str, holder: Parameter | Attribute, given: Type, program: Program, bound: dict[str, Size]
+    name: str, holder: Parameter | Attribute, given: Type, program: SourceProgram, bound: dict[str, Size]
 ) -> None:
     declared = holder.type
     if isinstance(given, Integer) and (isinstance(declared, Shaped) or isinstance(holder, Attribute)):
@@ -148,11 +149,10 @@ def _override(
     old, new = sizes_of(declared), sizes_of(given)
     agrees = len(old) == len(new) and getattr(declared, "dtype", None) == getattr(given, "dtype", None)
     for was, now in zip(old, new, strict=False):
-        form = linear_form(was)
-        if form and isinstance(now, int) and (now - form[2]) % form[1] == 0:
-            value = (now - form[2]) // form[1]
-            if bound.setdefault(form[0], value) != value:
-                raise UsageError(f"--shape makes {form[0]} both {bound[form[0]]} and {value}")
+        if isinstance(now, int) and (solved := solve_partly([(name, was, now)])[0]):
+            ((symbol, value),) = solved.items()
+            if bound.setdefault(symbol, value) != value:
+                raise UsageError(f"--shape makes {symbol} both {bound[symbol]} and {value}")
         elif was != now:
             agrees = False
     if declared is not None and not agrees:

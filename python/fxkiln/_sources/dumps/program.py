@@ -95,14 +95,14 @@ class Statement:
 
 
 @dataclass
-class Program:
+class SourceProgram:
     line: int
     name: str = ""
     parameters: list[Parameter] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)
     result: Any = None
     result_line: int = 0
-    children: dict[str, "Program"] = field(default_factory=dict)
+    children: dict[str, "SourceProgram"] = field(default_factory=dict)
     attributes: dict[str, Attribute] = field(default_factory=dict)
     layers: dict[str, Layer] = field(default_factory=dict)
     symbols: dict[str, Symbol] = field(default_factory=dict)

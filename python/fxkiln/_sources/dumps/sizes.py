@@ -1,24 +1,17 @@
-"""Size expressions: from SymPy's spelling to the one that signatures use, and their evaluation."""
+"""Size expressions, from SymPy's spelling to the one that signatures use."""
 
 import ast
-import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
+from ..._base.errors import CallError, LoadError
 from ..._base.signature import Size
+from ..._base.sizes import evaluate, symbols_in
 
 _LONGEST_EXPRESSION = 1000
 _LARGEST_EXPONENT = 8
-_OPERATORS: dict[type, tuple[str, Callable[[int, int], int]]] = {
-    ast.Add: ("+", operator.add),
-    ast.Sub: ("-", operator.sub),
-    ast.Mult: ("*", operator.mul),
-    ast.FloorDiv: ("//", operator.floordiv),
-    ast.Mod: ("%", operator.mod),
-    ast.Pow: ("**", operator.pow),
-}
+_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%"}
 _FUNCTIONS = {
     "Mod": "({} % {})",
     "PythonMod": "({} % {})",
@@ -40,13 +33,9 @@ def parse_size(text: str) -> Size | None:
         return None
     try:
         size = ast.unparse(ast.parse(_respell(ast.parse(text, mode="eval").body), mode="eval"))
-        return size if symbols_of(size) else evaluate(size, {})
-    except (SyntaxError, ValueError, IndexError, RecursionError, MemoryError):
+        return size if symbols_in(size) else value_at(size, {})
+    except (SyntaxError, ValueError, IndexError, RecursionError, MemoryError, LoadError):
         return None
-
-
-def symbols_of(size: Size) -> list[str]:
-    return [] if isinstance(size, int) else list(dict.fromkeys(_SYMBOL.findall(size)))
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
@@ -56,31 +45,12 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     return size if changed is None else changed
 
 
-def evaluate(size: Size, values: Mapping[str, int]) -> int | None:
+def value_at(size: Size, values: Mapping[str, int]) -> int | None:
     """None if a symbol has no value, or on division by zero."""
-
-    def visit(node: Any) -> int:
-        if isinstance(node, ast.BinOp):
-            return _OPERATORS[type(node.op)][1](visit(node.left), visit(node.right))
-        if isinstance(node, ast.UnaryOp):
-            return -visit(node.operand)
-        if isinstance(node, ast.Call):
-            return (min if ast.unparse(node.func) == "min" else max)(map(visit, node.args))
-        return values[node.id] if isinstance(node, ast.Name) else int(node.value)
-
     try:
-        return size if isinstance(size, int) else visit(ast.parse(size, mode="eval").body)
-    except (KeyError, ZeroDivisionError):
+        return int(evaluate(size, values))
+    except CallError:
         return None
-
-
-def linear_form(size: Size) -> tuple[str, int, int] | None:
-    """(s, a, b) if the size is a*s + b, so that a call's sizes determine s."""
-    names = symbols_of(size)
-    if len(names) != 1 or re.search(r"//|%|\*\*|min\(|max\(", str(size)):
-        return None
-    at_0, at_1, at_2 = (evaluate(size, {names[0]: value}) or 0 for value in range(3))
-    return (names[0], at_1 - at_0, at_0) if at_2 - at_1 == at_1 - at_0 != 0 else None
 
 
 def _respell(node: ast.expr) -> str:
@@ -99,7 +69,7 @@ def _respell(node: ast.expr) -> str:
             if "**" not in inner and 0 <= int(_respell(exponent)) <= _LARGEST_EXPONENT:
                 return f"({inner} ** {_respell(exponent)})"
         case ast.BinOp() if type(node.op) in _OPERATORS:
-            return f"({_respell(node.left)} {_OPERATORS[type(node.op)][0]} {_respell(node.right)})"
+            return f"({_respell(node.left)} {_OPERATORS[type(node.op)]} {_respell(node.right)})"
         case ast.Call(func=ast.Name(id="Max" | "Min" | "max" | "min" as name), args=[_, _, *_]):
             return f"{name.lower()}({', '.join(map(_respell, node.args))})"
         case ast.Call(func=ast.Name(id=name)) if name in _FUNCTIONS:

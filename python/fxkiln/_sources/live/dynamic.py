@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.export import Dim
 
-from ..._base.errors import CaptureError
+from ..._base.errors import CallError, CaptureError
 from ..._base.signature import Signature, Size
-from ..._graph.size_text import evaluate
+from ..._base.sizes import evaluate
 from .call import Call
 from .exported import DynamicSizes
 from .fingerprints import fingerprint
@@ -42,7 +42,7 @@ def _resized(leaves: Any, sizes: Mapping[Place, int]) -> list[Any]:
 def _holds(constraint: str, values: Mapping[str, int]) -> bool:
     try:
         return bool(evaluate(constraint, values))
-    except ZeroDivisionError:
+    except CallError:
         return False
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from ... import _stages
 from ..._base.errors import Error, UnsupportedOpError
 from ..._base.signature import Signature, Symbol, TensorType
+from ..._base.sizes import evaluate
 from ..._decompose.aliasing import example, memory_order
 from ..._decompose.build import build_graph
 from ..._decompose.complex_numbers import as_pairs
@@ -18,7 +19,7 @@ from ..._decompose.symbols import SYMBOLIC_TYPES
 from ..._decompose.walk import TraceError
 from ..._graph.graph import Graph
 from ..._graph.nodes import unsupported_ops_error
-from ..._graph.size_text import InexpressibleError, evaluate, print_expression
+from ..._graph.size_text import InexpressibleError, print_expression
 from ..._graph.specs import RANDOM_STATE, InputSpec, IntSpec, TensorSpec, WeightSpec, dtype_name
 from ..._runtime.module import Module
 from ..._sources.live.exported import origin_of

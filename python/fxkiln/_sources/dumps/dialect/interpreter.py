@@ -14,7 +14,7 @@ from .. import limits
 from ..inference.engine import Inference
 from ..literals import CPU
 from ..overrides import apply_shapes, sizes_of
-from ..program import Attribute, Integer, Kind, Program, Ref, Shaped, check_size, map_leaves, refs
+from ..program import Attribute, Integer, Kind, Ref, Shaped, SourceProgram, check_size, map_leaves, refs
 from ..sizes import parse_size, substitute
 from .blocks import Module
 from .calls import call_for
@@ -54,7 +54,7 @@ class _Frame:
     depth: int = 0
 
 
-def parse_mlir(module: Module, entry: str | None, shapes: Mapping[str, Any]) -> Program:
+def parse_mlir(module: Module, entry: str | None, shapes: Mapping[str, Any]) -> SourceProgram:
     """`shapes` decides the branches that depend on the types of the inputs."""
     return _Interpreter(module, shapes).run(entry)
 
@@ -63,7 +63,7 @@ class _Interpreter:
     def __init__(self, module: Module, shapes: Mapping[str, Any]) -> None:
         self._shapes = shapes
         self._module = module
-        self._program = Program(module.line)
+        self._program = SourceProgram(module.line)
         self._functions: dict[str, Op] = {}
         self._methods: dict[tuple[str, str], str] = {}
         self._globals: dict[str, Any] = {}
@@ -74,7 +74,7 @@ class _Interpreter:
         self._inference: Inference | None = None
         self._is_dynamic = False
 
-    def run(self, entry: str | None) -> Program:
+    def run(self, entry: str | None) -> SourceProgram:
         self._block(parse_module(self._module), _Frame())
         root = self._objects[-1] if self._objects else None
         if root is not None:

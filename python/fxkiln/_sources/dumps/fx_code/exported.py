@@ -9,8 +9,8 @@ from ...._base.errors import ReadError
 from ...._base.signature import Symbol
 from .. import brackets
 from ..literals import UNKNOWN, named_constant
-from ..program import Attribute, Fixed, Program, Ref, Shaped, Statement, truncated
-from ..sizes import linear_form, parse_size
+from ..program import Attribute, Fixed, Ref, Shaped, SourceProgram, Statement, truncated
+from ..sizes import parse_size
 from .blocks import Function
 
 _WEIGHT_KINDS = ("PARAMETER", "BUFFER", "CONSTANT_TENSOR")
@@ -31,7 +31,7 @@ class _Spec:
     value: str | None = None
 
 
-def read_export_signature(function: Function, program: Program) -> None:
+def read_export_signature(function: Function, program: SourceProgram) -> None:
     following = function.source.following(function.end, function.context_end)
     lines = (line._replace(text=line.text.strip()) for line in following if line.text.strip())
     first = next(lines, None)
@@ -81,7 +81,7 @@ def _listed_specs(text: str) -> tuple[list[_Spec], list[_Spec]]:
     return specs(inputs), specs(outputs)
 
 
-def _mapped_specs(text: str, program: Program) -> tuple[list[_Spec], list[_Spec]]:
+def _mapped_specs(text: str, program: SourceProgram) -> tuple[list[_Spec], list[_Spec]]:
     """PyTorch 2.1 maps names to targets, and lists nothing in order."""
 
     def mapping(field: str) -> dict[str, str]:
@@ -99,7 +99,7 @@ def _mapped_specs(text: str, program: Program) -> tuple[list[_Spec], list[_Spec]
     return inputs, outputs + [_Spec("USER_OUTPUT", "")] * (len(results) - len(outputs))
 
 
-def _lift_weights(inputs: list[_Spec], program: Program, line: int) -> dict[str, Ref]:
+def _lift_weights(inputs: list[_Spec], program: SourceProgram, line: int) -> dict[str, Ref]:
     """Turn the inputs that belong to the model into attributes. Returns what mutations may name."""
     holders, kept, reads = {}, [], []
     for spec, parameter in zip(inputs, program.parameters, strict=True):
@@ -134,7 +134,7 @@ def _constant(text: str) -> Any:
 
 
 def _write_back(
-    outputs: list[_Spec], results: list[Any], holders: dict[str, Ref], program: Program, line: int
+    outputs: list[_Spec], results: list[Any], holders: dict[str, Ref], program: SourceProgram, line: int
 ) -> None:
     """An exported graph returns the new values of what it mutates; the user never sees those."""
     pairs = list(zip(outputs, results, strict=True))
@@ -166,15 +166,14 @@ def _write_back(
         )
 
 
-def _ranges(text: str, program: Program) -> None:
+def _ranges(text: str, program: SourceProgram) -> None:
     for entry in brackets.split(text.partition("{")[2].rpartition("}")[0], ","):
         key, _, bounds = entry.partition(": ")
         size, match = parse_size(key), _RANGE.match(bounds)
-        form = None if size is None else linear_form(size)
-        if form is None or form[1:] != (1, 0) or match is None:
+        if not (isinstance(size, str) and size.isidentifier()) or match is None:
             continue  # The range of a derived size follows from that of its symbol.
         lower, upper = parse_size(match[1]), parse_size(match[2])
         # Export reports a lower bound of 2 for sizes that it lets be 1.
         minimum = lower if isinstance(lower, int) and (lower > 2 or lower == 0) else 1
         maximum = upper if isinstance(upper, int) and minimum <= upper < _NO_BOUND else None
-        program.symbols[form[0]] = Symbol(form[0], minimum, maximum)
+        program.symbols[size] = Symbol(size, minimum, maximum)

@@ -1,4 +1,4 @@
-"""Turns the expressions of FX Python code into statements of a Program."""
+"""Turns the expressions of FX Python code into statements of a SourceProgram."""
 
 import ast
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from ...._base.errors import ReadError
 from ..literals import CPU, UNKNOWN, dotted_name, excerpt, named_constant
-from ..program import Kind, OpName, Program, Ref, check_size, truncated
+from ..program import Kind, OpName, Ref, SourceProgram, check_size, truncated
 from .blocks import Code
 
 OPERATORS: dict[type, str] = {
@@ -43,7 +43,7 @@ _MODULES = ("torch", "math", "operator", "_operator", "aten", "prims", "F", "nn"
 class Expressions:
     """Evaluates to literals, Refs and containers of them; `names` holds the local variables."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: SourceProgram) -> None:
         self.program = program
         self.names: dict[str, Any] = {}
         self.code = Code("", program.line)

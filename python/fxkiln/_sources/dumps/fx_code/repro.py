@@ -11,12 +11,13 @@ import torch
 
 from ...._base.errors import ReadError
 from ...._base.signature import Size, Symbol
+from ...._base.sizes import symbols_in
 from .. import brackets
 from ..annotations import opaque_size
 from ..dtypes import dtype_name
 from ..literals import dotted_name, excerpt, literal, parse_python
-from ..program import Attribute, Fixed, Integer, Layer, Program, Shaped, Type, truncated
-from ..sizes import parse_size, symbols_of
+from ..program import Attribute, Fixed, Integer, Layer, Shaped, SourceProgram, Type, truncated
+from ..sizes import parse_size
 from .blocks import Code, Function
 
 _PREAMBLE_LINES = 5000
@@ -29,7 +30,7 @@ _DEVICE_MOVE = re.compile(r"(?:\.cuda\(\)|\.to\([^()]*+\))$")
 _AUTOCAST = re.compile(r"\bautocast=True\b|amp\.autocast\(enabled=True\)")
 
 
-def read_repro(function: Function, program: Program) -> None:
+def read_repro(function: Function, program: SourceProgram) -> None:
     source = function.source
     before = list(islice(source.preceding(function.class_start, function.context_start), _PREAMBLE_LINES))
     before.reverse()
@@ -127,7 +128,7 @@ def _tensor(shape: ast.expr, strides: ast.expr | None, dtype: ast.expr | None, l
     return Shaped(name, sizes(shape), sizes(strides) if strides and has_strides else None)
 
 
-def _bind(inputs: list[Type], program: Program, line: int) -> None:
+def _bind(inputs: list[Type], program: SourceProgram, line: int) -> None:
     counts = f"the repro lists {len(inputs)} inputs, but forward takes {len(program.parameters)}"
     if len(inputs) < len(program.parameters):
         raise truncated(counts, line)
@@ -137,7 +138,7 @@ def _bind(inputs: list[Type], program: Program, line: int) -> None:
         parameter.type = declared
 
 
-def _name_integers(program: Program) -> None:
+def _name_integers(program: SourceProgram) -> None:
     """Tie integer inputs to the symbols of the shapes, which repros before 2.13 leave unsaid.
 
     Dynamo passes each new symbol as an integer just before the first tensor that has it.
@@ -149,17 +150,17 @@ def _name_integers(program: Program) -> None:
         if isinstance(declared, Integer) and declared.value is None:
             waiting.append(parameter)
         elif isinstance(declared, Integer) and declared.value is not None:
-            seen.update(symbols_of(declared.value))
+            seen.update(symbols_in(declared.value))
         elif isinstance(declared, Shaped):
             sizes = declared.shape + (declared.strides or ())
-            new = list(dict.fromkeys(name for size in sizes for name in symbols_of(size) if name not in seen))
+            new = list(dict.fromkeys(name for size in sizes for name in symbols_in(size) if name not in seen))
             seen.update(new)
             if new and len(waiting) >= len(new):
                 _pair(waiting[-len(new) :], new, program)
             waiting = []
 
 
-def _pair(integers: list[Any], names: list[str], program: Program) -> None:
+def _pair(integers: list[Any], names: list[str], program: SourceProgram) -> None:
     for parameter, name in zip(integers, names, strict=True):
         known = program.symbols.get(name)
         if known is not None and known.example not in (None, parameter.type.example):
@@ -171,7 +172,7 @@ def _symbol(name: str, example: int) -> Symbol:
     return Symbol(name, minimum=min(example, 1), example=example if example > 1 else None)
 
 
-def _member(code: Code, program: Program) -> None:
+def _member(code: Code, program: SourceProgram) -> None:
     text = _DEVICE_MOVE.sub("", code.text)
     if text.startswith("self.register_buffer("):
         match parse_python(text, code.line):
@@ -185,7 +186,7 @@ def _member(code: Code, program: Program) -> None:
     program.training = True  # A repro never calls eval().
 
 
-def _buffer(name: str, node: ast.expr, program: Program, line: int) -> None:
+def _buffer(name: str, node: ast.expr, program: SourceProgram, line: int) -> None:
     while isinstance(node, ast.Call):
         if isinstance(node.func, ast.Attribute) and node.func.attr in ("cuda", "to"):
             node = node.func.value

@@ -8,7 +8,7 @@ from ...._base.errors import ReadError
 from .. import brackets
 from ..annotations import parse_annotation
 from ..literals import dotted_name, parse_python
-from ..program import Program, Ref, Type, check_size, truncated
+from ..program import Ref, SourceProgram, Type, check_size, truncated
 from .blocks import Code, Function
 from .expressions import OPERATORS, Expressions
 
@@ -22,7 +22,7 @@ _NOISE = re.compile(
 )
 
 
-def parse_function(function: Function) -> Program:
+def parse_function(function: Function) -> SourceProgram:
     if function.error and not any(code.text == "..." for code in function.code):
         raise function.error
     program = _Body(function).program
@@ -41,7 +41,7 @@ def _has_class(function: Function, name: str) -> bool:
 
 class _Body:
     def __init__(self, function: Function) -> None:
-        self.program = Program(function.line, function.class_name)
+        self.program = SourceProgram(function.line, function.class_name)
         self._expressions = Expressions(self.program)
         self._declared: dict[str, Type | None] = {}
         self._boxed = False
@@ -70,7 +70,7 @@ class _Body:
         self._set_parameters([text for text in parameters if text not in ("*", "/")], code.line)
 
     def _set_parameters(self, parameters: list[str], line: int) -> None:
-        self.program = self._expressions.program = Program(self.program.line, self.program.name)
+        self.program = self._expressions.program = SourceProgram(self.program.line, self.program.name)
         self._expressions.names.clear()
         for text in parameters:
             name, _, annotation = (brackets.split(text, "=") or [""])[0].partition(":")

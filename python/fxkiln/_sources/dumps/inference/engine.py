@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from ...._base.errors import ReadError
+from ...._base.sizes import symbols_in
 from ...._graph.specs import DTYPE_NAMES, DTYPES
 from .. import limits, targets
 from ..annotations import check_shape
@@ -23,16 +25,16 @@ from ..program import (
     Fixed,
     Integer,
     Parameter,
-    Program,
     Ref,
     Shaped,
+    SourceProgram,
     Statement,
     Type,
     map_leaves,
     map_refs,
     refs,
 )
-from ..sizes import evaluate, symbols_of
+from ..sizes import value_at
 from . import layer_rules, layout_rules  # noqa: F401  They register their rules.
 from .rules import Call, rule_for
 from .schemas import typed_arguments
@@ -49,7 +51,7 @@ def is_open(declared: Type | None) -> bool:
     return declared is None or (isinstance(declared, Shaped) and declared.dtype is None)
 
 
-def complete_types(program: Program, layers: dict[str, torch.nn.Module]) -> list[str]:
+def complete_types(program: SourceProgram, layers: dict[str, torch.nn.Module]) -> list[str]:
     """Gives every parameter and attribute a type. Returns the names of those with assumed sizes."""
     holders: list[tuple[str, Parameter | Attribute]] = [(p.name, p) for p in program.parameters]
     missing = [
@@ -67,6 +69,8 @@ def complete_types(program: Program, layers: dict[str, torch.nn.Module]) -> list
     assumed: dict[str, list[str]] = defaultdict(list)
     assumed_dtypes: dict[str, list[str]] = defaultdict(list)
     for (name, holder), slot, (knew_shape, knew_dtype) in zip(missing, slots, deduced, strict=True):
+        if not all(isinstance(size, int) for size in slot.sizes or ()):  # A call may hold any text.
+            raise ReadError(f"{name} has a size that is no number", line=holder.line)
         declared = inference.type_of(slot, is_input=isinstance(holder, Parameter))
         holder.type = declared  # type: ignore[assignment]
         if not isinstance(declared, Shaped):
@@ -89,12 +93,12 @@ def complete_types(program: Program, layers: dict[str, torch.nn.Module]) -> list
     return [name for names in assumed.values() for name in names]
 
 
-def _or_weights(names: list[str], program: Program) -> str:
+def _or_weights(names: list[str], program: SourceProgram) -> str:
     return "or --weights " if names[0] in program.attributes else ""
 
 
 class Inference:
-    def __init__(self, program: Program, layers: dict[str, torch.nn.Module]) -> None:
+    def __init__(self, program: SourceProgram, layers: dict[str, torch.nn.Module]) -> None:
         self._program, self._layers = program, layers
         self._solver = Solver()
         self._fake_mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
@@ -106,7 +110,7 @@ class Inference:
         self._examples: dict[str, int] = {}
         for parameter in program.parameters:
             for size in sizes_of(parameter.type):
-                for name in symbols_of(size):
+                for name in symbols_in(size):
                     self._examples.setdefault(name, _FIRST_EXAMPLE + 8 * len(self._examples))
         self._attributes = {name: self._declared(a.type) for name, a in program.attributes.items()}
         self.slots = {parameter.name: self._declared(parameter.type) for parameter in program.parameters}
@@ -170,10 +174,10 @@ class Inference:
         slot = Slot()
         if isinstance(declared, Shaped):
             slot.dtype = Cell(declared.dtype)
-            self._solver.shape(slot, [evaluate(size, self._examples) for size in declared.shape])
+            self._solver.shape(slot, [value_at(size, self._examples) for size in declared.shape])
         elif isinstance(declared, Integer):
             slot.scalar = Cell(
-                declared.example if declared.value is None else evaluate(declared.value, self._examples)
+                declared.example if declared.value is None else value_at(declared.value, self._examples)
             )
         elif isinstance(declared, Fixed):
             slot.scalar = Cell(_Constant(declared.value))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...._base.dtypes import FLOATS
 from ..brackets import words
 from .unknowns import Cell, Slot, Solver
 
@@ -18,7 +19,6 @@ _PREDICATES = words(
     """eq ne lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor"""
 )
 _SCALAR_OPERATORS = words("""truediv floordiv mod and or xor invert pos iadd isub imul itruediv rsub""")
-_FLOATS = ("f16", "bf16", "f32", "f64")
 
 
 @dataclass
@@ -100,7 +100,7 @@ def _pointwise(call: Call) -> None:
     if not call.guess:
         return
     values = [operand for operand in operands if mask is None or operand is not call.args[mask]]
-    floating = next((value.dtype for value in values if value.dtype.value in _FLOATS), None)
+    floating = next((value.dtype for value in values if value.dtype.value in FLOATS), None)
     for operand in operands:
         if operand.dims is None:
             call.same_shape(operand)

@@ -8,7 +8,7 @@ import torch
 from ...._base.errors import ReadError
 from .. import targets
 from ..overrides import abridged
-from ..program import Fixed, Program, Ref, Shaped, Statement
+from ..program import Fixed, Ref, Shaped, SourceProgram, Statement
 
 
 def typed_arguments(statement: Statement) -> Iterator[tuple[str, str, Any]]:
@@ -19,7 +19,7 @@ def typed_arguments(statement: Statement) -> Iterator[tuple[str, str, Any]]:
             yield argument.name, str(argument.type).removeprefix("Optional[").rstrip("]"), value
 
 
-def take_size_lists_from_annotations(program: Program) -> None:
+def take_size_lists_from_annotations(program: SourceProgram) -> None:
     """Replaces each input that is the whole size list of an annotated result by those sizes."""
     replaced: dict[str, None] = {}
     if all(parameter.type is not None for parameter in program.parameters):

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, fx
 
 from ...._base.signature import Symbol, TensorType
+from ...._base.sizes import evaluate
 from ...._graph import stepping
 from ...._graph.eager import symbol_values
 from ...._graph.graph import Graph
 from ...._graph.nodes import REAL, SIZE
-from ...._graph.size_text import evaluate
 from ...._graph.specs import dtype_name
 
 aten = torch.ops.aten
