@@ -3,7 +3,7 @@
 import ast
 import functools
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, KeysView, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -75,9 +75,9 @@ def parse(text: str) -> ast.expr:
     return _parsed(text).tree
 
 
-def symbols_in(size: Size) -> list[str]:
+def symbols_in(size: Size) -> KeysView[str]:
     """From left to right."""
-    return list(_parsed(size).degrees) if isinstance(size, str) else []
+    return (_parsed(size).degrees if isinstance(size, str) else {}).keys()
 
 
 def evaluate(size: Size, symbols: Mapping[str, Any]) -> Any:
@@ -140,7 +140,7 @@ def solve(signature: Signature, facts: Sequence[Fact]) -> dict[str, int]:
     """The symbols' values. Raises CallError unless they fit every fact, range and constraint."""
     symbols, origins = solve_partly(facts)
     for place, size, actual in facts:
-        if not all(name in symbols for name in symbols_in(size)):
+        if not symbols_in(size) <= symbols.keys():
             raise CallError(f"{place} is {actual}, which is not of the form {size}")
         if (expected := evaluate(size, symbols)) != actual:
             reason = f"{size} = {expected}, as {_bindings(size, symbols, origins)}"

@@ -208,7 +208,7 @@ class _Scanner:
         if dtype == torch.float64:
             return None
         mode = Widened(TO_SINGLE if dtype in HALF else TO_DOUBLE)
-        args, kwargs = mode.convert(operands)
+        args, kwargs = widened(operands, mode.types)
         try:
             with mode:
                 value = self._run(node, args, kwargs)
