@@ -17,7 +17,7 @@ from .._base.signature import TensorType
 from .._decompose.build import build_graph
 from .._graph import stepping, variants
 from .._graph.specs import DTYPE_NAMES, Origin, TensorSpec
-from .._graph.widening import Widened
+from .._graph.widening import Widened, widened
 from .compare import Comparison, compare
 from .trial import Builder, Judge, first_true
 
@@ -149,16 +149,16 @@ def _in_decomposition(judge: Judge) -> Fault:
 
     def visit(node: fx.Node, args: Any, kwargs: Any) -> Any:
         announce("locate", f"decompose {stepping.origin(node).node}")
-        got = _through_primitives(node, *wide.convert((args, kwargs)))
+        got = _through_primitives(node, *widened((args, kwargs)))
         with wide:
             want = stepping.call(node, args, kwargs)
         for mine, theirs in zip(got, stepping.tensors_in(want), strict=False):
-            difference = compare(stepping.origin(node).node, mine, wide.convert(theirs), judge.tolerance)
+            difference = compare(stepping.origin(node).node, mine, widened(theirs), judge.tolerance)
             if difference.error > (fault.difference.error if fault.difference else 0):
                 fault.origin, fault.difference = stepping.origin(node), difference
         return want
 
-    known = stepping.bound(graph.original, wide.convert(stepping.fresh(graph, judge.values)))
+    known = stepping.bound(graph.original, widened(stepping.fresh(graph, judge.values)))
     for _ in stepping.walk(graph.original.graph.nodes, known, visit):
         if fault.difference is not None and not fault.difference.ok:
             fault.confirmed = True
