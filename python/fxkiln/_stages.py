@@ -16,7 +16,7 @@ from ._base.report import Report
 from ._base.signature import TensorType
 from ._compiler import driver
 from ._graph.ranges import samples
-from ._runtime import discovery
+from ._runtime import discovery, saving
 from ._runtime import weights as weight_files
 from ._runtime.module import Module, device_for
 from ._runtime.program import Manifest, Program, Requirements
@@ -86,7 +86,7 @@ class Compiled:
 
     def save(self, path: PathLike) -> None:
         """Writes the module to `path`, and the weights that have values to an .irpa file beside it."""
-        weight_files.save(Path(path), self._program, self._weights)
+        saving.save(Path(path), self._program, self._weights)
 
     def load(
         self,

@@ -15,7 +15,7 @@ from ..._base.files import replacing
 from ..._base.progress import announce
 from ..._diagnose.against_eager import arguments as nest
 from ..._graph.sampling import RandomWeights
-from ..._runtime import trees
+from ..._runtime import saving, trees
 from ..._runtime import weights as weight_files
 from ..._runtime.module import Module, device_for
 from ..._runtime.program import Program
@@ -58,7 +58,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     device = device_for(manifest, arguments.device, arguments.threads)
     inputs = values.inputs(arguments, signature, manifest.samples[name], make_up=arguments.random_inputs)
-    weights = weight_files.for_saved(path, program, arguments.weights)
+    weights = saving.weights_for(path, program, arguments.weights)
     if arguments.random_inputs:
         for entry, each in manifest.entry_points.items():
             made_up = RandomWeights(each, manifest.samples[entry], weights.missing, values.seed(arguments))

@@ -3,6 +3,7 @@
 IREE's own archive writer needs every tensor in memory at once, and its readers keep no element types.
 """
 
+import contextlib
 import json
 import os
 import struct
@@ -25,6 +26,7 @@ _ENTRY = struct.Struct("<QIQ2Q2QQ2Q")
 _DATA_ENTRY = 2
 _ENTRY_ALIGNMENT = 16
 DATA_ALIGNMENT = 64
+PROGRESS = "fxkiln:progress"  # The entry that makes an archive a training step's checkpoint.
 _METADATA_VERSION = 1
 _CHUNK_BYTES = 1 << 20
 _MAX_INDEX_BYTES = 1 << 28
@@ -146,6 +148,14 @@ def index(file: WeightFile) -> dict[str, Stored]:
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, struct.error) as error:
         raise LoadError(f"{file.label} is truncated or damaged") from error
     return tensors
+
+
+def contents_at(path: Path) -> dict[str, Stored]:
+    """The tensors in the file at `path`, and none if there is no such file of weights."""
+    with contextlib.suppress(LoadError, OSError):
+        if path.is_file():
+            return index(WeightFile.open(path))
+    return {}
 
 
 def _index_irpa(file: WeightFile) -> Iterator[tuple[str, Stored]]:

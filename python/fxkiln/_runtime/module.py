@@ -13,7 +13,7 @@ from .._base.errors import CallError, DeviceError, LoadError, UsageError
 from .._base.files import PathLike
 from .._base.report import Report
 from .._base.signature import Signature
-from . import discovery
+from . import discovery, saving
 from . import weights as weight_files
 from .cuda.device import CudaDevice
 from .cuda.function import CudaFunction
@@ -21,7 +21,7 @@ from .cuda.launcher import Launcher
 from .device import IREE_ERRORS, Device
 from .function import Function
 from .opening import check_not_forked, open_device
-from .program import Manifest, Program
+from .program import Manifest
 from .session import Session
 from .tensors import DeviceTensor, as_array, as_bytes
 from .weights import Weights, WeightSet, checked, in_memory
@@ -124,7 +124,7 @@ class Module:
             if not session.missing:
                 session.prepare()
                 weights = weights.filled_from(_LiveState(session))
-            weight_files.save(Path(path), session.program, weights.filled_from(session.weights))
+            saving.save(Path(path), session.program, weights.filled_from(session.weights))
 
     def __reduce__(self) -> Any:
         raise UsageError("a module cannot be pickled or copied: save it, and load it where it is needed")
@@ -181,8 +181,7 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"expected the path of a .vmfb file, got {type(path).__name__}")
-    program = Program.read(Path(path))
+    program, chosen = saving.open_saved(Path(path), weights)
     opened = device_for(program.manifest, device, threads)
-    chosen = weight_files.for_saved(Path(path), program, weights)
     weight_files.require(chosen.missing)
     return Module(Session(program, opened, chosen.on_file(), seed))

@@ -1,6 +1,5 @@
 """Decides where each weight of a module comes from, and checks it against the signature."""
 
-import dataclasses
 import functools
 import os
 import tempfile
@@ -14,12 +13,11 @@ import numpy as np
 
 from .._base import dtypes, machine
 from .._base.errors import LoadError, UsageError
-from .._base.files import PathLike, replacing
+from .._base.files import PathLike
 from .._base.progress import announce
 from .._base.signature import TensorType, Weight
 from . import archive
 from .archive import Stored, WeightFile
-from .program import Program
 from .tensors import as_array, as_bytes
 
 Weights = Mapping[str, Any] | PathLike
@@ -57,6 +55,9 @@ class WeightSet:
             on_file = _Index({name: stored[key] for name, key in file_keys.items() if key in stored})
             return self._filled_from(on_file)._filled_from(values)
         return self._filled_from(values)
+
+    def filled_from_file(self, stored: Mapping[str, Stored]) -> "WeightSet":
+        return self._filled_from(_Index(stored))
 
     def _filled_from(self, values: Mapping[str, Any]) -> "WeightSet":
         keys = set(values)
@@ -222,46 +223,3 @@ def _scratch_file(size: int) -> BinaryIO:
     if size <= _SNAPSHOT_IN_MEMORY_BYTES and hasattr(os, "memfd_create"):
         return open(os.memfd_create("fxkiln-weights"), "w+b")
     return tempfile.TemporaryFile()
-
-
-def weights_path(module_path: Path) -> Path:
-    if module_path.suffix == ".irpa" or not module_path.name:
-        raise UsageError(f"{module_path} cannot name a module; use a name such as model.vmfb")
-    return module_path.with_suffix(".irpa")
-
-
-def for_saved(path: Path, program: Program, checkpoint: Weights | None) -> WeightSet:
-    """The weights for the module at `path`: those of `checkpoint`, then those saved beside it."""
-    declared, saved = program.manifest.weights, program.manifest.saved
-    weights = (
-        WeightSet(declared) if checkpoint is None else WeightSet.from_checkpoint(declared, checkpoint, saved)
-    )
-    if saved.keys().isdisjoint(weights.missing):
-        return weights
-    beside = weights_path(path)
-    stored = archive.index(WeightFile.open(beside))
-    if {name: entry.checksum for name, entry in stored.items()} != saved:
-        raise LoadError(
-            f"{beside} does not hold the weights that {path} was saved with\n"
-            "  try: to use another checkpoint on purpose, pass it as weights= or --weights"
-        )
-    return weights.filled_from(_Index(stored))
-
-
-def save(path: Path, program: Program, weights: WeightSet) -> None:
-    """Writes both files in full before either replaces an older one."""
-    announce("save", str(path))
-    missing = set(weights.missing)
-    types = {name: weight.type for name, weight in weights.declared.items() if name not in missing}
-    beside = weights_path(path)
-
-    def write_module(file: BinaryIO, checksums: dict[str, int]) -> None:
-        Program(program.code, dataclasses.replace(program.manifest, saved=checksums)).write(file)
-        file.flush()
-
-    with replacing(path) as module_file:
-        if types and (path.is_file() or not path.exists()):
-            with replacing(beside) as weights_file:
-                write_module(module_file, archive.write(weights_file, types, weights.chunks))
-        else:
-            write_module(module_file, {})

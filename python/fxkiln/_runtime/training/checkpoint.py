@@ -1,27 +1,22 @@
 """A checkpoint: one parameter archive that holds all of a step's state and its progress."""
 
-import contextlib
-import fcntl
-import glob
 import os
-import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from ..._base.errors import LoadError, UsageError
-from ..._base.files import PathLike
+from ..._base.files import PathLike, replacing
 from ..._base.signature import TensorType
 from .. import archive
-from ..archive import Stored, WeightFile
+from ..archive import PROGRESS, Stored, WeightFile
+from ..program import Program
 from ..tensors import as_bytes
 from ..weights import in_memory
 from . import state_dicts
 from .progress import Progress
-
-_PROGRESS = "fxkiln:progress"
 
 
 class Checkpoint:
@@ -56,12 +51,12 @@ class Checkpoint:
 def read_checkpoint(path: PathLike) -> Checkpoint:
     """Opens a checkpoint, and checks every tensor in it."""
     tensors = archive.index(WeightFile.open(as_path(path)))
-    if _PROGRESS not in tensors:
+    if PROGRESS not in tensors:
         raise LoadError(f"{path} holds weights, but is not a checkpoint of a training step")
     for name, stored in tensors.items():
         if not stored.is_intact():
             raise LoadError(f"{path} is damaged: the checksum of {name} does not match")
-    return Checkpoint(Progress.decode(b"".join(tensors.pop(_PROGRESS).chunks()), str(path)), tensors)
+    return Checkpoint(Progress.decode(b"".join(tensors.pop(PROGRESS).chunks()), str(path)), tensors)
 
 
 def as_path(path: PathLike) -> Path:
@@ -71,46 +66,18 @@ def as_path(path: PathLike) -> Path:
 
 
 def write(path: Path, progress: Progress, types: Mapping[str, TensorType], read: state_dicts.Reader) -> None:
-    text = progress.encode().encode()
-    try:
-        with _durably_replacing(Path(os.path.realpath(path))) as file:
-            archive.write(
-                file,
-                {_PROGRESS: TensorType("u8", (len(text),)), **types},
-                lambda name: [text if name == _PROGRESS else as_bytes(read(name))],
-            )
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
-
-
-@contextlib.contextmanager
-def _durably_replacing(path: Path) -> Iterator[BinaryIO]:
-    """After a kill or a power cut, `path` holds the old contents or the new."""
     if path.exists() and not path.is_file():
         raise UsageError(f"cannot write {path}: it is not a regular file")
-    _remove_abandoned(path)
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(8)}.partial")
-    try:
-        with temporary.open("xb") as file:
-            with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
-def _remove_abandoned(path: Path) -> None:
-    """A writer locks its file before the first byte, and the lock ends with the process."""
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 16}.partial"):
-        with contextlib.suppress(OSError), partial.open("rb") as file:
-            if os.fstat(file.fileno()).st_size:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                partial.unlink()
+    there = archive.contents_at(path)
+    if (there and PROGRESS not in there) or Program.is_at(path):
+        raise UsageError(
+            f"{path} holds {'weights' if there else 'a module'}, which the checkpoint would replace\n"
+            "  try: save under another name"
+        )
+    text = progress.encode().encode()
+    with replacing(path, durably=True) as file:
+        archive.write(
+            file,
+            {PROGRESS: TensorType("u8", (len(text),)), **types},
+            lambda name: [text if name == PROGRESS else as_bytes(read(name))],
+        )
