@@ -4,7 +4,7 @@ from ..codegen.writer import Value
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
-from ..loops.expr import FALSE, Expr, Rewriter, apply, const, load, substitute
+from ..loops.expr import FALSE, Expr, Rewriter, apply, const, load, nonneg, select, substitute
 from ..loops.functions import combine, softmax_scale, softmax_shift
 from ..loops.index import Index, Var, as_index, ceil_div, minimum
 from ..loops.nodes import Attention, Store, identity
@@ -83,7 +83,8 @@ class _AttentionKernel:
             with e.nest([key_block]):
                 self._attend(first, row.extent, key_block)
             total = load(self._totals, [row.index])
-            emit_map(e, [row], [Store(self._totals, (row.index,), softmax_scale(total, node.safe))])
+            scale = select(nonneg(node.key.extent - 1), softmax_scale(total, node.safe), 0)
+            emit_map(e, [row], [Store(self._totals, (row.index,), scale)])
             result = load(self._sums, [row.index * self._width + column.index]) * total
             place = Rewriter({node.m: first + row.index, node.n: column.index}, {node.result: result})
             emit_map(e, [row, column], [store.rewritten(place) for store in node.stores])

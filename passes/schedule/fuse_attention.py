@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from ..codegen.backend import Backend
 from ..loops.buffer import Buffer
-from ..loops.expr import Expr, Rewriter, const, select, slot, substitute
+from ..loops.expr import Expr, Rewriter, const, slot, substitute, walk
 from ..loops.index import Var
 from ..loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
 from ..loops.nodes import Attention, Contraction, Map, Node, Softmax
@@ -37,7 +37,7 @@ def _source(value: Expr, producers: Mapping[Buffer, Node], kind: type[Node]) -> 
 
 
 def _factor_of(value: Expr, term: Expr) -> Expr | None:
-    """w such that value = w * term."""
+    """w such that value = w * term. A choice between the term and zero is none: it also removes a NaN."""
     if value is term:
         return const(1, term.dtype)
     holding = [term in arg.loads for arg in value.args]
@@ -49,8 +49,6 @@ def _factor_of(value: Expr, term: Expr) -> Expr | None:
         return inner * value.args[holding.index(False)]
     if value.op == "div" and holding[0]:
         return inner / value.args[1]
-    if value.op == "select" and not holding[0] and const(0, term.dtype) in value.args[1:]:
-        return select(value.args[0], inner, 0) if holding[1] else select(value.args[0], 0, inner)
     return None
 
 
@@ -86,6 +84,8 @@ def _match(
         return Decline("the scores or probabilities have another user")
     if (weight := _factor_of(weighted, probability)) is None or first.dtype != second.dtype:
         return Decline("the probabilities are changed by more than a factor")
+    if any(e.op == "guarded" and dot in e.loads for e in walk([score])):
+        return Decline("the scores are padded or concatenated")
     others = [index for variable, index in placed.items() if variable != softmax.axis]
     if (placed[softmax.axis], softmax.axis.extent) != (key.index, key.extent) or any(
         key in index.variables for index in others
