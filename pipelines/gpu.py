@@ -1,7 +1,6 @@
 """The CUDA and Vulkan targets: what each device offers, and IREE's flags for it."""
 
 import re
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .._base.errors import UsageError
@@ -55,7 +54,7 @@ _VULKAN_FAMILIES = {
     "mobile": r"valhall\d?|mali-g\d+|adreno\w*",
     "portable": r"vp_android_baseline_2022",
 }
-_STAND_IN = "llvmpipe-"
+_LLVMPIPE_NAMES = [f"llvmpipe-{arch}" for arch in CUDA]
 _VULKAN_INTEGERS = (
     "shaderInt8",
     "shaderInt16",
@@ -66,23 +65,15 @@ _VULKAN_INTEGERS = (
 
 
 def _vulkan_device(arch: str) -> Device | None:
-    if arch.startswith(_STAND_IN) and (cuda := CUDA.get(arch.removeprefix(_STAND_IN))):
-        # With few processors, shapes small enough for lavapipe reach every size of tile.
-        return replace(
-            cuda, api="vulkan", processors=4, unrolled_fmas=64, subgroup=VULKAN["llvmpipe"].subgroup
-        )
     family = next((name for name, pattern in _VULKAN_FAMILIES.items() if re.fullmatch(pattern, arch)), arch)
     return VULKAN.get(family)
 
 
-def _vulkan_features(arch: str, device: Device) -> list[str]:
+def _vulkan_features(device: Device) -> list[str]:
     features = [*_VULKAN_INTEGERS, *(f"shaderFloat{name[1:]}" for name in device.floats if name != "f32")]
     features.append(f"maxComputeWorkGroupInvocations>={device.most_threads}")
     if device.subgroup > 1:
         features += ["subgroupShuffle", f"minSubgroupSize>={device.subgroup}"]
-    if arch.startswith(_STAND_IN):
-        # Lavapipe gives a kernel the shared memory that it asks for, beyond the limit that it reports.
-        return [*features, "driver=llvmpipe"]
     return [*features, f"maxComputeSharedMemorySize>={device.shared_bytes}"]
 
 
@@ -94,11 +85,14 @@ def parse(kind: str, arch: str) -> Target:
     )
     arch = arch or _DEFAULTS[kind]
     if kind == "vulkan":
+        if arch in _LLVMPIPE_NAMES:
+            notes.append(f"vulkan:{arch} is another name for vulkan:llvmpipe, which has no tensor cores")
+            arch = "llvmpipe"
         if (device := _vulkan_device(arch)) is None:
             raise UsageError(
                 f"unknown Vulkan profile {arch!r}; use {', '.join(VULKAN)}, or IREE's name for a GPU"
             )
-        return Target(kind, arch, tuple(_vulkan_features(arch, device)), tuple(notes))
+        return Target(kind, arch, tuple(_vulkan_features(device)), tuple(notes))
     arch = _CUDA_NAMES.get(arch) or _CUDA_RELATIVES.get(arch, arch)
     if arch not in CUDA:
         raise UsageError(f"unknown or unsupported CUDA architecture {arch!r}; use {', '.join(CUDA)}")

@@ -203,7 +203,10 @@ class Emitter(IndexWriter):
                 position = convert(self, self.first_lane(position), "index")
             return f"{name}[{position}]", memref, None, False
         varying = Index({m: c for m, c in address.terms.items() if any(lanes.lane in a.variables for a in m)})
-        base = f"{name}[{self.index(address - varying)}]"
+        start = self.index(address - varying)
+        if start.width is not None:  # Likewise, or by the result of a product.
+            return f"{name}[{self.constant(0)}]", memref, self.index(address), True
+        base = f"{name}[{start}]"
         if varying == lanes.lane.index:
             return base, memref, None, True
         offsets = self.index(varying, _narrowest(varying))

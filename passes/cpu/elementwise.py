@@ -7,9 +7,10 @@ from itertools import pairwise
 from ..codegen.writer import Value
 from ..loops.domain import volume
 from ..loops.expr import TRUE, Expr, Rewriter, load, substitute, walk
+from ..loops.flat import Flattener
 from ..loops.index import Index, Var, as_index, ceil_div
 from ..loops.nodes import Store
-from .arrangement import Flattener, accesses, arrange, is_scattered, lane_cost, operations, vector_width
+from .arrangement import accesses, arrange, is_scattered, lane_cost, operations, vector_width
 from .emitter import CpuEmitter
 from .packing import transpose_into
 

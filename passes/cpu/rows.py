@@ -11,9 +11,10 @@ from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, volume
 from ..loops.expr import Expr, Rewriter, cast
+from ..loops.flat import Flattener
 from ..loops.index import ONE, ZERO, Index, Var, ceil_div, flatten
 from ..loops.nodes import Rows, Stage, identity
-from .arrangement import Flattener, accesses, arrange, is_scattered, lane_cost, operations, vector_width
+from .arrangement import accesses, arrange, is_scattered, lane_cost, operations, vector_width
 from .emitter import CpuEmitter
 
 

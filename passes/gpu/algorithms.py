@@ -5,30 +5,26 @@ from functools import reduce
 from operator import add
 
 from ..loops import dtypes
-from ..loops.buffer import Buffer, Role
+from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, volume
-from ..loops.expr import Expr, Rewriter, cast, const, guarded, index_value, load, lookup, nonneg, substitute
-from ..loops.index import Var, ceil_div, flatten, unflatten
+from ..loops.expr import Expr, Rewriter, cast, guarded, load, nonneg, substitute
+from ..loops.index import Var, ceil_div, flatten
 from ..loops.loop_pass import Replacement
 from ..loops.nodes import Attention, Contraction, Map, Node, Product, Reduce, Scatter, Store
 from ..schedule.phases import is_static
 from ..step import Decline
+from .collisions import without_collisions
 from .device import Device
 from .matmul import choose_plans, operands_of
 from .precision import is_exact_in, multiplied_as
-from .scatter import MOST_ORDERED, colliding_loops
 
 _SHORTEST_PART = 512
 _MOST_PARTS = 32
 
 
 def restated(node: Node, device: Device, tf32: bool) -> Replacement | Decline | None:
-    if (
-        isinstance(node, Scatter)
-        and node.combine is None
-        and volume(colliding_loops(node)).example > MOST_ORDERED
-    ):
-        return Replacement("last update wins", _last_update_wins(node))
+    if isinstance(node, Scatter):
+        return without_collisions(node, device)
     operands = node.operands
     if isinstance(node, Attention):
         _move_scales_to_scores(node)
@@ -103,36 +99,6 @@ def _split_depth(node: Contraction, device: Device, tf32: bool) -> Replacement |
         Map((node.batch, node.m, node.n), stores, origins=node.origins),
     ]
     return Replacement("depth in parts", steps)
-
-
-def _last_update_wins(node: Scatter) -> list[Node]:
-    """Finds the last update to each element first, so that updates that collide all write its value."""
-    store, colliding = node.store, colliding_loops(node)
-    deciding = {
-        v for index in store.indices if not index.variables.isdisjoint(colliding) for v in index.variables
-    }
-    deciding |= set(colliding)
-    axes = [axis for axis, index in enumerate(store.indices) if not index.variables.isdisjoint(deciding)]
-    deciding |= {v for axis in axes for v in store.indices[axis].variables}
-    shape, place = tuple(store.buffer.shape[a] for a in axes), tuple(store.indices[a] for a in axes)
-    role: Role = "derived" if node.at_load else "temporary"
-    blank = Buffer(shape, "i32", role)
-    winners = Buffer(shape, "i32", role, overwrites=blank)
-    cells = tuple(Var(f"i{axis}", size) for axis, size in enumerate(shape))
-    number = cast(index_value(flatten(indices_of(colliding), extents_of(colliding))), "i32")
-    loops = tuple(loop for loop in node.variables if loop in deciding)
-    steps: list[Node] = [
-        Map(cells, [Store(blank, indices_of(cells), const(0, "i32"))]),
-        Scatter(loops, Store(winners, place, number), "max", tuple(v for v in loops if v not in colliding)),
-    ]
-    for step in steps:
-        step.origins, step.at_load = node.origins, node.at_load
-    winner = lookup(cast(load(winners, place), "i64"), volume(colliding))
-    value = substitute(
-        store.value, dict(zip(colliding, unflatten(winner, extents_of(colliding)), strict=True))
-    )
-    node.store, node.independent = Store(store.buffer, store.indices, value), node.variables
-    return [*steps, node]
 
 
 def pack_weights(

@@ -17,7 +17,6 @@ from .patches import generate_patches
 from .rows import generate_rows
 from .scan import generate_scan
 from .scatter import generate_scatter
-from .stand_in import StandInEmitter
 from .vulkan import VulkanEmitter
 from .windows import Windowed
 
@@ -39,8 +38,7 @@ class GpuBackend:
 
     def generate(self, node: Node, site: Site) -> Kernel:
         members = node.members if isinstance(node, Group) else [node]
-        vulkan = StandInEmitter if self.gpu.tensor_cores else VulkanEmitter
-        emitter = CudaEmitter if self.gpu.api == "cuda" else vulkan
+        emitter = CudaEmitter if self.gpu.api == "cuda" else VulkanEmitter
         g = emitter(self.gpu, site.status if node.in_place else None, is_group=len(members) > 1)
         try:
             return g.kernel(self._emit(g, members, site))

@@ -11,20 +11,20 @@ from ..loops.index import Index
 from .emitter import GpuEmitter
 from .shared import Shared
 
-_REGISTERS = {"f32": "f", "i32": "r", "u32": "r", "i64": "l"}
+_REGISTERS = {"f32": "f", "i32": "r", "u32": "r", "i64": "l", "f64": "d"}
 _INTRINSICS = {"round": "rint", "abs": "fabs"}
 _ATOMICS = {
     ("add", "f32"): "add.f32",
+    ("add", "f64"): "add.f64",
     ("add", "i32"): "add.s32",
-    ("max", "i32"): "max.s32",
-    ("min", "i32"): "min.s32",
+    ("add", "i64"): "add.u64",
+    **{(name, f"i{bits}"): f"{name}.s{bits}" for name in ("max", "min") for bits in (32, 64)},
 }
 
 
 class CudaEmitter(GpuEmitter):
     # Left to itself, ptxas spills a few registers to fit one more workgroup on a processor.
     attributes = ("nvvm.minctasm = 1 : i32",)
-    pair_as_word = "llvm.bitcast {} : vector<2xf16> to i32"
 
     def _ptx(
         self, text: str, operands: Sequence[Value], results: Sequence[str] = (), pure: bool = False
@@ -92,9 +92,13 @@ class CudaEmitter(GpuEmitter):
     def compare_exchange(self, address: Value, expected: Value, new: Value) -> Value:
         return self._ptx("atom.global.cas.b32 $0, [$1], $2, $3", [address, expected, new], ["i32"])[0]
 
+    def swap(self, address: Value, new: Value) -> Value:
+        return self._ptx("atom.global.exch.b32 $0, [$1], $2", [address, new], ["i32"])[0]
+
     def pack_halves(self, pair: Sequence[Value], dtype: str) -> Value:
         if dtype == "f16":
-            return super().pack_halves(pair, dtype)
+            both = convert(self, self.from_elements(pair), "f16")
+            return self.pure(f"llvm.bitcast {both} : vector<2xf16> to i32", "i32")
         return self._ptx("cvt.rn.bf16x2.f32 $0, $2, $1", pair, ["i32"], pure=True)[0]
 
     def _shared_address(self, array: Shared, position: Index) -> Value:

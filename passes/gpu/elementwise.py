@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..codegen.backend import Site
-from ..loops.expr import Rewriter, nonneg, positions
+from ..loops.expr import Rewriter, nonneg
 from ..loops.index import ZERO, Index, ceil_div
 from ..loops.nodes import Check, Map, Nest
 from ..schedule.layout import main_addresses
@@ -26,8 +26,9 @@ def thread_for_each(g: GpuEmitter, count: Index) -> Iterator[Index]:
 
 
 def _walk(node: Nest) -> Walk:
-    stored = [store.address for store in node.all_stores]
-    walk = walk_of(node.variables, [*stored, *positions(node.exprs)], [*stored, *main_addresses(node.loads)])
+    targets = [store.target for store in node.all_stores]
+    addresses = [*(target.address for target in targets), *main_addresses(node.loads)]
+    walk = walk_of(node.variables, [*node.exprs, *targets], addresses)
     return walk.vectorised().crossed()
 
 
@@ -35,13 +36,13 @@ def generate_map(g: GpuEmitter, node: Map) -> None:
     walk = _walk(node)
     with thread_for_each(g, walk.steps) as step:
         here = Rewriter(walk.at(step, g.lane(walk.width)))
-        g.store_all([store.rewritten(here) for store in node.stores])
+        g.store_all([walk.arranged.store(store).rewritten(here) for store in node.stores])
 
 
 def generate_check(g: GpuEmitter, node: Check, site: Site) -> None:
     assert site.status is not None
-    walk = walk_of(node.variables, positions(node.exprs), main_addresses(node.loads))
-    with thread_for_each(g, walk.steps) as step, g.where(~Rewriter(walk.at(step))(node.holds)):
+    walk = walk_of(node.variables, node.exprs, main_addresses(node.loads))
+    with thread_for_each(g, walk.steps) as step, g.where(~Rewriter(walk.at(step))(walk.arranged(node.holds))):
         # An earlier failure is the cause, so it is the one to report.
         is_first = g.wrap(g.read(site.status, ZERO)).equals(0)
         with g.where(is_first):

@@ -13,6 +13,7 @@ from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.expr import TRUE, Expr, apply, nonneg
 from ..loops.index import ONE, ZERO, Index, IndexLike, Var, as_index, ceil_div, maximum, minimum
+from . import division
 from .device import Device, Refusal
 from .lanes import Lane, aligned_start, lane_of, without_lanes
 from .shared import Shared, SharingEmitter
@@ -117,6 +118,8 @@ class GpuEmitter(SharingEmitter, ABC):
                 return self.exp2(self.value(expr.args[0] * math.log2(math.e)))
             case "sigmoid" if expr.dtype == "f32":
                 return self.value(1 / (1 + apply("exp_nonpositive", -expr.args[0])))
+            case "fmod":
+                return division.remainder(self, *expr.args)
             case name if name in _NATIVE and dtypes.is_float(expr.dtype):
                 # IREE would expand the math dialect's operations into long sequences.
                 return self.native(name, self.alike(*map(self.value, expr.args)))
@@ -172,8 +175,9 @@ class GpuEmitter(SharingEmitter, ABC):
                 active = operation(self, "or", active, other)
         lane = lane_of(address)
         start = aligned_start(address, lane) if lane and (active is None or active.width is None) else None
-        if lane and start is not None:
-            return [self.offset(start, active)], lane.width
+        # A lookup by a product's result names no lane, and yet differs between them.
+        if lane and start is not None and (first := self.offset(start, active)).width is None:
+            return [first], lane.width
         return self.elements(self.offset(address, active)), None
 
     def read(self, buffer: Buffer, address: Index) -> Value:
@@ -190,7 +194,7 @@ class GpuEmitter(SharingEmitter, ABC):
             self.store_global(buffer, offset, values[position % len(values)])
 
     def combine_atomically(self, reduction: str, buffer: Buffer, address: Index, value: Value) -> None:
-        """For any 32-bit type."""
+        """For any 32-bit type, and what the target has an instruction for."""
         self._written.add(buffer.storage)
         place = self.byte_address(buffer, self.index(address))
         if self.native_atomic(reduction, place, value):
@@ -204,16 +208,10 @@ class GpuEmitter(SharingEmitter, ABC):
         # The first guess only has to be cheap: a wrong one returns the true value.
         self.repeat_while(self.constant(0, "i32"), attempt)
 
-    def pack_halves(self, pair: Sequence[Value], dtype: str) -> Value:
-        """Two f32 values rounded into one word, the first in its low half."""
-        if dtype == "f16":
-            both = convert(self, self.from_elements(pair), "f16")
-            return self.pure(self.pair_as_word.format(both), "i32")
-        low, high = (convert(self, self.encode(value, dtype), "u32") for value in pair)
-        shifted = operation(self, "shl", high, self.constant(16, "u32"))
-        return self.bits_as(operation(self, "or", low, shifted), "i32")
-
-    pair_as_word: str  # The operation that turns a vector<2xf16> into an i32.
+    def swap_atomically(self, buffer: Buffer, address: Index, value: Value) -> Value:
+        """Returns the i32 that was there."""
+        self._written.add(buffer.storage)
+        return self.swap(self.byte_address(buffer, self.index(address)), value)
 
     @abstractmethod
     def load_global(self, buffer: Buffer, offset: Value, width: int | None) -> Value:
@@ -243,6 +241,13 @@ class GpuEmitter(SharingEmitter, ABC):
 
     @abstractmethod
     def compare_exchange(self, address: Value, expected: Value, new: Value) -> Value: ...
+
+    @abstractmethod
+    def swap(self, address: Value, new: Value) -> Value: ...
+
+    def pack_halves(self, pair: Sequence[Value], dtype: str) -> Value:
+        """Two f32 values rounded into one word, the first in its low half."""
+        raise NotImplementedError
 
     def copy_async(self, target: Shared, position: Index, source: Expr, active: Value | None) -> None:
         """Starts to copy the 16 bytes at a load's address, or zeros if not `active`."""

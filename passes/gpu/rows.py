@@ -5,12 +5,12 @@ that a later stage waits for, and what lies between is computed again, never sto
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from ..codegen.writer import Value
 from ..loops.buffer import Buffer
-from ..loops.expr import TRUE, Expr, Rewriter, cast, nonneg, positions, select, slot, walk
+from ..loops.expr import TRUE, Expr, Rewriter, cast, nonneg, select, slot, walk
 from ..loops.index import Index, ceil_div
 from ..loops.nodes import Rows, Stage, identity
 from ..schedule.layout import main_addresses
@@ -69,9 +69,10 @@ def generate_rows(g: GpuEmitter, node: Rows) -> None:
     exprs = [expr for store in stores for expr in store.exprs]
     targets = [store.target for store in stores if store.buffer.role != "local"]
     accesses = [*dict.fromkeys(found for expr in (*exprs, *targets) for found in expr.loads)]
-    everything, addresses = positions([*exprs, *targets]), main_addresses(accesses)
-    rows, columns = (walk_of([loop], everything, addresses) for loop in node.loops)
-    columns = columns.vectorised()
+    addresses = main_addresses(accesses)
+    rows = walk_of([node.row], [*exprs, *targets], addresses)
+    columns = walk_of([node.column], [*map(rows.arranged, [*exprs, *targets])], addresses).vectorised()
+    stores = [columns.arranged.store(rows.arranged.store(store)) for store in stores]
     team, together, by_row = _shape_team(g, rows, columns)
     if g.is_group:
         team = min(team, _THREADS)
@@ -84,7 +85,10 @@ def generate_rows(g: GpuEmitter, node: Rows) -> None:
         )
         row, is_row = g.clamped(workgroup * together + neighbour, rows.steps)
         on_row = Rewriter(rows.at(row))
-        placed = [_Step(step.stage.rewritten(on_row), step.result) for step in steps]
+        placed = [
+            _Step(replace(step.stage, store=store.rewritten(on_row)), step.result)
+            for step, store in zip(steps, stores, strict=True)
+        ]
         _Team(g, columns, team, together if by_row else 1, member, is_row).run(placed)
 
 

@@ -1,7 +1,7 @@
 """Running sums and products. A team of threads divides each line into stretches, and passes over it twice."""
 
 from ..codegen.writer import Value
-from ..loops.expr import Rewriter, guarded, nonneg, positions, select
+from ..loops.expr import Rewriter, guarded, nonneg, select
 from ..loops.index import Index, ceil_div
 from ..loops.nodes import Scan, identity
 from ..schedule.layout import main_addresses
@@ -16,9 +16,8 @@ _SHORTEST_STRETCH = 8
 def generate_scan(g: GpuEmitter, node: Scan) -> None:
     store, length = node.store, node.axis.extent
     others = [loop for loop in node.variables if loop != node.axis]
-    lines = walk_of(
-        others, [store.address, *positions(node.exprs)], [store.address, *main_addresses(node.loads)]
-    )
+    lines = walk_of(others, [*node.exprs, store.target], [store.address, *main_addresses(node.loads)])
+    store = lines.arranged.store(store)
     idle = g.device.processors * 1024 // max(lines.steps.example, 1)
     team = min(power_of_two(min(idle, length.example // _SHORTEST_STRETCH)), _THREADS)
     side_by_side = min(_THREADS // team, max(power_of_two(lines.steps), 32 // team))

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 from ..codegen.arithmetic import operation
 from ..codegen.writer import Value, mlir_type, names
-from ..loops import dtypes
+from ..loops import dtypes, halves
 from ..loops.buffer import Buffer
+from ..loops.expr import Expr, Rewriter, apply, bitcast, select
+from . import division
 from .emitter import GpuEmitter
 
 _FUNCTIONS = {"round": "RoundEven", "abs": "FAbs"}
@@ -16,7 +18,6 @@ _ATOMICS = {"add": "IAdd", "max": "SMax", "min": "SMin"}
 
 
 class VulkanEmitter(GpuEmitter):
-    pair_as_word = "spirv.Bitcast {} : vector<2xf16> to i32"
     # MLIR merges two sides that differ only in their operands, and its SPIR-V then always takes the first's.
     has_else = False
 
@@ -26,6 +27,25 @@ class VulkanEmitter(GpuEmitter):
         if test.width is None:
             return super().select(test, yes, no)
         return self.pure(f"spirv.Select {test}, {yes}, {no} : {test.type}, {yes.type}", yes.dtype, yes.width)
+
+    def _compute(self, expr: Expr) -> Value:
+        if expr.op == "exact_div":
+            return self.value(division.quotient(*expr.args))
+        is_whole = expr.op in ("floor", "ceil", "trunc") or (
+            expr.op == "cast" and not dtypes.is_float(expr.dtype)
+        )
+        if is_whole and (ratio := expr.args[0]).op == "div" and dtypes.is_float(ratio.dtype):
+            # The last place of the quotient decides a whole unit of the result.
+            return self.value(Rewriter(exprs={ratio: apply("exact_div", *ratio.args)})(expr))
+        if expr.op in ("trunc", "round") and expr.dtype == "f64":
+            return self.value(_by_floor(expr.op, expr.args[0]))
+        return super()._compute(expr)
+
+    def encode(self, value: Value, dtype: str) -> Value:
+        if self.stored_dtype(dtype) != "f16":
+            return super().encode(value, dtype)
+        # IREE 3.14 cannot ask for a rounding mode, and some drivers' own conversion rounds towards zero.
+        return self.value(bitcast(halves.half_to_bits(self.wrap(value), dtype), dtype))
 
     def pointer(self, address: Value, pointee: str) -> tuple[str, str]:
         kind = f"!spirv.ptr<{pointee}, PhysicalStorageBuffer>"
@@ -74,7 +94,20 @@ class VulkanEmitter(GpuEmitter):
         self.op(f"spirv.Atomic{_ATOMICS[reduction]} <Device> <None> {pointer}, {value} : {kind}", "i32")
         return True
 
+    def swap(self, address: Value, new: Value) -> Value:
+        pointer, kind = self.pointer(address, "i32")
+        return self.op(f"spirv.AtomicExchange <Device> <None> {pointer}, {new} : {kind}", "i32")
+
     def compare_exchange(self, address: Value, expected: Value, new: Value) -> Value:
         pointer, kind = self.pointer(address, "i32")
         text = f"spirv.AtomicCompareExchange <Device> <None> <None> {pointer}, {new}, {expected} : {kind}"
         return self.op(text, "i32")
+
+
+def _by_floor(rounding: str, x: Expr) -> Expr:
+    """Lavapipe 26.2 leaves an f64 above 2**24 as it is when asked to truncate or round it."""
+    below = apply("floor", x)
+    if rounding == "trunc":
+        return select(x < 0, apply("ceil", x), below)
+    is_odd = apply("floor", below * 0.5).differs(below * 0.5)
+    return select((x - below > 0.5) | (x - below).equals(0.5) & is_odd, apply("ceil", x), below)

@@ -311,6 +311,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     **{f.__name__: f for f in (exp, exp_nonpositive, exp2, expm1, log, log2, log1p, sin, cos, atan)},
     **{f.__name__: f for f in (tanh, sigmoid, sinh, cosh, asinh, acosh, erf, erfc)},
     "atan2": atan2,
+    "exact_div": lambda x, y: x / y,  # Rounded to nearest, even on a device whose division is not.
     "fmod": fmod,
     "pow": _power,
     "tan": lambda x: sin(x) / cos(x),

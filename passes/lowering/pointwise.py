@@ -81,7 +81,9 @@ def _floor_divide(x: Expr, y: Expr) -> Expr:
     rest = _truncated_remainder(x, y)
     if not dtypes.is_float(x.dtype):
         return x / y if rest.op == "index" else x / y - cast(_signs_differ(rest, y), x.dtype)
-    return select(y.equals(0), x / y, apply("round", (x - rest) / y - cast(_signs_differ(rest, y), x.dtype)))
+    near = apply("exact_div", x - rest, y) - cast(_signs_differ(rest, y), x.dtype)
+    below = apply("floor", near)
+    return select(y.equals(0), x / y, select(near - below > 0.5, below + 1, below))
 
 
 def _dividing(function: Callable[[Expr, Expr], Expr]) -> Rule:

@@ -32,6 +32,8 @@ def test_other_names():
     assert gpu.device_of(parse_target("vulkan:ampere")) is gpu.VULKAN["nvidia"]
     assert gpu.device_of(parse_target("vulkan:gfx1100")) is gpu.VULKAN["amd"]
     assert "compiled for vulkan:portable" in parse_target("vulkan").notes[0]
+    assert parse_target("vulkan:llvmpipe-sm_80").name == "vulkan:llvmpipe"
+    assert "has no tensor cores" in parse_target("vulkan:llvmpipe-sm_80").notes[0]
     for name in ("cuda:sm_60", "cuda:llvmpipe", "vulkan:voodoo", "vulkan:llvmpipe-sm_1"):
         with pytest.raises(fxkiln.UsageError, match="unknown"):
             parse_target(name)

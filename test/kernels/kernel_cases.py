@@ -1,5 +1,6 @@
 """Random programs for each kernel generator. A case is a function and its arguments."""
 
+import functools
 import math
 import random
 
@@ -134,7 +135,93 @@ def movement(pick):
     return lambda x, index: function(view(x), index), (x, index)
 
 
-GENERATORS = (matmul, convolution, attention, rows, movement)
+def _padded(pick):
+    amounts, fill = (
+        [pick.choice([-1, 0, 0, 1, 2, 4]) for _ in range(pick.choice([2, 4, 6]))],
+        pick.randrange(2),
+    )
+
+    def pad(y):
+        cut = [amount if y.shape[-1 - n // 2] > 2 else abs(amount) for n, amount in enumerate(amounts)]
+        return F.pad(y, cut, value=fill)
+
+    return pad
+
+
+def _sliced(pick):
+    dim, start, step = pick.randrange(3), pick.choice([0, 1, 2, 4]), pick.choice([1, 1, 2, 3])
+    return lambda y: y[(slice(None),) * dim + (slice(start % y.shape[dim], None, step),)]
+
+
+def _joined(pick):
+    dim = pick.randrange(3)
+    parts = [
+        lambda y: y,
+        lambda y: y.flip(dim),
+        lambda y: y.amax(dim, keepdim=True),
+        lambda y: y.narrow(dim, 0, 1),
+    ]
+    chosen = pick.choices(parts, k=pick.randrange(2, 4))
+    return lambda y: torch.cat([part(y) * (n or 1) for n, part in enumerate(chosen)], dim)
+
+
+def _rearranged(pick):
+    order, choice = pick.sample(range(3), 3), pick.random()
+
+    def reshaped(y):
+        """Into sizes that need not divide the old ones."""
+        factors = [n for n in range(1, y[0].numel() + 1) if y.numel() % n == 0]
+        return y.reshape(1, -1, factors[int(choice * len(factors))])
+
+    return pick.choice([lambda y: y.permute(order), lambda y: y.mT, reshaped, lambda y: y.roll(3, order[0])])
+
+
+def _reduced(pick):
+    dims = pick.choice([(0,), (1,), (2,), (0, 2), (1, 2), (0, 1, 2)])
+    return pick.choice(
+        [
+            lambda y: y + y.mean(dims, keepdim=True),
+            lambda y: y.abs().sum(dims, keepdim=True),
+            lambda y: y.tanh() * y.amax(dims, keepdim=True),
+            lambda y: y.tanh().softmax(dims[0]),
+            lambda y: y.abs().cumsum(dims[0]),
+        ]
+    )
+
+
+def _multiplied(pick):
+    filters, window, stride = pick.choice([3, 4, 16]), pick.choice([1, 3]), pick.choice([1, 1, 2])
+
+    def weights(y, *shape):
+        return (torch.arange(math.prod(shape)).view(shape).cos() / math.prod(shape[1:]) ** 0.5).to(y.dtype)
+
+    def convolved(y):
+        return F.conv2d(y[None], weights(y, filters, len(y), window, window), None, stride, window // 2)[0]
+
+    def attended(y):
+        scores = F.pad(y.tanh() @ y.tanh().mT / y.shape[-1], (0, window - 1), value=-1)
+        return scores.softmax(-1) @ F.pad(y, (0, 0, 0, window - 1), value=1)
+
+    return pick.choice(
+        [
+            convolved,
+            lambda y: F.max_pool2d(convolved(y), 3, stride, 1),
+            lambda y: y @ weights(y, filters, y.shape[-1]).T,
+            attended,
+        ]
+    )
+
+
+def edges(pick):
+    """A chain of pads, slices and concatenations, among transpositions, reductions and products."""
+    kinds = [_padded, _padded, _sliced, _joined, _rearranged, _rearranged, _reduced, _multiplied]
+    steps = [kind(pick) for kind in pick.choices(kinds, k=pick.randrange(3, 7))]
+    shape = [pick.choice([1, 2, 3, 5]), *pick.choices([1, 3, 4, 6, 8, 12, 15, 20], k=2)]
+    dtype = pick.choice([torch.float32] * 5 + [torch.float16, torch.float64])
+    return lambda x: functools.reduce(lambda y, step: step(y), steps, x), (torch.randn(shape).to(dtype),)
+
+
+GENERATORS = (matmul, convolution, attention, rows, movement, edges)
 
 
 def draw(generator, seed):
