@@ -9,6 +9,7 @@ from ..loops.buffer import Buffer
 from ..loops.expr import Expr
 from ..loops.index import Index
 from .emitter import GpuEmitter
+from .lanes import is_multiple, lane_of
 from .shared import Shared
 
 _REGISTERS = {"f32": "f", "i32": "r", "u32": "r", "i64": "l", "f64": "d"}
@@ -53,6 +54,14 @@ class CudaEmitter(GpuEmitter):
         return (
             f"{place} alignment = {alignment} : {memref}, {mlir_type(self.stored_dtype(buffer.dtype), width)}"
         )
+
+    def read(self, buffer: Buffer, address: Index) -> Value:
+        if not _may_be_widened_past_end(buffer, address):
+            return super().read(buffer, address)
+        # The copy hides the offset from LLVM, and ptxas removes it.
+        offsets, width = self._pieces(address, self._active)
+        hidden = [self._ptx("mov.b32 $0, $1", [offset], ["i32"], pure=True)[0] for offset in offsets]
+        return self.from_elements([self.load_global(buffer, offset, width) for offset in hidden])
 
     def load_global(self, buffer: Buffer, offset: Value, width: int | None) -> Value:
         text = f"{'vector' if width else 'memref'}.load {self._global(buffer, offset, width)}"
@@ -160,3 +169,15 @@ class CudaEmitter(GpuEmitter):
         return self._ptx(
             f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {groups}", [*a, *b, *c], ["f32"] * 4
         )
+
+
+def _may_be_widened_past_end(buffer: Buffer, address: Index) -> bool:
+    """The LLVM of IREE 3.14 reads three neighbours as four, if it knows how they are aligned.
+
+    fxkiln's own memory has room for that, but a caller's tensor may not.
+    """
+    if buffer.storage.role not in ("input", "output") or is_multiple(buffer.nbytes, 16) or buffer.numel == 1:
+        return False
+    lane = lane_of(address)
+    start = address - lane.index if lane else address
+    return (start % 2).static is not None

@@ -48,6 +48,13 @@ def test_tensors_of_any_length_come_and_go(cuda, extra_kernels, assert_close):
         assert_close(given[3].whole(), tensors[3])
 
 
+def test_the_last_elements_of_a_large_tensor(cuda):
+    """It is too large to pass through padded memory."""
+    x = np.arange(2**21 + 3, dtype=np.float32)
+    module = fxkiln.compile(lambda x: x[-3:].sum(), (torch.tensor(x),), target=cuda)
+    assert consume(module(Foreign(x)))[1]() == x[-3:].sum()
+
+
 @pytest.mark.parametrize(
     "view",
     [
