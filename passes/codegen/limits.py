@@ -1,4 +1,4 @@
-"""What IREE 3.14's runtime allows one kernel. It would only say so when the module is loaded or called."""
+"""What IREE 3.14's runtime allows. Of most limits it would only tell when the module is loaded or called."""
 
 from dataclasses import dataclass
 
@@ -24,6 +24,8 @@ LIMITS = {
     # Every device has 128 bytes of push constants, of which 32 locate the table of the bindings' addresses.
     "vulkan": Limits(bindings=32, scalars=24),
 }
+# vm/bytecode/isa/isa.h: the registers of one function, of which each tensor takes one.
+_MOST_REFERENCES = 0x3FFF
 
 
 def bound_by(node: Node) -> set[Buffer]:
@@ -39,6 +41,11 @@ def operand_budget(program: Program, device: str) -> int:
     return limits.bindings - limits.counters - reads_status - bool(program.symbols)
 
 
-def require_within(needed: int, most: int, what: str) -> None:
+def require_callable(program: Program) -> None:
+    tensors = sum(isinstance(argument, Buffer) for argument in program.arguments) + len(program.results)
+    require_within(tensors, _MOST_REFERENCES, "tensors as arguments and results", program.name)
+
+
+def require_within(needed: int, most: int, what: str, who: str = "a kernel") -> None:
     if needed > most:
-        raise CompileError(f"a kernel needs {needed} {what}, and the target allows {most}")
+        raise CompileError(f"{who} needs {needed} {what}, and the target allows {most}")

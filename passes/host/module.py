@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ..._base.report import Report
 from ..codegen.arithmetic import convert
 from ..codegen.backend import THREADS, Backend
+from ..codegen.limits import require_callable
 from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.index import ONE
@@ -26,6 +27,7 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     ticks: list[Buffer] | None = [] if profile else None
     at_load, per_call = [], []
     for program in programs:
+        require_callable(program)
         early = [library.launch(node, isinstance(node, Check)) for node in program.nodes if node.at_load]
         late = _launch_per_call(library, program, ticks)
         report.dispatches += [each.describe(program.name) for each in early + late[: -1 if profile else None]]
