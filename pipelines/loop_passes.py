@@ -11,6 +11,7 @@ from ..passes.schedule import (
     inline_into_rows,
     inline_maps,
     privatise_rows,
+    round_halves,
     sparse_updates,
     split_operands,
     split_reductions,
@@ -19,6 +20,8 @@ from ..passes.schedule import (
 
 SIMPLIFY = (
     lower_to_loops.PASS,
+    # Must precede all fusion, while each node is still one operation.
+    round_halves.PASS,
     unroll_reductions.PASS,
     hoist_constants.PASS,
     inline_maps.PASS,

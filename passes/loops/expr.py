@@ -18,6 +18,7 @@ from .index import ZERO, Atom, Index, IndexLike, Lookup, Var, as_index, nonnegat
 
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _SERIALS = itertools.count()
+_MOST_ATOMS = 120
 _PREDICATES = frozenset({"eq", "ne", "lt", "le"})
 
 
@@ -66,6 +67,11 @@ class Expr:
     def loads(self) -> tuple[Expr, ...]:
         below = tuple(dict.fromkeys(found for child in self.children for found in child.loads))
         return (*below, self) if self.op == "load" else below
+
+    @cached_property
+    def is_tangled(self) -> bool:
+        """Whether its indices are too long to build on: each reshape of a transposition multiplies them."""
+        return sum(1 for index in self.indices for _ in index.nested_atoms()) > _MOST_ATOMS
 
     @property
     def is_constant(self) -> bool:

@@ -4,6 +4,7 @@ Kernels link no math library, and MLIR's approximations have no f64 and lose lar
 Each function is within a few units in the last place, except where a comment says otherwise.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -151,26 +152,61 @@ def log1p(x: Expr) -> Expr:
     return select(abs(x) < 0.25, series, log(x + 1))
 
 
-def _quarter_turns(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """sin and cos of what is left of x after whole quarter turns, and their number modulo four.
+@cache
+def _turn_digits(word_bits: int, count: int) -> list[int]:
+    """A word of zeros, then the words of the binary fraction 1 / (2 * pi)."""
+    import mpmath  # Few graphs need it, and it is slow to import.
 
-    Exact to rounding for |x| below 2**40 in f32 and 2**50 in f64.
+    with mpmath.workprec(word_bits * count):
+        digits = int(mpmath.ldexp(1 / (2 * mpmath.pi), word_bits * (count - 1)))
+    return [digits >> word_bits * n & (1 << word_bits) - 1 for n in reversed(range(count))]
+
+
+def _reduce_exactly(x: Expr) -> tuple[Expr, Expr]:
+    """What is left of a large x after whole quarter turns, and their number (Payne and Hanek, 1983).
+
+    With x = m * 2**e, the digits of 1 / (2 * pi) before the e-th give only whole turns.
     """
+    signed, mantissa, bias = _format(x)
+    word, unsigned = dtypes.bits(signed), signed.replace("i", "u")
+    bits = bitcast(abs(x), unsigned)
+    m = (bits & (1 << mantissa) - 1) | 1 << mantissa
+    start = apply("shr", bits, mantissa) + (word - bias - mantissa)
+    last = (word + bias - mantissa) // word
+    digits = _turn_digits(word, last + 3)
+    words = [const(digit, unsigned) for digit in digits[:3]]
+    for n in range(1, last + 1):
+        words = [select(start >= n * word, digits[n + k], old) for k, old in enumerate(words)]
+    shift = start & word - 1
+    high, low = (
+        apply("shl", first, shift) | apply("shr", apply("shr", second, 1), shift ^ word - 1)
+        for first, second in itertools.pairwise(words)
+    )
+    half_low = cast(bitcast(apply("shr", low, 1), signed), x.dtype)
+    carried = cast(cast(bitcast(m, signed), x.dtype) * 2.0 ** (1 - word) * half_low, signed)
+    turns = bitcast(m * high, signed) + carried  # A fraction of a turn, in units of 2**-word.
+    turns = select(x < 0, 0 - turns, turns)
+    rest = cast(apply("shl", turns, 2), x.dtype) * (math.pi / 2 * 2.0**-word)
+    return rest, cast(apply("shr", turns + (1 << word - 3), word - 2), "i32")
+
+
+def _quarter_turns(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """sin and cos of what is left of x after whole quarter turns, and their number modulo four."""
     pieces, rest_of_angle = [], math.pi / 2
     for _ in _terms(x, 2, 1):
         pieces.append(const(rest_of_angle, x.dtype).detail)
         rest_of_angle -= pieces[-1]
     pieces.append(rest_of_angle + 6.123233995736766e-17)
-    rest, quadrant = x, const(0, x.dtype)
-    for _ in range(2):  # For a large x the first count of turns is itself rounded.
-        turns = apply("round", rest * (2 / math.pi))
-        for piece in pieces:
-            rest = apply("fma", turns, -piece, rest)
-        quadrant = quadrant + (turns - 4 * apply("floor", turns * 0.25))
+    rest, turns = x, apply("round", x * (2 / math.pi))
+    for piece in pieces:
+        rest = apply("fma", turns, -piece, rest)
+    is_large = (abs(x) > (2.0**17 if x.dtype == "f32" else 2.0**30)) & (abs(x) < _INFINITY)
+    exact_rest, exact_turns = _reduce_exactly(x)
+    rest, quadrant = select(is_large, exact_rest, rest), select(is_large, exact_turns, cast(turns, "i32"))
     square = rest * rest
     sine = rest * _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in _terms(x, 5, 9)])
     cosine = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in _terms(x, 6, 10)])
-    return sine, cosine, cast(quadrant, "i32")
+    return sine, cosine, quadrant
 
 
 def _turned(sine: Expr, cosine: Expr, quadrant: Expr) -> Expr:

@@ -54,7 +54,9 @@ class Symbol(Atom):
     is_size = True
 
     def __init__(self, name: str, minimum: int = 1, example: int = 64) -> None:
-        self.key = self.name = name
+        self.name = name
+        # Equal indices and expressions are shared, and each was simplified knowing its symbols' minimums.
+        self.key = f"{name}!{minimum}!{example}"
         self.minimum = minimum
         self.example = example
 

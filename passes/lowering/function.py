@@ -23,6 +23,7 @@ RULES: dict[str, Rule] = (
 )
 # Handled here, not by a rule: they make values that are not tensors, or make no code.
 STRUCTURAL = frozenset({"prim.ListConstruct", "vtensor.literal", "fxkiln.size", "fxkiln.real", "func.return"})
+_UNCHECKED_VIEWS = 4
 
 
 def lower_function(function: ir.Operation) -> Program:
@@ -40,6 +41,7 @@ class _Lowering:
         self._literals: dict[tuple[Any, ...], Buffer] = {}
         # The views that lead to a value, which have no node of their own to be reported under.
         self._views: dict[ir.Value, tuple[SourceOp, ...]] = {}
+        self._depths: dict[ir.Value, int] = {}  # How many views lead to a value.
 
     def run(self) -> Program:
         if "fxkiln.symbols" in self._function.attributes:
@@ -109,6 +111,19 @@ class _Lowering:
             self._values[value] = result
             if len(self._program.nodes) == node_count:
                 self._views[value] = builder.origins[:16]
+                self._bound_view(
+                    value, 1 + max((self._depths.get(each, 0) for each in op.operands), default=0)
+                )
+
+    def _bound_view(self, value: ir.Value, depth: int) -> None:
+        """Stores a view of views if its indices have grown too long."""
+        view: Tensor = self._values[value]
+        self._depths[value] = depth
+        if depth > _UNCHECKED_VIEWS and any(
+            found.is_tangled for found in view.at(indices_of(variables_for(view.shape))).loads
+        ):
+            buffer = Buffer(view.shape, view.dtype, order=tuple(range(view.rank)))
+            self._values[value], self._depths[value] = Tensor.of(self._builder.fill(buffer, view.at)), 0
 
     def _literal(self, op: ir.Operation) -> Tensor:
         shape, dtype = self._builder.shape, self._builder.dtype

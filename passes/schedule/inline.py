@@ -44,4 +44,6 @@ def inline_into(reader: Node, producer: Map) -> None:
 def is_full(reader: Node, producer: Map) -> bool:
     if len({*reader.reads, *producer.reads}) > MOST_BUFFERS:
         return True
+    if any(found.is_tangled for found in reader.loads if found.buffer in producer.writes):
+        return True
     return sum(1 for _ in walk(reader.exprs)) > _LARGEST_EXPRESSION

@@ -55,7 +55,7 @@ ROUNDINGS = unary(named("floor ceil round trunc isinf")) | {
 FUNCTIONS = (
     unary(named("sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p asin acos atan sinh cosh tanh"))
     | unary(named("asinh acosh atanh erf erfc sigmoid") | {"silu": F.silu, "softplus": F.softplus})
-    | {name: lambda x, y, f=f: f(x.clamp(-1e9, 1e9)) for name, f in named("sin cos tan").items()}
+    | unary(named("sin cos tan"))
     | named("atan2 pow copysign")
     | {
         name: lambda x, y, f=f: f(x.clamp(-1e9, 1e9), y.masked_fill(y.abs() < 1e-6, 0))

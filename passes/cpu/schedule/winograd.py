@@ -3,6 +3,7 @@
 The error grows to about 1e-5 of the largest result.
 """
 
+from ...loops.domain import extents_of
 from ...loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
 from ...loops.nodes import Contraction, Node
 from ...loops.program import Program
@@ -10,14 +11,17 @@ from ...schedule.phases import remove_dead_code
 from ...step import Decline
 from .. import filter_gradient, winograd
 from ..backend import CpuBackend
+from .noise import is_noise_visible
 
 
 def use_winograd(program: Program, backend: CpuBackend, log: Log) -> None:
-    producers = program.producers()
+    producers, nodes = program.producers(), program.nodes
 
     def rule(node: Node) -> Replacement | Decline | None:
         if not isinstance(node, Contraction) or node.at_load:
             return None
+        if extents_of(node.k[:-1]) == (3, 3) and is_noise_visible(node, nodes[nodes.index(node) + 1 :]):
+            return Decline("a comparison, a root or the like would see its noise where the result is zero")
         forward = winograd.transform(node, producers)
         if isinstance(forward, Replacement):
             return forward

@@ -1,0 +1,108 @@
+"""Programs that can see a small liberty which a kernel takes, and so must get none."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+import fxkiln
+
+
+def overflowing(x, y):
+    square = x * x
+    return square, square.isinf(), torch.where(square.isinf(), 0, square), square / 4, (x * y).float()
+
+
+def own_maximum(x, y):
+    product, probabilities, scores = x * y, (y / 8).softmax(-1), y @ y.T
+    return [
+        (each == each.amax(-1, keepdim=True)).any(-1) for each in (product, probabilities, scores, -product.T)
+    ]
+
+
+def steps(x, y):
+    ratio = y / 3
+    return ratio.floor(), ratio.int(), (y * 1.7).argmax(-1), y.float().mul(1.0003).half().float()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_comparisons_casts_and_results_see_one_half_value(each_target, dtype):
+    def program(x, y):
+        return [result for part in (overflowing, own_maximum, steps) for result in part(x, y)]
+
+    torch.manual_seed(0)
+    x, y = (
+        torch.tensor([2.0, 400.0, -3e19] * 70).view(70, 3).clamp(-torch.finfo(dtype).max),
+        torch.randn(70, 3),
+    )
+    x, y = x.to(dtype), (y * 5).to(dtype)
+    for got, want in zip(
+        fxkiln.compile(program, (x, y), target=each_target)(x, y), program(x, y), strict=True
+    ):
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sines_of_every_magnitude(each_target, dtype):
+    def program(x):
+        return x.sin(), x.cos()
+
+    torch.manual_seed(0)
+    exponents = torch.arange(0, 127 if dtype == torch.float32 else 1023, dtype=dtype)
+    x = (torch.rand(8, len(exponents), dtype=dtype) * 2 - 1) * 2**exponents
+    # Vulkan may round a product before it adds, which the reduction of small angles can see.
+    tolerance = torch.finfo(dtype).eps * (
+        4 + x.abs().where(x.abs() <= 2**30, 0) * each_target.startswith("vulkan")
+    )
+    for got, want in zip(fxkiln.compile(program, (x,), target=each_target)(x), program(x), strict=True):
+        assert ((got - want).abs() <= tolerance).all()
+
+
+READERS_OF_A_CONVOLUTION = {
+    "root": (torch.sqrt, False),
+    "sign": (lambda y: y > 0, False),
+    "count": (lambda y: y.relu().amax(1).int(), False),
+    "divisor": (lambda y: (1 / y).isinf(), False),
+    "threshold": (lambda y: F.max_pool2d(y, 2).sigmoid() > 0.5, False),
+    "relu": (lambda y: F.leaky_relu(y).clamp(max=6) + F.silu(y), True),
+    "shifted root": (lambda y: (y * y + 1).sqrt(), True),
+    "normalised": (lambda y: F.instance_norm(y).argmax(1)[:, 6:9, 8:12] >= 0, True),
+}
+
+
+@pytest.mark.parametrize("name", READERS_OF_A_CONVOLUTION)
+def test_winograd_is_left_out_where_its_noise_would_show(name, assert_close):
+    reader, is_used = READERS_OF_A_CONVOLUTION[name]
+
+    def program(x, w):
+        return reader(F.conv2d(x, w, padding=1))
+
+    torch.manual_seed(0)
+    x, w = torch.zeros(1, 32, 24, 24), torch.randint(2, (32, 32, 3, 3)).float()
+    x[..., 5:11, 7:14] = torch.randint(2, (32, 6, 7))
+    lowered = fxkiln.capture(program, (x, w)).lower()
+    assert ("winograd" in {dispatch.kind for dispatch in lowered.report.dispatches}) == is_used
+    if not is_used:
+        assert_close(lowered.compile().load()(x, w), program(x, w))
+
+
+def test_entry_points_may_give_one_name_to_different_sizes(assert_close):
+    graphs = {
+        name: fxkiln.capture(
+            lambda x: x.sum(1), (torch.ones(16, size),), dynamic_shapes=({1: Dim("n", min=least)},)
+        )
+        for name, least, size in (("long", 4096, 5000), ("short", 1, 5), ("alike", 1, 5000))
+    }
+    module, x = fxkiln.compile(graphs), torch.randn(16, 5)
+    assert_close([module["short"](x), module["alike"](x)], [x.sum(1)] * 2)
+
+
+@pytest.mark.parametrize("between", [lambda x: x, lambda x: x + 1], ids=["views", "arithmetic"])
+def test_a_long_chain_of_reshapes_stays_small(matches_eager, between):
+    def program(x):
+        for _ in range(12):
+            x = between(between(x.reshape(6, 35).T).reshape(10, 21).T)
+        return x + 1
+
+    matches_eager(program, torch.randn(210))
+    assert len(fxkiln.capture(program, (torch.ones(210),)).lower().mlir) < 300_000
