@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._base import dtypes
 from ..._base.errors import UsageError
-from ..._diagnose.against_eager import EagerCheck, copy_mutated, is_random, tolerance_for
+from ..._diagnose.against_eager import EagerCheck, copy_mutated, seeds, tolerance_for
 from ..._diagnose.compare import Comparison
 from ..._runtime.tensors import as_array, is_torch
 from .. import sources, terminal, values
@@ -73,7 +73,12 @@ def main(arguments: argparse.Namespace) -> int:
     allowed = tolerance(arguments, graph)
     inputs = values.inputs_for_graph(arguments, graph)
     compiled = graph.lower(**options).compile(iree_flags=arguments.iree_flags)
-    module = compiled.load(device=arguments.device, weights=weights or None, threads=arguments.threads)
+    module = compiled.load(
+        device=arguments.device,
+        weights=weights or None,
+        threads=arguments.threads,
+        seed=values.seed(arguments),
+    )
 
     check = EagerCheck(graph, module, weights, tolerance=allowed)
     comparisons: list[Comparison] = []
@@ -82,21 +87,24 @@ def main(arguments: argparse.Namespace) -> int:
         prefix = f"call {call + 1}, " if arguments.calls > 1 else ""
         inputs = values.inputs_for_graph(arguments, graph, call) if call else inputs
         before = copy_mutated(graph.signature, inputs), ChainMap(module.get_state(), weights)  # type: ignore[arg-type]
-        found = check(inputs)
+        with values.saying_what_was_made_up(arguments, graph, call):
+            found = check(inputs)
         if failed_on is None and not all(each.ok for each in found):
             failed_on = before
         comparisons += [dataclasses.replace(each, name=prefix + each.name) for each in found]
+    if not comparisons:
+        raise UsageError(f"{graph.source} computes no result and updates nothing, so nothing can be compared")
     assert check.reference is not None
     notes = [*compiled.report.notes, *_weak_outputs(check.reference.outputs)]
-    if is_random(graph.signature):
-        notes.append("the graph draws random numbers, so only the types of its results were compared")
+    if seeds(graph.signature):
+        notes.append("the graph draws random numbers, and eager was given the module's")
     for text in notes:
         terminal.note(f"note: {text}")
 
     ok, fault = failed_on is None, None
     if not arguments.json:
         _print(comparisons, graph.source, compiled.report.target, check.tolerance)
-    if failed_on is not None and not arguments.no_locate and not is_random(graph.signature):
+    if failed_on is not None and not arguments.no_locate:
         del module, check
         fault = _locate(arguments, graph, *failed_on)
     if arguments.json:

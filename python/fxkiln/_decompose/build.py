@@ -32,7 +32,7 @@ from .complex_numbers import as_pairs
 from .dispatch import Tracer
 from .recorder import Recorder, first_call
 from .registry import Refusal
-from .rules.random import advance_random_state
+from .rules import random
 from .symbols import SYMBOLIC_TYPES, Sizes, example_value
 from .walk import Interpreter, TraceError, live_nodes
 
@@ -162,9 +162,9 @@ class _Trace:
             raise ReadError(
                 "the graph writes to a constant that is not one of its weights", source=source.label
             )
-        if self.tracer.random_state is not None:
-            advance_random_state()
-            self._add_weight(RANDOM_STATE, self.tracer.random_state, "seed")
+        if (random_state := self.tracer.draws.state) is not None:
+            random.advance(random_state)
+            self._add_weight(RANDOM_STATE, random_state, "seed")
         self._outputs = self.interpreter.values([value for value, _ in returned])
         self._output_wrappings = [wrapping for _, wrapping in returned]
         self.interpreter.eager.output(tuple(value for value, _ in returned))
@@ -246,7 +246,7 @@ class _Trace:
     def _hoist_large_constants(self) -> None:
         """Turns them into weights, named by content because entry points share weights by name."""
         recorder = self.recorder
-        if self.tracer.random_state is not None:
+        if self.tracer.draws.state is not None:
             self.added_values[RANDOM_STATE] = torch.zeros(2, dtype=torch.int32)
         hoisted: dict[str, fx.Node] = {}
         for node in list(recorder.graph.find_nodes(op="get_attr")):

@@ -24,7 +24,7 @@ from . import complex_numbers, mutation, rules  # noqa: F401 (importing the rule
 from .aliasing import is_view, same_shape
 from .recorder import Recorder
 from .registry import RULES, Refusal
-from .state import ACTIVE, TraceState, leaves
+from .state import ACTIVE, DRAWS, TraceState, leaves
 from .symbols import SYMBOLIC_TYPES
 
 aten = torch.ops.aten
@@ -44,7 +44,7 @@ _DATA_DEPENDENT = "its output size depends on tensor values"
 
 
 @functools.cache
-def _is_composite(op: Any) -> bool:
+def is_composite(op: Any) -> bool:
     has_kernel = torch._C._dispatch_has_kernel(op.name())
     return has_kernel and op._can_decompose() and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
 
@@ -88,7 +88,7 @@ class Tracer(TraceState):
         # Fake tensors log every exception of a meta kernel, including those that are handled here.
         log = logging.getLogger(fake_tensor.__name__)
         was_disabled, log.disabled = log.disabled, True
-        token = ACTIVE.set(self)
+        token, outer_draws = ACTIVE.set(self), DRAWS.set(self.draws)
         # Composite kernels, such as LSTM's, would otherwise call oneDNN.
         had_mkldnn = torch._C._get_mkldnn_enabled()
         torch._C._set_mkldnn_enabled(False)
@@ -103,6 +103,7 @@ class Tracer(TraceState):
         finally:
             torch._C._set_mkldnn_enabled(had_mkldnn)
             ACTIVE.reset(token)
+            DRAWS.reset(outer_draws)
             log.disabled = was_disabled
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -152,7 +153,7 @@ class Tracer(TraceState):
         if _is_primitive(op):
             return self.emit(op, *args, **kwargs)
         # For a composite, the table may hold a Python function whose parameters are not the schema's.
-        if not _is_composite(op) and (decomposition := decomposition_table.get(op)) is not None:
+        if not is_composite(op) and (decomposition := decomposition_table.get(op)) is not None:
             result = self._decompose(decomposition, op, args, kwargs, operands)
             if result is not NotImplemented:
                 return result
@@ -176,16 +177,16 @@ class Tracer(TraceState):
 
     def _decompose(self, function: Callable[..., Any], op: Any, args: Any, kwargs: Any, operands: Any) -> Any:
         # These state their own aliasing and layout.
-        transparent = _is_primitive(op) or _is_composite(op) or is_view(op) or op._schema.is_mutable
+        transparent = _is_primitive(op) or is_composite(op) or is_view(op) or op._schema.is_mutable
         expected = None if transparent or self._depth else self._expected(op, args, kwargs, operands)
-        self._depth += not _is_composite(op)
+        self._depth += not is_composite(op)
         try:
             result = function(*args, **kwargs)
-            if result is NotImplemented or is_view(op) or op._schema.is_mutable or _is_composite(op):
+            if result is NotImplemented or is_view(op) or op._schema.is_mutable or is_composite(op):
                 return result
             return self._as_new_memory(op, result, expected)
         finally:
-            self._depth -= not _is_composite(op)
+            self._depth -= not is_composite(op)
 
     def _expected(self, op: Any, args: Any, kwargs: Any, operands: Any) -> Any:
         """What eager returns for a call, after its own checks of the operands.

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
@@ -21,13 +23,22 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+@dataclass
+class Draws:
+    """The random state, and the draws that have been made from it."""
+
+    state: Tensor | None = None
+    count: int = 0
+    # By the count before it, the dtype of each uniform draw. A replay in wider types must keep to these.
+    dtypes: dict[int, torch.dtype] = field(default_factory=dict)
+
+
 class TraceState(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
         self.scalars = DataScalars(recorder)
-        self.random_state: Tensor | None = None
-        self.random_draws = 0
+        self.draws = Draws()
         # Set inside a branch of `cond`: both branches run, and the other one must raise nothing.
         self.predicate: Tensor | None = None
         self.inputs: set[int] = set()
@@ -61,6 +72,7 @@ class TraceState(TorchDispatchMode):
 
 
 ACTIVE: ContextVar[TraceState] = ContextVar("tracer")
+DRAWS: ContextVar[Draws] = ContextVar("draws")
 
 
 def tracer() -> TraceState:

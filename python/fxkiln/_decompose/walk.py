@@ -188,11 +188,15 @@ class Interpreter:
         self, target: Any, args: Any, kwargs: Any = None, kind: str = "call_function", name: str | None = None
     ) -> fx.Node:
         operands, named = self.values((tuple(args), kwargs or {}))
+        draws, drawn = self.tracer.draws, self.tracer.draws.count
         if kind == "call_method":
             value = getattr(operands[0], target)(*operands[1:], **named)
         else:
             value = target(*operands, **named)
-        return self._add(kind, target, args, kwargs, value, name)
+        node = self._add(kind, target, args, kwargs, value, name)
+        if draws.count > drawn:
+            node.meta["draws"] = range(drawn, draws.count), draws.dtypes
+        return node
 
     def _add(self, kind: str, target: Any, args: Any, kwargs: Any, value: Any, name: Any = None) -> fx.Node:
         node = self.eager.create_node(kind, target, tuple(args), kwargs, name)

@@ -1,12 +1,12 @@
 """Calls a module and its graph's eager reference on the same values, and compares all that they change."""
 
+import dataclasses
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._base import dtypes
 from .._base.errors import CallError
 from .._base.progress import announce
 from .._base.signature import Signature
@@ -28,8 +28,9 @@ def tolerance_for(graph: "Graph") -> float:
     return SINGLE_F32_OP_TOLERANCE if tolerance == TOLERANCES["f32"] and calls <= 1 else tolerance
 
 
-def is_random(signature: Signature) -> bool:
-    return any(weight.role == "seed" for weight in signature.weights)
+def seeds(signature: Signature) -> list[str]:
+    """The names of the random state, which only a graph that draws random numbers has."""
+    return [weight.name for weight in signature.weights if weight.role == "seed"]
 
 
 def arguments(signature: Signature, inputs: Sequence[Any]) -> list[Any]:
@@ -50,9 +51,12 @@ def copy_mutated(signature: Signature, inputs: Sequence[Any]) -> list[Any]:
 def run_reference(
     graph: "Graph", inputs: Sequence[Any], weights: Mapping[str, Any] | None = None
 ) -> "Reference":
+    """Random operations give what they give in a module whose random state is that in `weights`."""
+    from .._decompose.replay import with_same_draws
+
     announce("run eager")
     try:
-        return graph.reference(inputs, weights)
+        return dataclasses.replace(graph, original=with_same_draws(graph)).reference(inputs, weights)
     except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
         raise CallError(
             f"eager PyTorch refuses these inputs: {str(error).strip().splitlines()[0]}"
@@ -106,32 +110,21 @@ class EagerCheck:
         """`inputs` are flat, without constants, and are updated in place as the graph says."""
         signature = self.graph.signature
         old = copy_mutated(signature, inputs)
+        if random_state := seeds(signature):
+            state = self._module.get_state()
+            self._state.update({name: state[name] for name in random_state})
         announce("run")
         self.result = self._function(*arguments(signature, inputs))
         outputs = trees.flatten(signature.output_tree, self.result)
         state = self._module.get_state()
         reference = self.reference = run_reference(self.graph, old, self._weights)
 
-        if is_random(signature):
-            return _compare_types(signature, outputs, reference.outputs)
         updates = input_updates(signature, old, inputs, reference.inputs)
         for name, want in reference.weights.items():
-            updates[f"update of {name}"] = Update(as_array(self._weights[name]), state[name], want)
+            if name not in random_state:
+                updates[f"update of {name}"] = Update(as_array(self._weights[name]), state[name], want)
         comparisons = compare_outputs(signature, outputs, reference.outputs, self.tolerance)
         comparisons += compare_updates(updates, self.tolerance)
         # The next call starts from the module's state, so that rounding does not build up.
         self._state.update(state)
         return comparisons
-
-
-def _compare_types(signature: Signature, got: Sequence[Any], want: Sequence[Any]) -> list[Comparison]:
-    """Random operations follow another sequence than eager's, so only the types can be compared."""
-    comparisons = []
-    for position, (spec, mine, theirs) in enumerate(zip(signature.outputs, got, want, strict=True)):
-        if spec.type is not None:
-            same = (dtypes.name_of(mine.dtype), tuple(mine.shape)) == (spec.type.dtype, tuple(theirs.shape))
-            problem = (
-                "" if same else f"got {dtypes.spell(dtypes.type_of(mine))}, expected {tuple(theirs.shape)}"
-            )
-            comparisons.append(Comparison(f"type of output {position}", 0.0, 0.0, problem))
-    return comparisons

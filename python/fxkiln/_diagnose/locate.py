@@ -149,7 +149,7 @@ def _in_decomposition(judge: Judge) -> Fault:
 
     def visit(node: fx.Node, args: Any, kwargs: Any) -> Any:
         announce("locate", f"decompose {stepping.origin(node).node}")
-        got = _through_primitives(node, *widened((args, kwargs)))
+        got = [] if "draws" in node.meta else _through_primitives(node, *widened((args, kwargs)))
         with wide:
             want = stepping.call(node, args, kwargs)
         for mine, theirs in zip(got, stepping.tensors_in(want), strict=False):

@@ -25,6 +25,17 @@ _ALONG_AN_AXIS = {"index_select", "gather", "scatter", "scatter_add", "scatter_r
 _NEED_POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "reciprocal"}
 _DIVISIONS = {"div", "remainder", "fmod"}
 _SPREAD = 0.1
+# Which argument of an operation holds values that can make it fail.
+_CHECKED = {"embedding": 1, "index": 1, "index_put": 1, "_assert_async": 0} | dict.fromkeys(_ALONG_AN_AXIS, 2)
+_ONES, _ZEROS = Sample("uniform", 1, 2), Sample("index", 0, 1)
+# Ever narrower ways to make up integers and floats. None leaves them as they were.
+_NARROWINGS = (
+    (Sample("mask"), None),
+    (_ONES, None),
+    (_ZEROS, None),
+    (None, Sample("uniform", 0.0, 1.0)),
+    (Sample("mask"), Sample("uniform", 0.0, 1.0)),
+)
 
 
 @dataclass
@@ -54,12 +65,53 @@ def samples(graph: "Graph") -> tuple[Sample, ...]:
     return tuple(_sample(node.meta.get("type"), demands[node]) for node in nodes if node.op == "placeholder")
 
 
+def narrowing_samples(graph: "Graph") -> list[tuple[Sample, ...]]:
+    """`samples`, then what to try if they fail: an index can be computed in ways that no rule follows."""
+    widest, checked = samples(graph), _checked(graph)
+    nodes = graph.module.graph.find_nodes(op="placeholder")
+
+    def narrowed(node: Any, sample: Sample, integers: Sample | None, floats: Sample | None) -> Sample:
+        if node not in checked or not isinstance(kind := node.meta.get("type"), TensorType):
+            return sample
+        return (floats if kind.dtype in dtypes.FLOATS else integers) or sample
+
+    others = (tuple(narrowed(*pair, *way) for pair in zip(nodes, widest, strict=True)) for way in _NARROWINGS)
+    return list(dict.fromkeys([widest, *others]))
+
+
+def checked_names(graph: "Graph") -> list[str]:
+    """The inputs and weights whose values can make a call fail."""
+    signature, checked = graph.signature, _checked(graph)
+    specs: list[Any] = [*(spec for spec in signature.inputs if spec.kind != "constant"), *signature.weights]
+    nodes = graph.module.graph.find_nodes(op="placeholder")
+    return [spec.name for spec, node in zip(specs, nodes, strict=True) if node in checked]
+
+
+def _checked(graph: "Graph") -> set[Any]:
+    """The nodes that an index, an integer divisor or an assertion depends on."""
+    found: set[Any] = set()
+    for node in reversed(graph.module.graph.nodes):
+        op, position = _name(node), _CHECKED.get(_name(node))
+        if node.op == "call_function" and op in _DIVISIONS and node.meta["type"].dtype not in dtypes.FLOATS:
+            position = 1
+        if node in found:
+            found.update(node.all_input_nodes)
+        elif node.op == "call_function" and position is not None:
+            operands = node.args[position]
+            found.update(operands if isinstance(operands, list | tuple) else [operands])
+    return found
+
+
+def _name(node: Any) -> str:
+    return [*str(node.target).split("."), ""][1]
+
+
 def _shape(node: Any, symbols: dict[str, int]) -> list[int]:
     return [int(evaluate(size, symbols)) for size in node.meta["type"].shape]
 
 
 def _demands_of(node: Any, own: _Demand, symbols: dict[str, int]) -> list[tuple[Any, _Demand]]:
-    op, args = [*str(node.target).split("."), ""][1], node.args
+    op, args = _name(node), node.args
     if op in _COPIES:
         return [(operand, own) for operand in node.all_input_nodes]
     found: list[tuple[Any, _Demand]] = [(args[0], own)] if op in _LOOKUPS else []
@@ -81,6 +133,12 @@ def _demands_of(node: Any, own: _Demand, symbols: dict[str, int]) -> list[tuple[
         found.append((args[0], _Demand(positive=True)))
     elif op in _DIVISIONS:
         found += [(args[0], _Demand(positive=own.positive)), (args[1], _Demand(positive=True))]
+    elif op in ("cumsum", "sum") and math.isfinite(own.below):
+        # What is counted to give an index is usually a mask, so it may at least be 1.
+        terms = _shape(args[0], symbols)
+        axes = [args[1]] if op == "cumsum" else args[1] or range(len(terms))
+        count = math.prod(terms[axis] for axis in axes if terms)
+        found.append((args[0], _Demand(below=max((own.below - 1) // max(count, 1) + 1, 2))))
     elif op == "where":
         found += [(branch, own) for branch in args[1:]]
     elif op in ("add", "sub", "mul"):

@@ -30,7 +30,11 @@ def prefix(graph: Graph, nodes: Sequence[fx.Node]) -> Graph:
     signature = dataclasses.replace(
         signature,
         inputs=tuple(dataclasses.replace(spec, mutated=False) for spec in signature.inputs),
-        weights=tuple(dataclasses.replace(weight, mutated=False) for weight in signature.weights),
+        # A seed that is not state keeps the value that it is given.
+        weights=tuple(
+            dataclasses.replace(w, mutated=False, role="constant" if w.role == "seed" else w.role)
+            for w in signature.weights
+        ),
         outputs=(),
     )
     return _rebuilt(graph, _with_outputs(signature, results), stepping.ancestors(nodes), results)

@@ -4,6 +4,7 @@ The key comes from the module's random state and the draw's number, and the stat
 call. The values have eager's distributions, not eager's bits.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ..._graph.specs import RANDOM_STATE
 from ..registry import Refusal, rule
-from ..state import tracer
+from ..state import DRAWS, tracer
 from .common import aten, prims, widened
 
 Key = tuple[Tensor, Tensor]
@@ -47,18 +48,16 @@ def key_from_seed(seed: Tensor, number: int = 0) -> Key:
 
 
 def _next_key() -> Key:
-    trace = tracer()
-    if trace.random_state is None:
-        trace.random_state = trace.recorder.blank([2], torch.int32)
-        trace.recorder.placeholder(RANDOM_STATE, trace.random_state)
-    trace.random_draws += 1
-    return _derived(trace.random_state[0], trace.random_state[1], trace.random_draws)
+    draws = DRAWS.get()
+    if draws.state is None:
+        draws.state = tracer().recorder.blank([2], torch.int32)
+        tracer().recorder.placeholder(RANDOM_STATE, draws.state)
+    draws.count += 1
+    return _derived(draws.state[0], draws.state[1], draws.count)
 
 
-def advance_random_state() -> None:
+def advance(state: Tensor) -> None:
     """Steps the state as a 64-bit counter."""
-    state = tracer().random_state
-    assert state is not None
     state.add_(((torch.arange(2) == 0) | (state[0] == -1)).int())
 
 
@@ -77,6 +76,8 @@ def uniform(shape: Any, dtype: Any = None, key: Key | None = None) -> Tensor:
         raise Refusal(f"it draws real numbers into a tensor of {dtype}")
     if dtype == torch.float64:
         return uniform(shape, torch.float32).double() + uniform(shape, torch.float32).double() * 2.0**-24
+    if key is None:
+        dtype = DRAWS.get().dtypes.setdefault(DRAWS.get().count, dtype)
     digits = 1 - round(math.log2(torch.finfo(dtype).eps))
     return (_top_bits(_bits(shape, key), digits).float() * 2.0**-digits).to(dtype)
 
@@ -203,3 +204,23 @@ def dropout_(x: Tensor, p: float, train: bool) -> Tensor:
 def rrelu(x: Tensor, low: float, high: float, training: bool, generator: Any) -> Tensor:
     slope = aten.uniform(x, low, high, generator=generator) if training else (low + high) / 2
     return torch.where(x > 0, x, x * slope)
+
+
+def layers_with_dropout(op: Any, x: Tensor, hidden: Any, weights: Any, *options: Any) -> Any:
+    """A recurrent net, one layer at a time. PyTorch 2.13's own decomposition leaves the dropout out."""
+    has_biases, layers, p, train, bidirectional, batch_first = options
+    if not (train and p and layers > 1):
+        return NotImplemented
+    directions, count, finals = 1 + bidirectional, len(weights) // layers, []
+    for layer in range(layers):
+        own = slice(layer * directions, (layer + 1) * directions)
+        start = hidden[own] if isinstance(hidden, Tensor) else [part[own] for part in hidden]
+        x = torch.dropout(x, p, True) if layer else x
+        own_weights = weights[layer * count : (layer + 1) * count]
+        x, *final = op(x, start, own_weights, has_biases, 1, 0.0, train, bidirectional, batch_first)
+        finals.append(final)
+    return x, *map(torch.cat, zip(*finals, strict=True))
+
+
+for _op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
+    rule(_op)(functools.wraps(layers_with_dropout)(functools.partial(layers_with_dropout, _op)))

@@ -207,7 +207,7 @@ def _enter(
                 values = contestant.call()
                 first_call = time.perf_counter() - start
             assert check.reference is not None
-            if not against_eager.is_random(workload.graph.signature):
+            if not against_eager.seeds(workload.graph.signature):
                 entry.problem = _first_problem(_verify(values, workload, check.reference, check.tolerance))
         except Exception as error:
             lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -19,7 +19,7 @@ from ..._graph.graph import Graph
 from ..._sources.dumps import read_text
 from ..._sources.dumps.writing import dump
 from ..._sources.dumps.writing.case import Case
-from .. import against_eager, locate, nonfinite
+from .. import locate, nonfinite
 from ..trial import Builder, Judge, call
 
 _LOCATION = re.compile(r"loc\(.*?\)+|\S*/\S*|\S*:\d+(:\d+)?:?|%\w+|0x\w+|\d+")
@@ -62,8 +62,6 @@ class Mismatch:
     def remains_in(self, case: Case) -> bool:
         try:
             graph, values = reread(case)
-            if against_eager.is_random(graph.signature):
-                return False
             judge = Judge(graph, values, self.whole.tolerance)
             mine = judge(self.builder.run(graph, values))
             if all(each.ok for each in mine):
@@ -188,8 +186,6 @@ def of_compiling(graph: Graph, values: Sequence[Any], builder: Builder, toleranc
     except (CompileError, UnsupportedOpError) as error:
         _discard_reproducer(error)
         return Raises(builder, error, runs=False)
-    if against_eager.is_random(graph.signature):
-        return None
     judge = Judge(graph, values, tolerance)
     module = builder.load(compiled)
     try:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..._decompose.rules.random import layers_with_dropout
 from .attention import attention
 from .pooling import max_pool2d
 
@@ -19,6 +20,12 @@ def _contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous
         return None
     known = torch._prims_common.is_contiguous_for_memory_format_or_false(x, memory_format=memory_format)
     return x if known else x.clone(memory_format=memory_format)
+
+
+def _recurrent(op: Any, x: Tensor, hidden: Any, weights: Any, *options: Any) -> Any:
+    is_packed = isinstance(options[0], list | tuple)
+    result = NotImplemented if is_packed else layers_with_dropout(op, x, hidden, weights, *options)
+    return None if result is NotImplemented else result
 
 
 def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
@@ -50,4 +57,8 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     functional.scaled_dot_product_attention: attention,
     functional.max_pool2d: max_pool2d,
     Tensor.contiguous: _contiguous,
+    **{
+        op: functools.partial(_recurrent, op)
+        for op in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+    },
 }
