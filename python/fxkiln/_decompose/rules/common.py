@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._graph.specs import HALF
@@ -21,6 +22,11 @@ def is_known(condition: Any) -> bool:
 def widened(x: Tensor) -> Tensor:
     """`x` in the dtype that eager computes in."""
     return x.float() if x.dtype in HALF else x
+
+
+def common_dtype(*operands: Any) -> torch.dtype:
+    """The one that eager converts all of an elementwise operation's operands to, before any arithmetic."""
+    return elementwise_dtypes(*operands, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
 
 
 def floating(x: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..registry import Refusal, rule
 from ..state import tracer
-from .common import along, aten, highest, is_known, lowest, resized, wrap_dim
+from .common import along, aten, common_dtype, highest, is_known, lowest, resized, wrap_dim
 
+_MOST_COMPARED_MEMBERS = 48
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -208,6 +209,19 @@ def searchsorted(
 @rule(aten.bucketize)
 def bucketize(values: Any, boundaries: Tensor, *, out_int32: bool, right: bool) -> Tensor:
     return searchsorted(boundaries, values, out_int32=out_int32, right=right, side=None, sorter=None)
+
+
+@rule(aten.isin.Tensor_Tensor)
+def isin(x: Tensor, members: Tensor, *, assume_unique: bool, invert: bool) -> Tensor:
+    """A NaN among the members would mislead the search, though it is sorted last."""
+    members = members.flatten()
+    if not isinstance(members.shape[0], int) or members.shape[0] <= _MOST_COMPARED_MEMBERS:
+        found = (x.unsqueeze(-1) == members).any(-1)
+    else:
+        ordered = members.to(common_dtype(x.flatten(), members)).sort().values
+        keys = torch.where(ordered.isnan(), torch.inf, ordered) if ordered.is_floating_point() else ordered
+        found = ordered[torch.searchsorted(keys, x).clamp(max=members.shape[0] - 1)] == x
+    return ~found if invert else found
 
 
 @rule(aten.repeat_interleave.Tensor)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._base.primitives import POINTWISE
+from ..._graph.specs import HALF
 from ..registry import RULES, Refusal, rule
 from ..scalars import depends_on_data
 from ..state import tracer
-from .common import aten, floating, prims, widened
+from .common import aten, common_dtype, floating, prims, widened
 
 _SIBLINGS = (
     ("Tensor", "Scalar"),
@@ -89,7 +90,6 @@ def clamp(x: Tensor, low: Any, high: Any) -> Any:
 rule(aten.clamp_min)(lambda x, low: torch.clamp(x, min=low))
 rule(aten.clamp_max)(lambda x, high: torch.clamp(x, max=high))
 rule(aten.hardtanh)(lambda x, low, high: torch.clamp(x, low, high).to(x.dtype))
-rule(aten.rsub)(lambda x, y, alpha: torch.add(-x if alpha == 1 else x * -alpha, y))
 rule(aten.floor_divide)(lambda x, y: torch.div(x, y, rounding_mode="floor"))
 rule(aten.square)(lambda x: x.long() if x.dtype == torch.bool else x * x)
 rule(aten.__lshift__)(lambda x, y: torch.bitwise_left_shift(x, y))
@@ -114,6 +114,32 @@ for _packet in (
     _number_first(_packet)
 
 
+def _promoted(*operands: Tensor) -> tuple[torch.dtype, list[Tensor]]:
+    """Their common dtype, and each in the dtype that that is computed in."""
+    dtype = common_dtype(*operands)
+    return dtype, [x.to(torch.float32 if dtype in HALF else dtype) for x in operands]
+
+
+@rule(aten.rsub)
+def rsub(x: Tensor, y: Any, alpha: Any) -> Tensor:
+    dtype = common_dtype(x, y)
+    x = x.to(dtype)
+    return torch.add(-x if alpha == 1 else widened(x) * -alpha, y).to(dtype)
+
+
+@rule(aten.ldexp.Tensor)
+def ldexp(x: Tensor, exponent: Tensor) -> Any:
+    """A power of two may overflow where the product does not, so an integer is applied in three parts."""
+    if exponent.is_floating_point() or not x.is_floating_point():
+        return NotImplemented
+    result, limit = widened(x), 3000 if x.dtype == torch.float64 else 360
+    exponent = exponent.long().clamp(-limit, limit)
+    third = exponent.div(3, rounding_mode="trunc")
+    for part in (third, third, exponent - 2 * third):
+        result = result * part.to(result.dtype).exp2()
+    return result.to(x.dtype)
+
+
 @rule(aten.round.decimals)
 def round_decimals(x: Tensor, *, decimals: int) -> Tensor:
     scale = 10.0 ** abs(decimals)
@@ -123,14 +149,14 @@ def round_decimals(x: Tensor, *, decimals: int) -> Tensor:
 
 @rule(aten.addcmul)
 def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
-    dtype = torch.result_type(x, a * b)
-    return (widened(x) + value * widened(a) * widened(b)).to(dtype)
+    dtype, (x, a, b) = _promoted(x, a, b)
+    return (x + value * a * b).to(dtype)
 
 
 @rule(aten.addcdiv)
 def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
-    dtype = torch.result_type(x, a * b)
-    return (widened(x) + value * widened(a) / widened(b)).to(dtype)
+    dtype, (x, a, b) = _promoted(x, a, b)
+    return (x + value * a / b).to(dtype)
 
 
 @rule(aten._local_scalar_dense, aten.item, prims.item)

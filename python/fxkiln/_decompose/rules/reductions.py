@@ -109,6 +109,24 @@ def var_mean(x: Tensor, dims: Any, *, correction: Any, keepdim: bool) -> Any:
 rule(aten.var.correction)(lambda x, dims, **options: var_mean(x, dims, **options)[0])
 
 
+@rule(aten.std_mean.correction)
+def std_mean(x: Tensor, dims: Any, *, correction: Any, keepdim: bool) -> Any:
+    """Eager keeps the variance in f64, so values whose squares would leave f32's range are scaled."""
+    if x.dtype not in (torch.float32, torch.bfloat16) or is_known(x.numel() == 0) or x.dim() == 0:
+        return NotImplemented
+    largest = widened(x).abs().amax(all_dims(x, dims), keepdim=True)
+    scale = torch.where(largest > 2.0**45, 2.0**-80, torch.where(largest < 2.0**-35, 2.0**80, 1.0))
+    variance, mean = torch.var_mean(widened(x) * scale, dims, correction=correction, keepdim=keepdim)
+    scale = scale.view(mean.shape)
+    return (variance.sqrt() / scale).to(x.dtype), (mean / scale).to(x.dtype)
+
+
+@rule(aten.std.correction)
+def std(x: Tensor, dims: Any, **options: Any) -> Any:
+    both = std_mean(x, dims, **options)
+    return both if both is NotImplemented else both[0]
+
+
 def _row_wise(op: Any, x: Tensor, dim: int, *rest: Any) -> Tensor:
     if x.dim() == 0:
         return _row_wise(op, x.view(1), 0, *rest).view(())

@@ -40,6 +40,9 @@ def embedding_bag(
         winners = aten.constant_pad_nd(indices, [0, 1])[first]
         result = torch.where(sizes.unsqueeze(1) == 0, 0.0, result)
     else:
+        if include_last_offset and padding_index < 0 and weight.dtype != torch.float64:
+            # Only eager's fast path stops at the last offset. The others add the rest to the last bag.
+            counted = counted & (positions(indices, 0) < offsets[-1])
         rows = rows if sample_weights is None else rows * widened(sample_weights).unsqueeze(1)
         result = result.index_put((bag,), torch.where(counted.unsqueeze(1), rows, 0.0), accumulate=True)
         result = result / sizes.clamp(min=1).unsqueeze(1) if mode == _MEAN else result
