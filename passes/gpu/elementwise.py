@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ..codegen.backend import Site
 from ..loops.expr import Rewriter, nonneg
-from ..loops.index import ZERO, Index, ceil_div
+from ..loops.index import Index, ceil_div
 from ..loops.nodes import Check, Map, Nest
 from ..schedule.layout import main_addresses
 from .emitter import GpuEmitter, power_of_two
@@ -44,6 +44,4 @@ def generate_check(g: GpuEmitter, node: Check, site: Site) -> None:
     walk = walk_of(node.variables, node.exprs, main_addresses(node.loads))
     with thread_for_each(g, walk.steps) as step, g.where(~Rewriter(walk.at(step))(walk.arranged(node.holds))):
         # An earlier failure is the cause, so it is the one to report.
-        is_first = g.wrap(g.read(site.status, ZERO)).equals(0)
-        with g.where(is_first):
-            g.store(site.status, ZERO, g.constant(site.code, site.status.dtype))
+        g.set_if_zero(site.status, g.constant(site.code, "i32"))

@@ -193,6 +193,11 @@ class GpuEmitter(SharingEmitter, ABC):
         for position, offset in enumerate(offsets):
             self.store_global(buffer, offset, values[position % len(values)])
 
+    def set_if_zero(self, word: Buffer, value: Value) -> None:
+        """Atomic, since other workgroups may be doing the same."""
+        self._written.add(word.storage)
+        self.compare_exchange(self.byte_address(word, self.index(ZERO)), self.constant(0, "i32"), value)
+
     def combine_atomically(self, reduction: str, buffer: Buffer, address: Index, value: Value) -> None:
         """For any 32-bit type, and what the target has an instruction for."""
         self._written.add(buffer.storage)
