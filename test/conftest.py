@@ -14,7 +14,7 @@ from pathlib import Path
 import cuda_double
 import pytest
 from cuda_double import control
-from cuda_double.library import NoCompilerError
+from cuda_double.library import NoCompilerError, bounds_environment
 from hypothesis import settings
 
 import fxkiln
@@ -112,6 +112,19 @@ def cuda_as(cuda):
             return f"cuda:{arch}"
 
         yield become
+
+
+@pytest.fixture(scope="module")
+def declared_bounds():
+    """For the rest of the file, the double sees a kernel leave its buffer, and not only its allocation."""
+    from fxkiln._compiler import pool
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in bounds_environment().items():
+            patch.setenv(name, value)
+        pool.stop_workers()
+        yield
+        pool.stop_workers()
 
 
 @pytest.fixture(scope="session")

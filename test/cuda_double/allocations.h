@@ -1,7 +1,11 @@
 // The memory that devices can reach.
 #pragma once
 
+#include <memory>
+
 #include "common.h"
+
+class LineHistory;
 
 struct Allocation {
   enum Kind { DEVICE, POOL, MANAGED, PINNED, REGISTERED };
@@ -11,6 +15,7 @@ struct Allocation {
   u8* bytes = nullptr;
   Kind kind = DEVICE;
   int device = 0;
+  mutable std::shared_ptr<LineHistory> history;  // The race check makes it when it first needs it.
 
   bool is_on_device() const { return kind == DEVICE || kind == POOL; }
   bool is_visible_to(int reader) const { return !is_on_device() || reader == device; }

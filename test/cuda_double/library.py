@@ -13,7 +13,10 @@ from pathlib import Path
 SOURCES = Path(__file__).resolve().parent
 FLAGS = (
     *("-std=c++20", "-march=native", "-fPIC", "-fvisibility=hidden"),
-    *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
+    # Arithmetic does just what it says.
+    *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"),
+    # Loops over a warp's lanes are vectorised.
+    *("-O2", "-fvect-cost-model=dynamic", "-funswitch-loops", "-fno-math-errno", "-fno-trapping-math"),
 )
 
 
@@ -42,8 +45,7 @@ def _build(folder: Path) -> None:
 
     def compile_one(source: Path) -> Path:
         output = folder / f"{source.parent.name}-{source.stem}.o"
-        level = "-O3" if source.is_relative_to(SOURCES / "ptx") else "-O1"
-        run(*FLAGS, level, f"-I{SOURCES}", "-c", source, "-o", output)
+        run(*FLAGS, f"-I{SOURCES}", "-c", source, "-o", output)
         return output
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -75,12 +77,20 @@ def built() -> Path:
     return folder
 
 
+def _prepended(variable: str, *folders: Path) -> dict[str, str]:
+    return {variable: os.pathsep.join(map(str, filter(None, [*folders, os.environ.get(variable)])))}
+
+
 def environment(*, only_versioned: bool = False, **settings: object) -> dict[str, str]:
     """The variables that make the double a new process's driver, with settings such as `arch=75`.
 
     With `only_versioned` there is libcuda.so.1 and no libcuda.so, as in many containers.
     """
     folders = [built() / "runtime", *([] if only_versioned else [built() / "development"])]
-    path = os.pathsep.join(map(str, filter(None, [*folders, os.environ.get("LD_LIBRARY_PATH")])))
     variables = {f"CUDA_DOUBLE_{name.upper()}": str(value) for name, value in settings.items()}
-    return variables | {"LD_LIBRARY_PATH": path}
+    return variables | _prepended("LD_LIBRARY_PATH", *folders)
+
+
+def bounds_environment() -> dict[str, str]:
+    """The variables under which kernels declare the lengths of their buffers. The cache would not know."""
+    return _prepended("PYTHONPATH", SOURCES / "declare_bounds") | {"FXKILN_CACHE": "off"}

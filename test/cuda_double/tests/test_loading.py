@@ -1,9 +1,9 @@
 """How a process comes to have the double as its driver."""
 
+import cuda_double
 import pytest
 import torch
 
-import cuda_double
 import fxkiln
 from fxkiln._runtime import discovery
 

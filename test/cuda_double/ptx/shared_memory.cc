@@ -1,0 +1,82 @@
+#include "ptx/shared_memory.h"
+
+#include <algorithm>
+#include <cstring>
+
+SharedMemory::SharedMemory(u32 size, const Kernel& kernel)
+    : bytes(size),
+      readers(size / 4 + 1),
+      writers(size / 4 + 1),
+      in_flight(size / 4 + 1),
+      checks_races(settings.races && !kernel.syncs_part_of_block),
+      ignored_thread_bits(kernel.syncs_lanes ? 5 : 0) {}
+
+void SharedMemory::start_block() {
+  std::fill(bytes.begin(), bytes.end(), 0xff);
+  pass_barrier();
+}
+
+void SharedMemory::pass_barrier() {
+  barriers_passed += ONE_BARRIER;
+  if (barriers_passed) return;
+  // The count has wrapped round, so old stamps would look new.
+  std::fill(readers.begin(), readers.end(), 0);
+  std::fill(writers.begin(), writers.end(), 0);
+  barriers_passed = ONE_BARRIER;
+}
+
+u8* SharedMemory::reach(u32 address, u32 size, u32 thread, Access access, const u8* incoming) {
+  if (address < SHARED_START || u64(address) + size > bytes.size()) fail_out_of_bounds(address, size);
+  if (access == Access::READ) watch_read(address, size, thread);
+  if (access == Access::WRITE && checks_races) watch_write(address, size, thread, incoming);
+  return &bytes[address];
+}
+
+// Where races are not checked, nothing stamps a write, so no read can race.
+void SharedMemory::watch_read(u32 address, u32 size, u32 thread) {
+  Stamp own = stamp_of(thread);
+  for (u32 word = address / 4; word < (address + size + 3) / 4; word++) {
+    if (in_flight[word]) fail_unawaited(address);
+    if (is_another_since_barrier(writers[word], own)) fail_race(address, "wrote");
+    if (size >= 4) readers[word] = is_another_since_barrier(readers[word], own) ? own | SEVERAL : own;
+  }
+}
+
+void SharedMemory::watch_write(u32 address, u32 size, u32 thread, const u8* incoming) {
+  Stamp own = stamp_of(thread);
+  for (u32 offset = 0; offset + 4 <= size; offset += 4) {
+    u32 at = address + offset;
+    bool overwrites =
+        is_another_since_barrier(writers[at / 4], own) && memcmp(&bytes[at], incoming + offset, 4);
+    if (overwrites) fail_race(at, "wrote");
+    if (is_another_since_barrier(readers[at / 4], own)) fail_race(at, "read");
+    writers[at / 4] = own;
+  }
+}
+
+void SharedMemory::start_copy(u32 address, u32 size, u32 thread) {
+  reach(address, size, thread, Access::UNWATCHED);
+  for (u32 word = address / 4; word < (address + size) / 4; word++) {
+    if (checks_races && is_another_since_barrier(readers[word], stamp_of(thread)))
+      fail_race(4 * word, "read");
+    in_flight[word]++;
+  }
+}
+
+void SharedMemory::finish_copy(u32 address, u32 size, u32 thread, const u8* incoming) {
+  for (u32 word = address / 4; word < (address + size) / 4; word++) in_flight[word]--;
+  memcpy(reach(address, size, thread, Access::WRITE, incoming), incoming, size);
+}
+
+void SharedMemory::fail_out_of_bounds(u32 address, u32 size) {
+  fail(ILLEGAL_ADDRESS, "out of bounds: " + std::to_string(size) + " bytes at shared " + hex(address));
+}
+
+void SharedMemory::fail_unawaited(u32 address) {
+  fail(LAUNCH_FAILED, "reads shared " + hex(address) + " before its cp.async was awaited");
+}
+
+void SharedMemory::fail_race(u32 address, const char* what_the_other_did) {
+  fail(LAUNCH_FAILED, std::string("race: another thread ") + what_the_other_did + " shared " + hex(address) +
+                          " since the last barrier");
+}
