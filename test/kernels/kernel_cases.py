@@ -2,11 +2,14 @@
 
 import functools
 import math
+import os
 import random
 
 import torch
 from torch.nn import functional as F
 
+# A longer search: FXKILN_TEST_SEEDS=100-400 pytest test/kernels -k random_programs
+SEEDS = range(*map(int, os.environ.get("FXKILN_TEST_SEEDS", "0-12").split("-")))
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 24, 31, 32, 49, 64, 67, 97, 130)
 EPILOGUES = (
     lambda y: y,
@@ -227,3 +230,7 @@ GENERATORS = (matmul, convolution, attention, rows, movement, edges)
 def draw(generator, seed):
     torch.manual_seed(seed)
     return generator(random.Random(seed))
+
+
+def cases_of(generators, seeds):
+    return {f"{g.__name__}_{seed}": draw(g, seed) for g in generators for seed in seeds}

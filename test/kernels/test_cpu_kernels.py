@@ -2,62 +2,21 @@
 
 import dataclasses
 import math
-import os
 
 import kernel_cases
 import pytest
 import torch
+from kernel_cases import SEEDS, cases_of
 from torch.nn import functional as F
 
 import fxkiln
 from fxkiln import _stages, pipelines
-from fxkiln._diagnose.compare import TOLERANCES
 from fxkiln._runtime import discovery
-
-HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}
-# A longer search: FXKILN_TEST_SEEDS=100-400 pytest test/kernels -k random_programs
-SEEDS = range(*map(int, os.environ.get("FXKILN_TEST_SEEDS", "0-12").split("-")))
-
-
-@pytest.fixture
-def check_cases(assert_close):
-    """Compiles the cases as the entry points of one module, which is much quicker than one for each."""
-
-    def check(cases, target="cpu"):
-        threads = 2 if target == "cpu" else None
-        graphs = {name: fxkiln.capture(function, inputs) for name, (function, inputs) in cases.items()}
-        for name, graph in graphs.items():
-            module = fxkiln.compile({name: graph}, target=target, threads=threads) if graph.weights else None
-            if module is not None:
-                compare(module, name, *cases[name])
-        plain = {name: graph for name, graph in graphs.items() if not graph.weights}
-        module = fxkiln.compile(plain, target=target, threads=threads) if plain else None
-        for name in plain:
-            compare(module, name, *cases[name])
-
-    def compare(module, name, function, inputs):
-        got = module[name](*inputs)
-        want = function(*(x.float() if x.dtype in HALVES else x for x in inputs))
-        got, want = ((got,), (want,)) if isinstance(got, torch.Tensor) else (got, want)
-        tolerance = max((TOLERANCES[HALVES[x.dtype]] for x in inputs if x.dtype in HALVES), default=1e-4)
-        assert_close(got, tuple(w.to(g.dtype) for g, w in zip(got, want, strict=True)), tolerance, name)
-
-    return check
-
-
-def cases_of(generators, seeds):
-    return {f"{g.__name__}_{seed}": kernel_cases.draw(g, seed) for g in generators for seed in seeds}
 
 
 @pytest.mark.parametrize("generator", kernel_cases.GENERATORS)
 def test_random_programs(check_cases, generator):
     check_cases(cases_of([generator], SEEDS))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("generator", kernel_cases.GENERATORS)
-def test_random_programs_on_vulkan(check_cases, vulkan, generator):
-    check_cases(cases_of([generator], SEEDS), vulkan)
 
 
 @pytest.mark.parametrize("shaped_like", [{"features": ("avx512f",)}, {"arch": "aarch64"}, {"features": ()}])

@@ -40,17 +40,28 @@ def build(name):
     return model.eval()
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_matches_eager(name, assert_close):
+def check(name, assert_close, target):
     model = build(name)
     if model.main_input_name == "input_ids":
         calls = [padded_text(model.config, *size) for size in ((2, 9), (1, 1), (3, 20))]
         shapes = [{0: BATCH, 1: Dim("length", max=512)}] * 2
     else:
         calls, shapes = [{"pixel_values": torch.randn(2, 3, 32, 32)} for _ in range(3)], None
-    module = fxkiln.compile(model, (), calls[0], dynamic_shapes=shapes)
+    module = fxkiln.compile(model, (), calls[0], dynamic_shapes=shapes, target=target)
     for call in calls:
         got, want = module(**call), model(**call)
         assert type(got) is type(want)
         assert got.keys() == want.keys()
         assert_close(tensors(got), tensors(want), tol=1e-3)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_matches_eager(name, assert_close):
+    check(name, assert_close, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"), [*((name, "sm_90") for name in CONFIGS), ("llama", "sm_75"), ("bert", "sm_120")]
+)
+def test_on_cuda(name, arch, assert_close, cuda_as, declared_bounds):
+    check(name, assert_close, cuda_as(arch))

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import training
 from training_cases import MODELS, OPTIMIZERS, Eager, bert
 
 import fxkiln
@@ -48,3 +49,22 @@ def test_compiles_for_cuda_without_a_device(model, tmp_path):
     step.save(tmp_path / "step.vmfb")
     assert b".target sm_80" in (tmp_path / "step.vmfb").read_bytes()
     assert all(torch.equal(value, before[name]) for name, value in case.model.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer", "arch"),
+    [("bert", "adamw", "sm_90"), ("gpt2", "adam", "sm_120"), ("convnet", "nesterov", "sm_75")],
+)
+def test_on_cuda(model, optimizer, arch, cuda_as, declared_bounds):
+    follows_eager(MODELS[model](), optimizer, target=cuda_as(arch))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", training.WORKLOADS)
+def test_a_benchmark_step_on_cuda(name, cuda, declared_bounds):
+    work = training.workload(name)
+    eager = Eager(work, lambda model: work.optimizer(model.parameters()))
+    optimizer = work.optimizer(work.model.parameters())
+    step = fxkiln.compile_step(work.model, work.loss_fn, optimizer, work.batch, target=cuda)
+    assert float(step(*work.batch)) == pytest.approx(float(eager(*work.batch)), rel=1e-4)
+    eager.assert_same_updates(work.model.state_dict())
