@@ -202,7 +202,7 @@ class Reduce(Node):
     reduced: tuple[Var, ...]
     reduction: str  # add, mul, max, min or max_of_numbers (which may ignore a NaN)
     store: Store
-    # It sums squared deviations from their own mean, which parts of it may then measure for themselves.
+    # It sums deviations from their own mean, or their squares, so its parts may measure from theirs.
     is_variance: bool = False
 
     @property

@@ -1,5 +1,6 @@
 """Reductions, normalisations, scans and sorting."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from ..loops import dtypes
@@ -12,6 +13,7 @@ from ..loops.nodes import Scan, Scatter, Softmax, Store
 from .builder import Builder, Indices, Rule, Scalar, Tensor, element, replaced
 
 Dims = Sequence[int] | int | None
+_LONGEST_PLAIN_MEAN = 8192
 
 
 class _Axes:
@@ -40,6 +42,9 @@ class _Axes:
     def mean(self, total: Tensor, correction: Scalar = 0) -> Tensor:
         count = element(self.count, (), total.dtype) - element(correction, (), total.dtype)
         return self._builder.map(lambda i: total.at(i) / at_least(count, 0), total.shape, total.dtype)
+
+    def map(self, at: Callable[[Indices], Expr], like: Tensor) -> Tensor:
+        return self._builder.map(at, like.shape, like.dtype)
 
     def result(self, reduced: Tensor, position: int = 0) -> Tensor:
         """In the shape and type of one of the operation's results."""
@@ -72,11 +77,25 @@ def _moments(axes: _Axes, x: Tensor, correction: Scalar) -> tuple[Tensor, Tensor
     """Variance and mean in two passes: a difference of squares would cancel when the mean is large."""
     mean = axes.mean(axes.reduce("add", x.dtype, x.at))
 
-    def squared_deviation(i: Indices) -> Expr:
-        deviation = x.at(i) - mean.broadcast_at(i)
-        return deviation * deviation
+    def deviation(i: Indices) -> Expr:
+        return x.at(i) - mean.broadcast_at(i)
 
-    return axes.mean(axes.reduce("add", x.dtype, squared_deviation, is_variance=True), correction), mean
+    squares = axes.reduce("add", x.dtype, lambda i: deviation(i) * deviation(i), is_variance=True)
+    if axes.count.static is not None and axes.count.static <= _LONGEST_PLAIN_MEAN:
+        return axes.mean(squares, correction), mean
+    # The deviations add up to the error of a long sum, which dividing by a small spread would magnify.
+    drift = axes.mean(axes.reduce("add", x.dtype, deviation, is_variance=True))
+
+    def error(i: Indices) -> Expr:
+        return select(abs(drift.at(i)) < math.inf, drift.at(i), 0)
+
+    def centred(i: Indices) -> Expr:
+        return at_least(squares.at(i) - error(i) * error(i) * element(axes.count, (), mean.dtype), 0)
+
+    return (
+        axes.mean(axes.map(centred, mean), correction),
+        axes.map(lambda i: mean.at(i) + error(i), mean),
+    )
 
 
 def _var_mean(b: Builder, x: Tensor, dims: Dims, correction: Scalar | None, _: bool) -> list[Tensor]:

@@ -61,21 +61,29 @@ class _Parts:
         """Returns the first steps, and turns the node into the second."""
         node, value = self._node, self._node.store.value
         # Around any other centre, an infinity must give infinity, where this form gives NaN.
-        is_variance = node.is_variance and value.op == "mul"
-        deviation = value.args[0] if is_variance and value.args[0] is value.args[1] else value
-        is_variance &= deviation.op == "sub" and deviation.args[1].variables.isdisjoint(node.reduced)
-        total = self._squared_deviations(*deviation.args) if is_variance else self._of_each(value)
+        is_square = value.op == "mul" and value.args[0] is value.args[1]
+        deviation = value.args[0] if is_square else value
+        if (
+            node.is_variance
+            and deviation.op == "sub"
+            and deviation.args[1].variables.isdisjoint(node.reduced)
+        ):
+            total = self._deviations(*deviation.args, squared=is_square)
+        else:
+            total = self._of_each(value)
         node.reduced, node.store = (self._part,), Store(node.store.buffer, node.store.indices, total)
         node.is_variance = False
         return self._steps
 
-    def _squared_deviations(self, value: Expr, centre: Expr) -> Expr:
+    def _deviations(self, value: Expr, centre: Expr, squared: bool) -> Expr:
         """Each part is measured from its own mean (Chan, Golub and LeVeque), so it waits for no other."""
         left = self._outer.extent - self._part.index * self._inside.extent
         others = volume(loop for loop in self._node.reduced if loop != self._outer)
         count = cast(index_value(minimum(maximum(left, 0), self._inside.extent) * others), value.dtype)
         mean = self._of_each(value) / at_least(count, 1)
         deviation, shift = value - mean, mean - centre
+        if not squared:
+            return select(count > 0, count * shift + self._of_each(deviation), 0)
         # The deviations would sum to zero but for the rounding of the mean.
         between = (count * shift + 2 * self._of_each(deviation)) * shift
         return self._of_each(deviation * deviation) + select(count > 0, between, 0)

@@ -106,3 +106,12 @@ def test_a_long_chain_of_reshapes_stays_small(matches_eager, between):
 
     matches_eager(program, torch.randn(210))
     assert len(fxkiln.capture(program, (torch.ones(210),)).lower().mlir) < 300_000
+
+
+def test_a_constant_image_is_normalised_to_zero(each_target):
+    def program(x):
+        return F.group_norm(x, 2), *torch.var_mean(x, (0, 2, 3))
+
+    x = torch.full((1, 4, 150, 150), 123.456)
+    normalised, variance, mean = fxkiln.compile(program, (x,), target=each_target)(x)
+    assert (normalised.abs().max(), variance.max(), mean.unique()) == (0, 0, x.max())
