@@ -1,4 +1,4 @@
-"""Modules, weights, a training step and a checkpoint that release 0.1.0 wrote open, and give eager's values."""
+"""Modules, weights, a step and a checkpoint that release 0.1.0 wrote open, and give eager's values."""
 
 import platform
 from pathlib import Path
@@ -19,7 +19,7 @@ def cpu():
         pytest.skip("the modules hold x86-64 code")
 
 
-@pytest.fixture(params=["cpu", "vulkan"])
+@pytest.fixture(params=models.TARGETS)
 def path(request):
     request.getfixturevalue(request.param)
     return INPUTS / f"tagger_{request.param}.vmfb"

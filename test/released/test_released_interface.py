@@ -62,7 +62,7 @@ def test_options_and_skip_names(graph, target):
 
 def test_stage_names(command, tmp_path):
     (tmp_path / "sum.txt").write_text(
-        'def forward(self, x: "f32[4]"):\n    y: "f32[4]" = torch.ops.aten.add.Tensor(x, 1)\n    return (y,)\n'
+        'def forward(self, x: "f32[4]"):\n    y: "f32[4]" = torch.add(x, 1)\n    return (y,)\n'
     )
     for stage, text in STAGES.items():
         assert text in command("compile", "sum.txt", "--compile-to", stage).out, stage
