@@ -145,8 +145,9 @@ class _Table:
 def _cuda_exports(code: bytes) -> dict[str, Binary]:
     """What IREE's runtime will ask the driver for, by the fields of its cuda_executable_def.fbs."""
     exports = {}
-    # The identifier is also in the header before each FlatBuffer, where the version 0 follows it.
-    for match in re.finditer(rb"CDA1\0\0\0\0.{56}", code, re.DOTALL):
+    # A header has the identifier, the version 0, a length and 48 reserved bytes. The FlatBuffer after it
+    # repeats the identifier, where padding may follow that looks like the start of another header.
+    for match in re.finditer(rb"CDA1\0{4}.{8}\0{48}(?=.{4}CDA1)", code, re.DOTALL):
         for export in _Table(code, match.end()).tables(0):
             exports[export.text(1)] = Binary(threads=export.word(2), shared_bytes=export.word(3))
     return exports

@@ -53,6 +53,13 @@ def test_some_kernels(target):
         assert binary.shared_bytes > 0 or not name.startswith(("matmul", "attention"))
 
 
+def test_padding_after_an_identifier_is_not_taken_for_a_header():
+    """Alone in a module, this case's kernels have such padding."""
+    graph = graph_of("gather")
+    launched = {dispatch.kernel for dispatch in graph.lower("cuda:sm_90").report.dispatches}
+    assert examined(graph, "cuda:sm_90").kernels.keys() == launched
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel(target):
