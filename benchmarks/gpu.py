@@ -9,20 +9,22 @@ import argparse
 import re
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 import fxkiln
+from fxkiln._base.progress import listening
 from fxkiln._diagnose.bench.peers import quietly
 from fxkiln._diagnose.bench.subject import Workload
 from fxkiln._graph.ranges import samples
 from fxkiln._graph.sampling import RandomWeights, random_inputs
 from fxkiln.pipelines import gpu, parse_target
-from gpu_check import binaries, bundle, cases, stock
+from gpu_check import binaries, bundle, cases, steps, stock
 
 TARGETS = [*(f"cuda:{arch}" for arch in gpu.CUDA), *(f"vulkan:{profile}" for profile in gpu.VULKAN)]
+CPU_TARGETS = ("cpu:x86-64-v4", "cpu:x86-64-v3")
 
 
 def workloads(options: argparse.Namespace) -> Iterator[tuple[str, fxkiln.Graph]]:
@@ -36,18 +38,32 @@ def workloads(options: argparse.Namespace) -> Iterator[tuple[str, fxkiln.Graph]]
         yield path.stem, fxkiln.read(path)
 
 
+def entries(options: argparse.Namespace, target: str) -> Iterator[bundle.Entry]:
+    """The most telling first: one small case of each kind, training, whole models, and then the rest."""
+    from suite import MODELS
+
+    kernels = bundle.kernel_cases(target)
+
+    def named(sources: Mapping[str, cases.Case | steps.Training], timed: bool) -> Iterator[bundle.Entry]:
+        for name, source in sources.items():
+            if re.search(options.only, name):
+                yield bundle.Entry(
+                    name, source.capture() if isinstance(source, cases.Case) else source, timed
+                )
+
+    yield from named({name: kernels.pop(name) for name in cases.ONE_OF_EACH}, timed=False)
+    yield from named(steps.STEPS, timed=False)
+    for name, graph in workloads(options):
+        cpu_targets = (options.cpu_target or CPU_TARGETS) if name in MODELS else ()
+        yield bundle.Entry(name, graph, timed=True, cpu_targets=cpu_targets)
+    yield from named({name: kernels.pop(name) for name in cases.LARGE} | steps.LARGE, timed=True)
+    yield from named(kernels, timed=False)
+
+
 def build_bundle(options: argparse.Namespace) -> int:
     (target,) = options.target or ["cuda:sm_90"]
-
-    def entries() -> Iterator[bundle.Entry]:
-        for name, graph in workloads(options):
-            print(name, flush=True)
-            yield bundle.Entry(name, graph, timed=True)
-        for name, case in bundle.kernel_cases(target).items():
-            if re.search(options.only, name):
-                yield bundle.Entry(name, case.capture(), timed=name in cases.LARGE)
-
-    bundle.build(options.output, target, entries())
+    with listening(lambda stage, name: print(name, flush=True) if stage == "bundle" else None):
+        bundle.build(options.output, target, entries(options, target))
     print(f"{options.output}: {options.output.stat().st_size / 1e6:.1f} MB; run it with python")
     return 0
 
@@ -107,6 +123,11 @@ def main() -> int:
     parser.add_argument("--target", action="append", help="examine takes several, and by default all")
     parser.add_argument("--only", default="", metavar="REGEX", help="the models and kernels to take, by name")
     parser.add_argument("-o", "--output", type=Path, default=Path("gpu-check.pyz"), help="for bundle")
+    parser.add_argument(
+        "--cpu-target",
+        action="append",
+        help=f"of the bundle's CPU modules; the first that fits runs (default: {', '.join(CPU_TARGETS)})",
+    )
     options = parser.parse_intermixed_args()
     if options.command != "examine" and len(options.target or ()) > 1:
         parser.error(f"{options.command} takes one target")

@@ -7,21 +7,23 @@ import dataclasses
 import json
 import os
 import tempfile
+import uuid
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import fxkiln
 from fxkiln._base import dtypes
+from fxkiln._base.errors import UsageError
 from fxkiln._base.files import PathLike, replacing
 from fxkiln._base.progress import announce
 from fxkiln._graph.graph import Graph
 from fxkiln._stages import resolve_target
 from fxkiln.pipelines import gpu
 
-from . import cases, graphs
+from . import cases, graphs, steps
 from .run import FORMAT_VERSION
 
 _MAIN = """import os, sys, tempfile, zipfile
@@ -29,8 +31,11 @@ _MAIN = """import os, sys, tempfile, zipfile
 with tempfile.TemporaryDirectory() as directory:
     zipfile.ZipFile(os.path.dirname(__file__)).extractall(directory)
     sys.path[0] = directory
+    # An import that asks torch whether it has CUDA would start the driver, which does not survive a fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     from gpu_check.run import main
 
+    del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     status = main(directory, sys.argv[1:])
 sys.exit(status)
 """
@@ -38,11 +43,15 @@ sys.exit(status)
 
 @dataclass(frozen=True)
 class Entry:
-    """One that is not `timed` is small, and is checked on three sets of values in place of one."""
+    """One that is not `timed` is small, and is also checked at other sizes.
+
+    A graph with `cpu_targets`, the most demanding first, is also timed on the CPU's cores.
+    """
 
     name: str
-    graph: Graph
+    source: Graph | steps.Training
     timed: bool = False
+    cpu_targets: Sequence[str] = ()
 
 
 def kernel_cases(target: str) -> dict[str, cases.Case]:
@@ -76,23 +85,46 @@ def _source_files() -> Iterator[tuple[Path, str]]:
                 yield path, str(path.relative_to(package.parent))
 
 
+def _write_entry(entry: Entry, stem: Path, target: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Writes its files, and returns what the index says of it."""
+    module = stem.with_suffix(".vmfb")
+    cpu_modules = {f"{stem.name}-cpu{n}.vmfb": name for n, name in enumerate(entry.cpu_targets)}
+    if isinstance(entry.source, steps.Training):
+        entry.source.save(module, target, **options)
+    else:
+        bare = dataclasses.replace(entry.source, weights={})
+        bare.lower(target, **options).compile().save(module)
+        for name, cpu_target in cpu_modules.items():
+            bare.lower(cpu_target).compile().save(stem.with_name(name))
+        stem.with_suffix(".graph").write_bytes(graphs.dumps(_without_random_weights(entry.source)))
+    return {
+        "name": entry.name,
+        "file": stem.name,
+        "timed": entry.timed,
+        "is_step": isinstance(entry.source, steps.Training),
+        "cpu_modules": list(cpu_modules),
+    }
+
+
 def build(path: PathLike, target: str, entries: Iterable[Entry], **options: Any) -> None:
-    """`options` are those of `Graph.lower`."""
-    index: list[dict[str, Any]] = []
-    with (
-        replacing(Path(path)) as file,
-        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
-        tempfile.TemporaryDirectory() as directory,
-    ):
+    """Entries run in the order given. `options` are those of `Graph.lower`."""
+    index: dict[str, dict[str, Any]] = {}
+    with replacing(Path(path)) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for number, entry in enumerate(entries):
+            if entry.name in index:
+                raise UsageError(f"two entries are called {entry.name}")
             announce("bundle", entry.name)
-            module = Path(directory, f"{number}.vmfb")
-            dataclasses.replace(entry.graph, weights={}).lower(target, **options).compile().save(module)
-            archive.write(module, module.name)
-            archive.writestr(f"{number}.graph", graphs.dumps(_without_random_weights(entry.graph)))
-            index.append({"name": entry.name, "timed": entry.timed})
+            with tempfile.TemporaryDirectory() as directory:
+                index[entry.name] = _write_entry(entry, Path(directory, str(number)), target, options)
+                for written in sorted(Path(directory).iterdir()):
+                    archive.write(written, written.name)
         for source, name in _source_files():
             archive.write(source, name)
         archive.writestr("__main__.py", _MAIN)
-        contents = {"version": FORMAT_VERSION, "target": resolve_target(target).name, "entries": index}
+        contents = {
+            "version": FORMAT_VERSION,
+            "bundle": uuid.uuid4().hex,
+            "target": resolve_target(target).name,
+            "entries": list(index.values()),
+        }
         archive.writestr("index.json", json.dumps(contents))

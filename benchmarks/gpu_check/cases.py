@@ -120,6 +120,7 @@ ELEMENTWISE = {
     "narrow_types": Case(
         "elementwise", lambda x, y, z: (x * 3 + y, z.float() * 2, ~(x > y)), "24xi8 24xu8 24xbf16"
     ),
+    "odd_lengths": Case("elementwise", lambda x, y: (~x, x * y), "1x77xbool bf16"),
     "transpose": Case("elementwise", lambda x, y: x.permute(0, 2, 1) + y, "3x20x24xf32 3x24x20xf32"),
     "join": Case(
         "elementwise",
@@ -129,6 +130,7 @@ ELEMENTWISE = {
     "join_alike": Case("elementwise", lambda x, y, z: torch.cat([x, y, z], 1), "9x16xf32 9x16xf32 9x16xf32"),
     "gather": Case("check", lambda x, i: (x[i], x[:, i]), "9x12xf32 mxi64"),
     "update": Case("check", _update, "5x16xf32 9x16xf32 5xi64"),
+    "dropout": Case("elementwise", lambda x: F.dropout(x, 0.25), "9x16xf32"),
     "pool": Case("elementwise", lambda x: F.max_pool2d(x, 3, 2, 1), "1x4x9x9xf32"),
     "hash": Case(
         "elementwise", lambda x: x + torch.arange(4096, device=x.device) * 1000003 % 8191, "4096xi64"
@@ -169,6 +171,11 @@ HALVES = _products("f16") | {
     if name.split("_")[1] in ("bf16", "dynamic", "plain")
 }
 CASES = ELEMENTWISE | ROWS | SCATTERS | DOUBLES | SINGLES | HALVES
+# A device that passes these can run every kind of kernel.
+ONE_OF_EACH = (
+    *("vectors", "odd_lengths", "layer_norm", "matmul_linear_f32", "matmul_linear_f16", "attention_f16"),
+    *("convolution_f32", "convolution_separable_f32", "gather", "update", "scatter_atomic", "scan"),
+)
 
 # Large enough to time, and to reach the tiles that only a device with many processors chooses.
 LARGE = {

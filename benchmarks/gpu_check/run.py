@@ -1,112 +1,150 @@
 """The bundle's command: checks every entry on this machine's device, then times them until the limit.
 
-The work runs in a child process, which is replaced when it fails: after a fault, a CUDA context is lost.
+This process never opens a device, so that it can be forked for each job, which saves importing torch again.
 """
 
 import argparse
 import contextlib
 import json
-import os
 import re
-import subprocess
+import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fxkiln._base.errors import Error
-from fxkiln._runtime import discovery
-from fxkiln._runtime.program import Program
+from fxkiln._base.errors import DeviceError, Error
+
+from . import jobs, processes, routes, trials
+from .processes import Job, Outcome
+from .results import PHASES, Results, is_pending, line
 
 FORMAT_VERSION = 1
+PEERS = ("eager", "inductor", "onnxruntime")
 
-Job = tuple[str, int]  # "check" or "time", and an entry's number.
+_CORES_FOR_A_CHECK = 4
+_SHARE_FOR_A_SMALL_ENTRY = 0.2
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description="Checks fxkiln's modules against eager PyTorch, and times them."
     )
-    parser.add_argument(
-        "-o", "--output", type=Path, default=Path("gpu-check.json"), help="where the JSON goes"
+    add = parser.add_argument
+    add("-o", "--output", type=Path, default=Path("gpu-check.json"), help="where the JSON goes")
+    add("--device", help="such as cuda:1; by default, the best one")
+    add("--only", default="", metavar="REGEX", help="the entries to run, by name")
+    add("--phases", default=",".join(PHASES), help="in order, after the check (%(default)s)")
+    add("--against", default=",".join(PEERS), metavar="PEERS", help="default: %(default)s")
+    add("--resume", action="store_true", help="keep what the output holds, and run the rest")
+    add("--limit", type=float, default=560, metavar="SECONDS", help="when to stop (%(default)s)")
+    add(
+        "--job-limit",
+        type=float,
+        default=150,
+        metavar="SECONDS",
+        help="a fifth for a small entry (%(default)s)",
     )
-    parser.add_argument("--device", help="such as cuda:1; by default, the best one")
-    parser.add_argument("--only", default="", metavar="REGEX", help="the entries to run, by name")
-    parser.add_argument(
-        "--limit", type=float, default=580, metavar="SECONDS", help="when to stop (%(default)s)"
-    )
-    parser.add_argument("--against", default="eager,inductor", metavar="PEERS", help="default: %(default)s")
+    add("--seconds", type=float, default=0.6, help="to time each contestant for (%(default)s)")
     return parser
 
 
+def _chosen(parser: argparse.ArgumentParser, text: str, known: Sequence[str], what: str) -> list[str]:
+    names = list(filter(None, text.split(",")))
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"unknown {what} {unknown[0]!r}; use {', '.join(known)}")
+    return names
+
+
 def main(directory: str, argv: Sequence[str]) -> int:
-    """0 if every entry was checked and matched, 1 if not, and 2 or 3 if nothing could run."""
-    parser, start = _parser(), time.monotonic()
+    """0 if every entry was checked and nothing failed, 1 if not, and 2 or 3 if nothing could run."""
+    parser = _parser()
     options = parser.parse_args(argv)
+    options.against = _chosen(parser, options.against, PEERS, "peer")
+    options.phases = dict.fromkeys(["check", *_chosen(parser, options.phases, PHASES, "phase")])
     index = json.loads(Path(directory, "index.json").read_text())
-    entries = {
-        n: dict(entry) for n, entry in enumerate(index["entries"]) if re.search(options.only, entry["name"])
-    }
     if index["version"] != FORMAT_VERSION:
         parser.error(f"the bundle has format version {index['version']}, not {FORMAT_VERSION}")
-    if not entries:
-        parser.error(f"no entry matches {options.only!r}")
-    if unknown := set(options.against.split(",")) - {"eager", "inductor", ""}:
-        parser.error(f"unknown peer {unknown.pop()!r}; use eager, inductor or both")
     try:
-        needs = Program.read(Path(directory, f"{min(entries)}.vmfb")).manifest.requirements
-        device = discovery.choose(options.device, needs)
-        options.output.write_text("")
-    except (Error, OSError) as error:
+        index["entries"] = [entry for entry in index["entries"] if re.search(options.only, entry["name"])]
+    except re.error as error:
+        parser.error(f"--only: {error}")
+    if not index["entries"]:
+        parser.error(f"no entry matches {options.only!r}")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinding ends the jobs.
+    try:
+        results = _Run(Path(directory), index, options).run()
+    except Error as error:
         print(f"error: {error}", file=sys.stderr)
-        return getattr(error, "exit_status", 2)
-
-    settings = {
-        "directory": directory,
-        "device": device.name,
-        "peers": options.against.split(","),
-        "entries": entries,
-    }
-    deadline = start + options.limit
-    _run_all([("check", number) for number in entries], settings, deadline)
-    passed = [number for number, entry in entries.items() if entry["check"].get("ok")]
-    _run_all([("time", number) for number in passed if entries[number]["timed"]], settings, deadline)
-    result = {
-        "version": FORMAT_VERSION,
-        "target": index["target"],
-        "device": device.description,
-        "ok": len(passed) == len(entries),
-        "seconds": round(time.monotonic() - start, 1),
-        "entries": list(entries.values()),
-    }
-    options.output.write_text(json.dumps(result, indent=1) + "\n")
-    print(
-        f"{len(passed)} of {len(entries)} entries match eager on {device.description}; see {options.output}"
-    )
-    return 0 if result["ok"] else 1
+        return error.exit_status
+    print("", *results.summary(), sep="\n")
+    return 0 if results.ok else 1
 
 
-def _run_all(jobs: list[Job], settings: dict[str, Any], deadline: float) -> None:
-    """Records an outcome for each job in its entry."""
-    entries, outcomes = settings["entries"], Path(settings["directory"], "outcomes")
-    search_path = [settings["directory"], *filter(None, [os.environ.get("PYTHONPATH")])]
-    while jobs:
-        outcomes.write_text("")
-        status = None
-        if (left := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                status = subprocess.run(
-                    [sys.executable, "-P", "-m", "gpu_check.jobs", outcomes],
-                    input=json.dumps(settings | {"jobs": jobs}).encode(),
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
-                    timeout=left,
-                ).returncode
-        done = [json.loads(line) for line in outcomes.read_text().split("\n")[:-1]]
-        if status is None:
-            done += [{"problem": "not reached within the time limit"}] * len(jobs)
-        elif status:
-            done.append({"problem": f"the process ended with status {status}"})
-        for (kind, number), outcome in zip(jobs, done, strict=False):
-            entries[number][kind] = outcome
-        jobs = jobs[len(done) :]
+class _Run:
+    def __init__(self, directory: Path, index: dict[str, Any], options: argparse.Namespace) -> None:
+        self._start = time.monotonic()
+        self._directory, self._entries, self._options = directory, index["entries"], options
+        self._method, self._device = self._find_device()
+        heading = {key: index[key] for key in ("version", "bundle", "target")}
+        heading |= {"device": self._device["description"], "machine": self._device}
+        self._results = Results(options.output, heading, options.resume)
+
+    def _find_device(self) -> tuple[str, Outcome]:
+        """A driver that some import has started does not work in a fork, but does in a new process."""
+        module = self._directory / f"{self._entries[0]['file']}.vmfb"
+        work = partial(jobs.find_device, module, self._options.device)
+        for method in ("fork", "spawn"):
+            job = Job("device", work, self._options.job_limit)
+            (found,) = (each.outcome for each in processes.finished([job], method))
+            if "problem" not in found:
+                return method, found
+        error = DeviceError(found["problem"])
+        error.exit_status = found.get("exit_status", error.exit_status)
+        raise error
+
+    def _is_due(self, phase: str, entry: dict[str, Any]) -> bool:
+        applies = {
+            "check": True,
+            "time": entry["timed"],
+            "inductor": entry["timed"] and "inductor" in self._options.against,
+            "cores": entry["cpu_modules"],
+        }
+        return bool(applies[phase]) and is_pending(self._results.outcome(entry["name"], phase))
+
+    def _jobs(self, phase: str, entries: Sequence[dict[str, Any]], at_once: int) -> Iterator[Job]:
+        options, peers = self._options, self._options.against
+        for entry in entries:
+            checked = self._results.outcome(entry["name"], "check")
+            if phase in ("time", "inductor") and not trials.can_be_timed(checked):
+                if not is_pending(checked):
+                    self._results.add(entry["name"], phase, {"skipped": "its check failed"})
+                continue
+            task = jobs.Task(self._directory, entry, self._device["name"], options.seconds)
+            by_dlpack = routes.TORCH_CUDA in checked.get("passed", ())
+            work = {
+                "check": partial(jobs.check, task, self._device["cores"] // at_once),
+                "time": partial(jobs.race, task, ["eager"] if "eager" in peers else [], by_dlpack),
+                "inductor": partial(jobs.race, task, peers, by_dlpack),
+                "cores": partial(jobs.scale, task, peers),
+            }
+            limit = options.job_limit * (1 if entry["timed"] else _SHARE_FOR_A_SMALL_ENTRY)
+            yield Job(entry["name"], work[phase], limit)
+
+    def run(self) -> Results:
+        results, deadline = self._results, self._start + self._options.limit
+        due = {phase: [e for e in self._entries if self._is_due(phase, e)] for phase in self._options.phases}
+        results.write()
+        for phase, entries in due.items():
+            # Checks may overlap. What is timed has the machine to itself.
+            at_once = max(1, self._device["cores"] // _CORES_FOR_A_CHECK) if phase == "check" else 1
+            work = self._jobs(phase, entries, at_once)
+            over = processes.finished(work, self._method, at_once=at_once, deadline=deadline)
+            with contextlib.closing(over):
+                for job in over:
+                    results.record["seconds"] = round(time.monotonic() - self._start, 1)
+                    results.add(job.name, phase, job.outcome)
+                    print(line(job.name, phase, job.outcome), flush=True)
+        return results

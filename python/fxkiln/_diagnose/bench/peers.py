@@ -1,6 +1,7 @@
 """The other ways to run a graph on the CPU, each with its best settings.
 
-A peer's call returns the tensor outputs, then the new values of the mutated inputs.
+A peer's call returns the tensor outputs, then the new values of the mutated inputs. The compiler is imported
+only where it is used, since ONNX Runtime is also timed on machines that lack it.
 """
 
 import contextlib
@@ -17,8 +18,6 @@ from typing import Any
 
 import torch
 
-from ..._compiler import driver
-from ..._decompose.rules.convolution import convolution_backward
 from ..._runtime.tensors import as_array, dense
 from .plain import HOST_FLAGS, PlainModule, array_of
 from .subject import Functional, Subject
@@ -29,13 +28,16 @@ def _iota(length: int, *, start: int, step: int, dtype: torch.dtype, **_: Any) -
     return torch.arange(length, dtype=dtype) * step + start
 
 
-# Common in dumps. Without these, the exporter would keep the two fastest peers out of the comparison.
-_MISSING_FROM_ONNX: dict[Any, Callable[..., Any]] = {
-    torch.ops.prims.iota.default: _iota,
-    torch.ops.aten.convolution_backward.default: convolution_backward,
-    # The exporter's own translation does not broadcast.
-    torch.ops.aten.copy.default: lambda target, source, *_: source.to(target.dtype).expand_as(target),
-}
+def _missing_from_onnx() -> dict[Any, Callable[..., Any]]:
+    """Common in dumps. Without these, the exporter would keep the two fastest peers out of the comparison."""
+    from ..._decompose.rules.convolution import convolution_backward
+
+    return {
+        torch.ops.prims.iota.default: _iota,
+        torch.ops.aten.convolution_backward.default: convolution_backward,
+        # The translation in PyTorch 2.13's exporter does not broadcast.
+        torch.ops.aten.copy.default: lambda target, source, *_: source.to(target.dtype).expand_as(target),
+    }
 
 
 @contextlib.contextmanager
@@ -124,7 +126,7 @@ class Peers:
             export(Functional(self.subject), tuple(inputs))
         except torch.onnx.OnnxExporterError:
             program = torch.export.export(Functional(self.subject), tuple(inputs))
-            export(program.run_decompositions(dict(_MISSING_FROM_ONNX)))
+            export(program.run_decompositions(_missing_from_onnx()))
         return path, {name: dense(as_array(tensor)) for name, tensor in zip(names, inputs, strict=True)}
 
     def _onnxruntime(self) -> Contestant:
@@ -163,6 +165,8 @@ class Peers:
         return bytecode.getvalue()
 
     def _iree(self, *flags: str) -> Contestant:
+        from ..._compiler import driver
+
         module = PlainModule(
             driver.run_iree(self._torch_dialect, [*HOST_FLAGS, *flags], reproduce=False), self.threads
         )
