@@ -89,7 +89,8 @@ def decoding(seconds: float) -> Record:
         for each in contestants.values():
             each.reset()
             _verify(each.call(), want)
-    return {name: total / _STEPS for name, total in _medians(dict(contestants), 3 * seconds).items()}
+    times = {name: total / _STEPS for name, total in _medians(dict(contestants), 3 * seconds).items()}
+    return {"seconds": times, "context": _CONTEXT, "prompt": _PROMPT, "steps": _STEPS}
 
 
 def dynamic_sizes(seconds: float) -> Record:

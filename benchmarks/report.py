@@ -1,6 +1,7 @@
-"""Turns results into Markdown tables and a chart."""
+"""Turns results into Markdown tables, a chart and the README's headline."""
 
 import statistics
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,13 @@ _CONTESTANTS = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "iree": "stock IREE",
+}
+# Each one's heading, and what a member is called.
+_GROUPS = {
+    "models": ("Models", "model"),
+    "dumps": ("Dumps", "dumped graph"),
+    "training": ("Training steps", "training step"),
+    "others": ("Other models", "other model"),
 }
 _START, _END = "<!-- written by benchmarks/run.py -->", "<!-- end of what benchmarks/run.py writes -->"
 
@@ -46,20 +54,24 @@ def _time(record: Record, who: str) -> str:
     return "fails" if any(label.split()[0] == who for label in record.get("problems", ())) else "-"
 
 
-def _speed(records: dict[str, Record], contestants: Sequence[str]) -> str:
+def _filled(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A table without the columns that hold no figure."""
+    kept = [n for n in range(len(header)) if any(row[n] != "-" for row in rows)]
+    return _table([header[n] for n in kept], ([row[n] for n in kept] for row in rows))
+
+
+def _speed(records: dict[str, Record]) -> str:
     def row(name: str, record: Record) -> list[str]:
-        times = [_time(record, who) for who in contestants]
+        times = [_time(record, who) for who in _CONTESTANTS]
         share = record.get("share_of_peak")
         return [name, *times, f"**{speedup(record):.2f}**", f"{share:.0%}" if share else "-"]
 
-    header = ["Median ms", *(_CONTESTANTS[who] for who in contestants), "Best peer / fxkiln", "Of FMA peak"]
-    return _table(header, (row(name, record) for name, record in records.items()))
+    header = ["Median ms", *_CONTESTANTS.values(), "Best peer / fxkiln", "Of FMA peak"]
+    return _filled(header, [row(name, record) for name, record in records.items()])
 
 
-def _geomean(label: str, records: dict[str, Record]) -> str:
-    return (
-        f"Geometric mean over {label}: **{statistics.geometric_mean(map(speedup, records.values())):.2f}**."
-    )
+def _geomean(records: dict[str, Record]) -> str:
+    return f"{statistics.geometric_mean(map(speedup, records.values())):.2f}"
 
 
 def _costs(records: dict[str, Record]) -> str:
@@ -72,7 +84,33 @@ def _costs(records: dict[str, Record]) -> str:
         ]
         for name, record in records.items()
     ]
-    return _table(header, rows)
+    return _filled(header, rows)
+
+
+def _listed(words: Iterable[str]) -> str:
+    *most, last = words
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def _records(results: Results) -> list[Record]:
+    return [record for group in results.values() for record in group.values()]
+
+
+def _hardware(results: Results) -> str:
+    conditions = _records(results)[0]["conditions"]
+    cores = f"{conditions['cores']} core{'s' * (conditions['cores'] > 1)}"
+    return f"{cores} ({conditions['processor']}, {conditions['vectors']})"
+
+
+def _conditions(results: Results) -> str:
+    records = _records(results)
+    versions = _listed(f"{name} {version}" for name, version in records[0]["conditions"]["versions"].items())
+    dates = _listed(sorted({record["date"] for record in records}))
+    return _wrapped(f"Measured on {_hardware(results)}, on {dates}, with {versions}.")
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False)
 
 
 def _rates(rates: Sequence[float], peaks: Sequence[float]) -> str:
@@ -90,13 +128,15 @@ def _probes(probes: dict[str, Record]) -> list[str]:
         ]
         parts.append(_table(["GFLOP/s at M x K x N: median call / fastest call", *kinds], rows))
     lines = []
-    if times := probes.get("decoding"):
+    if decoding := probes.get("decoding"):
+        times = decoding["seconds"]
         listed = ", ".join(
             f"{_CONTESTANTS.get(who, who)} {seconds * 1e3:.1f}" for who, seconds in times.items()
         )
         lines.append(
-            f"- Decoding with a 135M-parameter Llama, in ms a token: {listed}. "
-            f"Best peer / fxkiln: **{speedup({'seconds': times}):.2f}**."
+            f"- A 135M-parameter Llama decodes {decoding['steps']} tokens after a prompt of "
+            f"{decoding['prompt']}, with a cache of {decoding['context']}. "
+            f"In ms a token: {listed}. Best peer / fxkiln: **{speedup(decoding):.2f}**."
         )
     if times := probes.get("dynamic_sizes"):
         ratio = times["dynamic"] / times["static"]
@@ -115,25 +155,38 @@ def _probes(probes: dict[str, Record]) -> list[str]:
 
 
 def tables(results: Results) -> str:
-    suite, everyone = results["models"] | results["dumps"], list(_CONTESTANTS)
-    parts = []
-    if suite:
-        means = [_geomean("all of these", suite)]
-        means += (
-            [_geomean("the models alone", results["models"])]
-            if results["models"] and results["dumps"]
-            else []
-        )
-        parts += ["### The suite", _speed(suite, everyone), " ".join(means)]
-    if others := results["others"]:
-        parts += ["### Outside the suite", _speed(others, everyone), _geomean("these", others)]
-    if results["training"]:
-        parts += ["### Training steps", _speed(results["training"], everyone[:3])]
-    if measured := suite | others | results["training"]:
+    parts = [_conditions(results)]
+    for group, (title, _) in _GROUPS.items():
+        if records := results[group]:
+            notes = f"Geometric mean: **{_geomean(records)}**."
+            if narrowed := [
+                f"`{name}`" for name, record in records.items() if record.get("peers_only_in_f32")
+            ]:
+                notes += f" The peers ran {_listed(narrowed)} only in f32 (`--f32-peers`)."
+            parts += [f"### {title}", _speed(records), _wrapped(notes)]
+    if measured := _races(results):
         parts += ["### Compile time and memory", _costs(measured)]
-    if results["probes"]:
-        parts += ["### Single properties", *_probes(results["probes"])]
+    if probes := {name: record["figures"] for name, record in results["probes"].items()}:
+        parts += ["### Single properties", *_probes(probes)]
     return "\n\n".join(parts)
+
+
+def _races(results: Results) -> dict[str, Record]:
+    return {name: record for group in _GROUPS for name, record in results[group].items()}
+
+
+def headline(results: Results) -> str:
+    races = _races(results)
+    peers = [name for who, name in _CONTESTANTS.items() if any(who in r["seconds"] for r in races.values())]
+    means = [
+        f"{_geomean(records)} times as fast on {len(records)} {noun}{'s' * (len(records) > 1)}"
+        for group, (_, noun) in _GROUPS.items()
+        if (records := results[group])
+    ]
+    return _wrapped(
+        f"On {_hardware(results)}, against the fastest of {_listed(peers[1:])} that runs each workload, "
+        f"fxkiln is by the geometric mean {_listed(means)}."
+    )
 
 
 def _chart(records: dict[str, Record], path: Path) -> None:
@@ -153,8 +206,13 @@ def _chart(records: dict[str, Record], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def write_docs(results: Results, docs: Path) -> None:
-    page = docs / "performance.md"
+def _write_between_marks(page: Path, text: str) -> None:
     before, _, rest = page.read_text().partition(_START)
-    page.write_text(f"{before}{_START}\n\n{tables(results)}\n\n{_END}{rest.partition(_END)[2]}")
-    _chart(results["models"] | results["dumps"] | results["training"], docs / "speed.svg")
+    page.write_text(f"{before}{_START}\n\n{text}\n\n{_END}{rest.partition(_END)[2]}")
+
+
+def write_docs(results: Results, root: Path) -> None:
+    _write_between_marks(root / "docs" / "performance.md", tables(results))
+    if races := _races(results):
+        _write_between_marks(root / "README.md", headline(results))
+        _chart(races, root / "docs" / "speed.svg")

@@ -1,50 +1,88 @@
 """Measures fxkiln beside its peers on this machine's CPU, and writes the tables and the chart of the docs.
 
 Each workload runs in a process of its own, with cold compile caches. Results are kept in --results,
-so a run can be stopped and finished later with --resume.
+so a run can be stopped and finished later with --resume. Those of another machine or of other
+versions of the peers are never mixed in.
 """
 
 import argparse
+import contextlib
+import datetime
+import importlib.metadata
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
+
+import report
+
+from fxkiln._base import machine
+from fxkiln._base.files import replacing
 
 ROOT = Path(__file__).resolve().parents[1]
 PEERS = ("eager", "inductor", "onnxruntime", "openvino", "iree")
 
+_PACKAGES = {
+    "torch": "PyTorch",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "iree-base-runtime": "IREE",
+}
+_VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2", "sve": "SVE"}
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="a workload or a group (default: all)")
-    parser.add_argument(
-        "--dumps", type=Path, metavar="DIR", help="also measure each .txt dump in this folder"
-    )
-    parser.add_argument("--against", default=",".join(PEERS), metavar="PEERS", help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=3.0, help="for each contestant (default: 3)")
-    parser.add_argument("--f32-peers", action="store_true", help="peers run an f16 graph only in f32")
-    parser.add_argument("--results", type=Path, default=ROOT / "build" / "benchmarks", metavar="DIR")
-    parser.add_argument("--resume", action="store_true", help="skip what --results holds already")
-    parser.add_argument("--docs", action="store_true", help="write the results into docs/")
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="workloads or groups, in order (default: all)")
+    add("--dumps", type=Path, metavar="DIR", help="also measure each .txt dump in this folder")
+    add("--against", default=",".join(PEERS), metavar="PEERS", help="default: %(default)s")
+    add("--seconds", type=float, default=3.0, help="for each contestant (default: 3)")
+    add("--f32-peers", action="store_true", help="peers run an f16 graph only in f32")
+    add("--results", type=Path, default=ROOT / "build" / "benchmarks", metavar="DIR")
+    add("--resume", action="store_true", help="skip what --results holds already")
+    add("--limit", type=float, metavar="SECONDS", help="stop then, and report what has been measured")
+    add("--warm", action="store_true", help="measure nothing: fill a cache for Inductor, for later runs")
+    add("--docs", action="store_true", help="write the results into the README and docs/")
+    add("--child", action="store_true", help=argparse.SUPPRESS)
     return parser
 
 
 def _groups(dumps: Path | None) -> dict[str, list[str]]:
+    """The most telling first, and short dumps before long ones."""
     import probes
     import suite
     import training
 
+    files = sorted(dumps.glob("*.txt"), key=lambda path: path.stat().st_size) if dumps else []
     return {
         "models": list(suite.MODELS),
-        "dumps": sorted(path.name for path in dumps.glob("*.txt")) if dumps else [],
-        "others": list(suite.OTHER_MODELS),
         "training": list(training.WORKLOADS),
+        "dumps": [path.name for path in files],
+        "others": list(suite.OTHER_MODELS),
         "probes": list(probes.PROBES),
+    }
+
+
+def _conditions() -> dict[str, Any]:
+    versions = {}
+    for package, name in _PACKAGES.items():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(package).partition("+")[0]
+    features = machine.present_features()
+    return {
+        "processor": machine.cpu_name(),
+        "vectors": next(
+            (name for feature, name in _VECTORS.items() if feature in features), "128-bit vectors"
+        ),
+        "cores": machine.core_count(),
+        "versions": versions,
     }
 
 
@@ -54,28 +92,77 @@ def _measure(name: str, group: str, options: argparse.Namespace) -> dict[str, An
     import workloads
 
     against = options.against.split(",")
-    if group == "training":
-        return workloads.training_step(name, against, options.seconds)
     if group == "probes":
         with torch.no_grad():
-            return probes.PROBES[name](options.seconds)
-    return workloads.inference(name, options.dumps, against, options.seconds, not options.f32_peers)
+            return {"figures": probes.PROBES[name](options.seconds)}
+    if group == "training":
+        return workloads.training_step(name, against, options.seconds, memory=not options.warm)
+    return workloads.inference(
+        name, options.dumps, against, options.seconds, not options.f32_peers, memory=not options.warm
+    )
 
 
 def _file(options: argparse.Namespace, name: str) -> Path:
     return Path(options.results, re.sub(r"\W+", "-", name) + ".json")
 
 
-def _measure_in_child(name: str, options: argparse.Namespace) -> bool:
-    flags = [f"--against={options.against}", f"--seconds={options.seconds}", f"--results={options.results}"]
-    flags += [f"--dumps={options.dumps}"] * bool(options.dumps) + ["--f32-peers"] * options.f32_peers
-    print(f"measuring {name}", file=sys.stderr, flush=True)
-    with tempfile.TemporaryDirectory(prefix="fxkiln-benchmark-") as caches:
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": caches, "FXKILN_CACHE": "0"}
-        return (
-            subprocess.run([sys.executable, __file__, name, "--child", *flags], env=environment).returncode
-            == 0
-        )
+def _warm_cache(options: argparse.Namespace, name: str) -> Path:
+    return _file(options, name).with_suffix(".inductor").resolve()
+
+
+def _record(name: str, group: str, options: argparse.Namespace) -> None:
+    record = _measure(name, group, options)
+    if options.warm:
+        return
+    if _warm_cache(options, name).exists():
+        record.get("compile_seconds", {}).pop("inductor", None)
+    record |= {"conditions": _conditions(), "date": str(datetime.date.today())}
+    with replacing(_file(options, name)) as file:
+        file.write(json.dumps(record, indent=1).encode())
+
+
+def _stored(options: argparse.Namespace, name: str) -> dict[str, Any] | None:
+    path = _file(options, name)
+    record = json.loads(path.read_text()) if path.exists() else {}
+    return record if record.get("conditions") == _conditions() else None
+
+
+def _measure_in_child(name: str, options: argparse.Namespace, seconds: float | None) -> bool:
+    """Raises TimeoutExpired after `seconds`."""
+    against, each = ("inductor", 0) if options.warm else (options.against, options.seconds)
+    flags = [f"--against={against}", f"--seconds={each}", f"--results={options.results}"]
+    flags += [f"--dumps={options.dumps}"] * bool(options.dumps)
+    flags += ["--f32-peers"] * options.f32_peers + ["--warm"] * options.warm
+    if not options.warm:
+        _file(options, name).unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory(prefix="fxkiln-benchmark-", ignore_cleanup_errors=True) as cold:
+        cache = warm if (warm := _warm_cache(options, name)).exists() or options.warm else cold
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache), "FXKILN_CACHE": "0"}
+        command = [sys.executable, __file__, name, "--child", *flags]
+        with subprocess.Popen(command, env=environment, process_group=0) as child:
+            try:
+                return child.wait(seconds) == 0
+            finally:
+                # Its compilers too, which would slow whatever is timed next.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+
+
+def _measure_all(names: list[str], options: argparse.Namespace) -> list[str]:
+    """Returns those that failed."""
+    start, failed = time.monotonic(), []
+    for position, name in enumerate(names):
+        elapsed = time.monotonic() - start
+        print(f"{elapsed:4.0f} s: {name}", file=sys.stderr, flush=True)
+        try:
+            if not _measure_in_child(
+                name, options, None if options.limit is None else options.limit - elapsed
+            ):
+                failed.append(name)
+        except subprocess.TimeoutExpired:
+            print(f"not reached: {'; '.join(names[position:])}", file=sys.stderr)
+            break
+    return failed
 
 
 def main() -> int:
@@ -85,30 +172,23 @@ def main() -> int:
     group_of = {name: group for group, names in groups.items() for name in names}
     if unknown := set(options.names) - {*groups, *group_of}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}; choose from {'; '.join([*groups, *group_of])}")
-    chosen = [
-        name for name, group in group_of.items() if not options.names or {name, group} & {*options.names}
-    ]
+    chosen = dict.fromkeys(name for word in options.names or groups for name in groups.get(word, [word]))
     options.results.mkdir(parents=True, exist_ok=True)
     if options.child:
         (name,) = chosen
-        _file(options, name).write_text(json.dumps(_measure(name, group_of[name], options), indent=1))
+        _record(name, group_of[name], options)
         return 0
 
-    pending = [name for name in chosen if not (options.resume and _file(options, name).exists())]
-    failed = [name for name in pending if not _measure_in_child(name, options)]
-    import report
-
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinding ends the child.
+    failed = _measure_all([n for n in chosen if not (options.resume and _stored(options, n))], options)
     results = {
-        group: {
-            n: json.loads(_file(options, n).read_text())
-            for n in names
-            if _file(options, n).exists() and n not in failed
-        }
+        group: {name: record for name in names if (record := _stored(options, name))}
         for group, names in groups.items()
     }
-    print(report.tables(results))
-    if options.docs:
-        report.write_docs(results, ROOT / "docs")
+    if any(results.values()) and not options.warm:
+        print(report.tables(results))
+        if options.docs:
+            report.write_docs(results, ROOT)
     if failed:
         print(f"failed: {'; '.join(failed)}", file=sys.stderr)
     return bool(failed)

@@ -41,10 +41,10 @@ def _workload(name: str, dumps: Path | None) -> tuple[Workload, float]:
 
 
 def inference(
-    name: str, dumps: Path | None, against: Sequence[str], seconds: float, half_peers: bool
+    name: str, dumps: Path | None, against: Sequence[str], seconds: float, half_peers: bool, *, memory: bool
 ) -> Record:
     workload, reading = _workload(name, dumps)
-    result = benchmark(workload, against=against, seconds=seconds, half_peers=half_peers)
+    result = benchmark(workload, against=against, seconds=seconds, half_peers=half_peers, memory=memory)
     own = result.fxkiln
     if own.timing is None:
         raise SystemExit(f"{name}: fxkiln {own.problem}")
@@ -57,13 +57,16 @@ def inference(
         "seconds_when_wrong": {
             e.name: e.timing.median_seconds for e in result.peers if e.timing and e.problem
         },
+        "peers_only_in_f32": workload.uses_half and not half_peers,
         "share_of_peak": result.share_of_peak,
         # Only Inductor's first compile is cold.
         "compile_seconds": {
             "fxkiln": reading + (own.compile_seconds or 0),
             "inductor": next(iter(inductor), None),
         },
-        "peak_bytes": {"fxkiln": result.run_peak_bytes, "eager": _eager_peak_bytes(workload)},
+        "peak_bytes": {"fxkiln": result.run_peak_bytes, "eager": _eager_peak_bytes(workload)}
+        if memory
+        else {},
     }
 
 
@@ -85,13 +88,13 @@ def _eager_peak_bytes(workload: Workload) -> int:
     return idle + held + (machine.peak_resident_bytes() - before) // (2 if workload.uses_half else 1)
 
 
-def training_step(name: str, against: Sequence[str], seconds: float) -> Record:
+def training_step(name: str, against: Sequence[str], seconds: float, *, memory: bool) -> Record:
     threads, peers = machine.core_count(), [peer for peer in against if peer in ("eager", "inductor")]
     timings = interleave(training.contestants(name, peers, threads), seconds)
     best: dict[str, float] = {}
     for variant, timing in sorted(timings.items(), key=lambda item: item[1].median_seconds):
         best.setdefault(variant.split()[0], timing.median_seconds)
-    variants = {"fxkiln": "fxkiln", "eager": "eager fused"}
+    variants = {"fxkiln": "fxkiln", "eager": "eager fused"} if memory else {}
     return {
         "seconds": best,
         "peak_bytes": {who: training.peak_bytes(name, v, threads) for who, v in variants.items()},
