@@ -72,24 +72,12 @@ def summary(outcomes):
 
 
 def tables(outcomes):
-    expected, by_reason, by_namespace = expected_failures(), defaultdict(list), defaultdict(list)
+    expected, by_reason = expected_failures(), defaultdict(list)
     for name, outcome in sorted(outcomes.items()):
-        if outcome.status == db.MATCHES:
-            prefix = next(
-                (
-                    p
-                    for p in ("nn.functional", "linalg", "special", "fft", "masked", "signal")
-                    if name.startswith(f"{p}.")
-                ),
-                "",
-            )
-            by_namespace[f"torch.{prefix}".rstrip(".")].append(name.removeprefix(f"{prefix}."))
-        elif outcome.status != db.NOT_EXPORTED:
+        if outcome.status not in (db.MATCHES, db.NOT_EXPORTED):
             by_reason[expected[name]].append(name)
     lines = ["", *textwrap.wrap(summary(outcomes), 110), "", "| Outcome | Why | Entries |", "|---|---|---|"]
     lines += [f"| {status} | {why} | {_code(names)} |" for (status, why), names in sorted(by_reason.items())]
-    lines += ["", "| Namespace | Entries that match eager |", "|---|---|"]
-    lines += [f"| `{prefix}` | {_code(names)} |" for prefix, names in sorted(by_namespace.items())]
     return GENERATED + "\n".join(lines) + "\n"
 
 

@@ -12,6 +12,7 @@ import pytest
 from fxkiln.tools import cli
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 PROGRAMS = {"fxkiln": cli.main, "fxkiln-compile": cli.compile_main}
 
 
@@ -34,8 +35,23 @@ def test_the_examples_run_in_order(page, command, examples):
                 assert os.access(ROOT / (words[0] if program == "python" else program), os.R_OK)
 
 
-def test_every_link_leads_to_a_file():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in PAGES:
         prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
-        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+        for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / link if link else page
+            assert target.exists(), f"{page.name} links to {link}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {link}#{anchor}"
+
+
+def test_every_script_and_test_folder_that_a_command_names_exists():
+    for page in PAGES:
+        for path in re.findall(
+            r"\b(?:python|pytest|-m slow) ((?:test|benchmarks|examples)/[\w/.]+)", page.read_text()
+        ):
+            assert (ROOT / path).exists(), f"{page.name} names {path}"
