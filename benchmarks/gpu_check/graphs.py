@@ -12,6 +12,8 @@ from torch import fx
 from fxkiln._graph import nodes as _nodes  # noqa: F401  It defines the operators of the fxkiln namespace.
 from fxkiln._graph.graph import Graph
 
+_KEPT_META = ("type", "draws", "fxkiln")
+
 
 @dataclass(frozen=True)
 class _Use:
@@ -25,10 +27,10 @@ def _operator(name: str) -> Any:
 def _module(nodes: list[tuple[Any, ...]], attributes: dict[str, Any]) -> fx.GraphModule:
     graph = fx.Graph()
     made: dict[str, fx.Node] = {}
-    for name, op, target, arguments, kind in nodes:
+    for name, op, target, arguments, meta in nodes:
         args, kwargs = _mapped(arguments, lambda a: made[a.name] if isinstance(a, _Use) else a)
         made[name] = graph.create_node(op, target, args, kwargs, name)
-        made[name].meta["type"] = kind
+        made[name].meta.update(meta)
     return fx.GraphModule(attributes, graph)
 
 
@@ -49,7 +51,8 @@ class _Pickler(pickle.Pickler):
             arguments = _mapped(
                 (node.args, node.kwargs), lambda a: _Use(a.name) if isinstance(a, fx.Node) else a
             )
-            nodes.append((node.name, node.op, node.target, arguments, node.meta.get("type")))
+            meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+            nodes.append((node.name, node.op, node.target, arguments, meta))
             if node.op in ("get_attr", "call_module"):
                 attributes[node.target] = functools.reduce(getattr, node.target.split("."), value)
         return _module, (nodes, attributes)

@@ -58,7 +58,9 @@ class ModuleEntry:
         return random_inputs(self.signature, self._samples, symbols=symbols, seed=seed)
 
     def _reference(self, seed: int) -> Reference:
-        return against_eager.run_reference(self.graph, self.inputs(seed), self.weights)
+        # Only the first needs fxkiln's decompositions, which may not import under another release of PyTorch.
+        run = against_eager.run_reference if self._random_state else fxkiln.Graph.reference
+        return run(self.graph, self.inputs(seed), self.weights)
 
     def _placed(self, seed: int, place: routes.Place) -> list[Any]:
         pairs = zip(self._specs, self.inputs(seed), strict=True)
