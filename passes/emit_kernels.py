@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
+from .._base.errors import UsageError
 from .._base.report import Report
 from .codegen.backend import Backend
 from .host.module import write_module
@@ -12,6 +13,12 @@ from .rewrite import Emission
 
 
 def emit_kernels(programs: Sequence[Program], backend: Backend, profile: bool, report: Report) -> ir.Module:
+    for program in programs:
+        if unplanned := next((node for node in program.nodes if node.plan is None), None):
+            kind = type(unplanned).__name__
+            raise UsageError(
+                f"@{program.name} has a {kind} with no plan: run choose-plans before emit-kernels"
+            )
     return ir.Module.parse(write_module(programs, backend, profile, report))
 
 

@@ -1,8 +1,8 @@
 """The passes for a CPU, in order."""
 
 from ..passes import emit_kernels
-from ..passes.cpu.schedule import pack_operands, restate_products, winograd
-from ..passes.schedule import plan_updates
+from ..passes.cpu.schedule import pack_operands, restate_products, spill_rows, winograd
+from ..passes.schedule import choose_plans, plan_updates
 from . import loop_passes, torch_passes
 
 PASSES = (
@@ -14,5 +14,7 @@ PASSES = (
     *loop_passes.FUSE,
     pack_operands.PASS,
     plan_updates.PASS,
+    spill_rows.PASS,
+    choose_plans.PASS,
     emit_kernels.PASS,
 )

@@ -14,14 +14,12 @@ _DEFAULTS = {"cuda": "sm_80", "vulkan": "portable"}
 
 
 def _ampere_or_later(shared_kib: int, processors: int) -> Device:
-    return Device(
-        "cuda", shared_kib << 10, processors, 32, tensor_cores=("f16", "bf16", "tf32"), async_copy=True
-    )
+    return Device("cuda", shared_kib << 10, processors, 32, features=("sm_75", "sm_80"), async_copy=True)
 
 
 # Processors are those of the T4, A100, A10, L40S, H100, B200 and RTX 5090.
 CUDA = {
-    "sm_75": Device("cuda", 64 << 10, 40, 32, tensor_cores=("f16",)),
+    "sm_75": Device("cuda", 64 << 10, 40, 32, features=("sm_75",)),
     "sm_80": _ampere_or_later(163, 108),
     "sm_86": _ampere_or_later(99, 72),
     "sm_89": _ampere_or_later(99, 142),

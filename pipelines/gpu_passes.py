@@ -2,7 +2,7 @@
 
 from ..passes import emit_kernels
 from ..passes.gpu.schedule import fuse_windows, group_kernels, pack_operands, restate_products
-from ..passes.schedule import plan_updates
+from ..passes.schedule import choose_plans, plan_updates
 from . import loop_passes, torch_passes
 
 PASSES = (
@@ -17,5 +17,6 @@ PASSES = (
     plan_updates.PASS,
     # Must follow plan-updates, which makes the order of the kernels final.
     group_kernels.PASS,
+    choose_plans.PASS,
     emit_kernels.PASS,
 )

@@ -1,11 +1,12 @@
 """What a target supplies to the scheduler and to the host program."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from ..loops.buffer import Buffer
 from ..loops.index import Index, Symbol
-from ..loops.nodes import Node
+from ..loops.nodes import Node, Plan
 
 # The device's worker count, which the host asks for at load. A kernel's grid may use it.
 THREADS = Symbol("threads.count", 1, 4)
@@ -54,5 +55,11 @@ class Backend(Protocol):
     @property
     def products_pad(self) -> bool:
         """Whether a product reads a padded operand as fast as it would a copy that holds the padding."""
+
+    def candidates(self, node: Node) -> Iterator[Plan]:
+        """At least one plan, the best first. Each gives a correct kernel."""
+
+    def check_plan(self, node: Node) -> None:
+        """Raises UsageError unless the node has a plan that works. So does `generate`."""
 
     def generate(self, node: Node, site: Site) -> Kernel: ...

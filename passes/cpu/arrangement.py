@@ -56,11 +56,18 @@ def lane_cost(loop: Var, work: int, scattered: float, lanes: int) -> float:
     return (work * vectors + 2) / length + 1.5 * scattered
 
 
+def vector_widths(lanes: int) -> tuple[int, ...]:
+    return lanes, 2 * lanes, 4 * lanes
+
+
 def vector_width(extent: Index, lanes: int, work: int) -> int:
     """Several registers at a time hide latency, as long as they do not spill."""
-    width = lanes * (4 if work <= 6 else 2 if work <= 60 else 1)
-    while width > lanes and (
-        (extent.static is None and width > 2 * lanes) or 0 < (extent.static or 0) < width
-    ):
+    registers = 4 if work <= 6 and extent.static is not None else 2 if work <= 60 else 1
+    return narrowed(registers * lanes, extent, lanes)
+
+
+def narrowed(width: int, extent: Index, lanes: int) -> int:
+    """Without the registers that a short loop would leave empty."""
+    while width > lanes and 0 < (extent.static or 0) < width:
         width //= 2
     return width

@@ -1,67 +1,41 @@
 """Attention in one kernel. Keys pass by in blocks, and a running maximum rescales the sums so far."""
 
 from ..codegen.writer import Value
-from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
 from ..loops.expr import FALSE, Expr, Rewriter, apply, const, load, nonneg, select, substitute
 from ..loops.functions import combine, softmax_scale, softmax_shift
 from ..loops.index import Index, Var, as_index, ceil_div, minimum
-from ..loops.nodes import Attention, Store, identity
+from ..loops.nodes import Store, identity
+from .attention_plan import AttentionPlanner, rounded
 from .elementwise import emit_map
 from .emitter import CpuEmitter
-from .masking import are_ordinary, hidden_keys, visible_keys
+from .masking import are_ordinary, visible_keys
 from .packing import pack_panels, slack
-from .tile import Operand, Tile, choose_tile, each_tile, multiply
-
-_MOST_QUERIES = 256
-_MOST_KEYS = 512
-_ENOUGH_UNITS = 8
-_FEWEST_SKIPPED_KEYS = 64
+from .plans import CpuAttentionPlan
+from .tile import Operand, Tile, each_tile, multiply
 
 
-def emit_attention(e: CpuEmitter, node: Attention) -> None:
-    _AttentionKernel(e, node).emit()
-
-
-def _rounded(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+def emit_attention(e: CpuEmitter, planner: AttentionPlanner, plan: CpuAttentionPlan) -> None:
+    _AttentionKernel(e, planner, plan).emit()
 
 
 class _AttentionKernel:
-    def __init__(self, e: CpuEmitter, node: Attention) -> None:
-        self._e, self._node = e, node
-        machine, dtype = e.machine, node.dtype
-        score_tile, value_tile = (choose_tile(machine, v.extent, dtype) for v in (node.key, node.n))
-        self._score_tile = score_tile.with_rows(min(score_tile.rows, value_tile.rows)).fitted(node.m.extent)
-        self._value_tile = value_tile.with_rows(self._score_tile.rows)
-        self._depth, self._width = (
-            node.depth.extent.example,
-            _rounded(node.n.extent.example, value_tile.width),
-        )
-        fitting = machine.scratch_bytes * 2 // 5 // ((self._depth + self._width) * dtypes.SIZES[dtype])
-        self._keys = self._even_block(node.key.extent, min(fitting, _MOST_KEYS), score_tile.width, 1)
-        fewest = -(-_ENOUGH_UNITS // node.batch.extent.example) if node.m.extent.example >= 96 else 1
-        self._queries = self._even_block(
-            node.m.extent, min(fitting, _MOST_QUERIES), self._score_tile.rows, fewest
-        )
-
+    def __init__(self, e: CpuEmitter, planner: AttentionPlanner, plan: CpuAttentionPlan) -> None:
+        node, dtype = planner.node, planner.node.dtype
+        self._e, self._node, self._queries, self._keys = e, node, plan.queries, plan.keys
+        self._score_tile, self._value_tile = planner.tiles(plan)
+        self._depth = node.depth.extent.example
+        self._width = rounded(node.n.extent.example, self._value_tile.width)
         self._query_copy = e.scratch(self._queries * self._depth, dtype)
-        self._key_copy = e.scratch(self._keys * self._depth + slack(e, score_tile.width), dtype)
-        self._value_copy = e.scratch(self._keys * self._width + slack(e, value_tile.width), dtype)
-        self._pitch = _rounded(self._keys, 2 * machine.lanes)
+        self._key_copy = e.scratch(self._keys * self._depth + slack(e, self._score_tile.width), dtype)
+        self._value_copy = e.scratch(self._keys * self._width + slack(e, self._value_tile.width), dtype)
+        self._pitch = rounded(self._keys, 2 * e.machine.lanes)
         self._scores = e.scratch(self._score_tile.rows * self._pitch, dtype)
         self._sums = e.scratch(self._queries * self._width, dtype)
         self._largest, self._totals = (e.scratch(self._queries, dtype) for _ in range(2))
         self._is_online = ceil_div(node.key.extent, self._keys) != 1
-        self._hidden = hidden_keys(node) if node.key.extent.example > _FEWEST_SKIPPED_KEYS else None
-
-    @staticmethod
-    def _even_block(extent: Index, most: int, multiple: int, fewest_blocks: int) -> int:
-        most = max(most // multiple, 1) * multiple
-        if extent.static is None:
-            return most
-        return _rounded(-(-extent.static // max(-(-extent.static // most), fewest_blocks)), multiple)
+        self._hidden = planner.hidden if plan.skips_hidden_keys else None
 
     def emit(self) -> None:
         e, node = self._e, self._node

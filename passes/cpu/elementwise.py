@@ -6,105 +6,74 @@ from itertools import pairwise
 
 from ..codegen.writer import Value
 from ..loops.domain import volume
-from ..loops.expr import TRUE, Expr, Rewriter, load, substitute, walk
-from ..loops.flat import Flattener
+from ..loops.expr import TRUE, Expr, Rewriter, load, walk
 from ..loops.index import Index, Var, as_index, ceil_div
 from ..loops.nodes import Store
-from .arrangement import accesses, arrange, is_scattered, lane_cost, operations, vector_width
+from .arrangement import narrowed
+from .elementwise_plan import TRANSPOSED_COLUMNS, TRANSPOSED_ROWS, MapPlanner
 from .emitter import CpuEmitter
 from .packing import transpose_into
+from .plans import CpuMapPlan
 
-_LONGEST_RUN = 2048
-_TRANSPOSED_ROWS, _TRANSPOSED_COLUMNS = 16, 128
-_MOST_TRANSPOSED = 4
 _MOST_SEGMENTS = 9
-_WINDOW_COUNTS = (6, 4, 7, 5)
 
 
-def emit_map(e: CpuEmitter, variables: Sequence[Var], stores: Sequence[Store], shared: bool = False) -> None:
-    """If `shared`, the iterations are divided between the workgroups."""
-    flatten = Flattener()
-    (loops,), stores = arrange([variables], [flatten.store(store) for store in stores])
+def emit_map(e: CpuEmitter, variables: Sequence[Var], stores: Sequence[Store]) -> None:
+    """A step inside another kernel. It is no node, so it takes the plan that ranks first."""
+    nest = MapPlanner(variables, stores, e.machine, shared=False)
+    emit_planned_map(e, nest, next(nest.proposals()))
+
+
+def emit_planned_map(e: CpuEmitter, nest: MapPlanner, plan: CpuMapPlan) -> None:
+    loops, stores = nest.loops, nest.stores
     if not loops:
         with e.scope():
             e.store_all(stores)
         return
-    work = operations(stores)
-    inner, across, turned = _choose_lanes(e, loops, stores, work)
+    inner = loops[plan.lanes_along]
+    across = None if plan.transposed_along is None else loops[plan.transposed_along]
     outer = [loop for loop in loops if loop not in (inner, across)]
-    lengths = {inner: _TRANSPOSED_COLUMNS, across: _TRANSPOSED_ROWS} if across else {}
-    if shared and not across and volume(outer).example < 16 and (inner.extent.static or 2**30) > _LONGEST_RUN:
-        lengths = {inner: _LONGEST_RUN}
+    cycles = volume(loops) * (nest.work + 2) // e.machine.lanes
+    if plan.windows:
+        _emit_windows(e, outer, inner, stores, plan, cycles)
+        return
+    lengths = {inner: plan.run} if plan.run else {}
+    if across is not None:
+        lengths = {inner: TRANSPOSED_COLUMNS, across: TRANSPOSED_ROWS}
     blocks = {loop: e.variable("block", ceil_div(loop.extent, length)) for loop, length in lengths.items()}
     outer += blocks.values()
-
-    cycles = volume(loops) * (work + 2) // e.machine.lanes
-    if shared and not lengths and outer and _slides(stores, outer[-1], inner):
-        _emit_windows(e, outer, inner, stores, cycles)
-        return
-    with e.shared_nest(outer, cycles) if shared else e.nest(outer):
+    with e.shared_nest(outer, cycles) if nest.shared else e.nest(outer):
         parts = {v: e.variable("part", e.block(blocks[v].index, n, v.extent)) for v, n in lengths.items()}
         place = Rewriter({v: blocks[v].index * n + parts[v].index for v, n in lengths.items()})
-        stores, inner = [store.rewritten(place) for store in stores], parts.get(inner, inner)
+        stores, line = [store.rewritten(place) for store in stores], parts.get(inner, inner)
         if across is None:
-            _emit_line(e, inner, stores, work)
+            _emit_line(e, line, stores, plan)
             return
         row, staged = parts[across], {}
-        for found in map(place, turned):
-            scratch = e.scratch(_TRANSPOSED_ROWS * _TRANSPOSED_COLUMNS, found.dtype)
-            transpose_into(e, scratch, 0, _TRANSPOSED_COLUMNS, row, inner, found)
-            staged[found] = load(scratch, [row.index * _TRANSPOSED_COLUMNS + inner.index])
+        for found in map(place, nest.turned(inner, across)):
+            scratch = e.scratch(TRANSPOSED_ROWS * TRANSPOSED_COLUMNS, found.dtype)
+            transpose_into(e, scratch, 0, TRANSPOSED_COLUMNS, row, line, found)
+            staged[found] = load(scratch, [row.index * TRANSPOSED_COLUMNS + line.index])
         with e.nest([row]):
-            _emit_line(e, inner, [store.rewritten(Rewriter(exprs=staged)) for store in stores], work)
-
-
-def _choose_lanes(
-    e: CpuEmitter, loops: Sequence[Var], stores: Sequence[Store], work: int
-) -> tuple[Var, Var | None, list[Expr]]:
-    """The loop for the lanes; and loads that run along another loop, which are transposed in registers."""
-    touched, lanes = accesses(stores), e.machine.lanes
-    exprs = list(walk(store.value for store in stores))
-    fixed = {store.target for store in stores} | {f for x in exprs if x.op == "guarded" for f in x.loads}
-    options: list[tuple[float, Var, Var | None, list[Expr]]] = []
-    for inner in reversed(loops):
-        scattered = [access for access in touched if is_scattered(access, inner)]
-        options.append((lane_cost(inner, work, len(scattered), lanes), inner, None, []))
-        for across in (loop for loop in loops if loop != inner and loop.extent.example >= lanes // 2):
-            turned = [a for a in scattered if a not in fixed and a.indices[0].stride(across) == 1]
-            if turned := turned[:_MOST_TRANSPOSED]:
-                remaining = len(scattered) - 0.7 * len(turned)
-                options.append((lane_cost(inner, work, remaining, lanes), inner, across, turned))
-    return min(options, key=lambda option: option[0])[1:]
-
-
-def _slides(stores: Sequence[Store], loop: Var, inner: Var) -> bool:
-    """Whether the next iteration of `loop` reads much of what this one does."""
-    loads = {found for store in stores for found in store.value.loads if inner in found.variables}
-    moved = {substitute(found, {loop: loop.index + 1}) for found in loads}
-    return (
-        len(stores) <= 2
-        and len(loads) >= 9
-        and 2 * len(loads & moved) >= len(loads)
-        and loop.extent.example >= 4
-    )
+            _emit_line(e, line, [store.rewritten(Rewriter(exprs=staged)) for store in stores], plan)
 
 
 def _emit_windows(
-    e: CpuEmitter, outer: Sequence[Var], inner: Var, stores: Sequence[Store], cycles: Index
+    e: CpuEmitter, outer: Sequence[Var], inner: Var, stores: Sequence[Store], plan: CpuMapPlan, cycles: Index
 ) -> None:
     """Computes neighbouring windows together, which share their weights and much of their input."""
     *others, loop = outer
-    count = next((n for n in _WINDOW_COUNTS if loop.extent % n == 0), _WINDOW_COUNTS[0])
+    count = plan.windows
     group, rest = e.variable("group", loop.extent // count), e.variable("rest", loop.extent % count)
     together = [s.rewritten(Rewriter({loop: group.index * count + n})) for n in range(count) for s in stores]
     with e.shared_nest(others, cycles):
         if group.extent != 0:
             with e.nest([group]):
-                _emit_line(e, inner, together, None)
+                _emit_line(e, inner, together, plan)
         if rest.extent != 0:
             with e.nest([rest]):
                 alone = Rewriter({loop: group.extent * count + rest.index})
-                _emit_line(e, inner, [store.rewritten(alone) for store in stores], None, versioned=False)
+                _emit_line(e, inner, [store.rewritten(alone) for store in stores], plan, versioned=False)
 
 
 def _interleave(e: CpuEmitter, values: Sequence[Expr]) -> None:
@@ -119,12 +88,9 @@ def _interleave(e: CpuEmitter, values: Sequence[Expr]) -> None:
 
 
 def _emit_line(
-    e: CpuEmitter, inner: Var, stores: Sequence[Store], work: int | None, versioned: bool = True
+    e: CpuEmitter, inner: Var, stores: Sequence[Store], plan: CpuMapPlan, versioned: bool = True
 ) -> None:
-    """Away from the borders of a padded window no guard fails, so that case gets a loop with none.
-
-    Without `work`, the stores are neighbouring windows.
-    """
+    """Away from the borders of a padded window no guard fails, so that case gets a loop with none."""
     guards = [x.args[0] for x in walk(store.value for store in stores) if x.op == "guarded"]
     fixed = list(dict.fromkeys(test for test in guards if inner not in test.variables and not test.loads))
 
@@ -136,12 +102,11 @@ def _emit_line(
             def body(position: Index, segment: Var = segment, part: list[Store] = part) -> None:
                 rewrite = Rewriter({segment: position})
                 placed = [store.rewritten(rewrite) for store in part]
-                if work is None:
+                if plan.windows:
                     _interleave(e, [store.value for store in placed])
                 e.store_all(placed)
 
-            lanes = e.machine.lanes
-            e.vectors(length, lanes if work is None else vector_width(length, lanes, work), body)
+            e.vectors(length, narrowed(plan.width, length, e.machine.lanes), body)
         return []
 
     if len(fixed) < 3 or not versioned:

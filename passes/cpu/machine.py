@@ -2,8 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from ..loops import dtypes
+from .instructions import INSTRUCTIONS, CpuInstruction
 
 CACHE_LINE_BYTES = 64
 _LARGEST_SCRATCH_BYTES = 768 << 10
@@ -11,23 +13,26 @@ _LARGEST_SCRATCH_BYTES = 768 << 10
 
 @dataclass(frozen=True)
 class Machine:
-    lanes: int  # Of f32, in one register.
-    # Register tiles for products, as rows by vectors, the most efficient first.
-    tiles: tuple[tuple[int, int], ...]
+    instructions: tuple[CpuInstruction, ...]  # Those that it has, the fastest first.
     cache_bytes: int  # Level 2, for one core.
-    has_fma: bool
     has_f16: bool
-    pause: str = "pause"  # The instruction, if any, for a loop that waits.
+    pause: str  # The instruction, if any, for a loop that waits.
 
     @staticmethod
     def of(architecture: str, features: Collection[str], cache_bytes: int) -> "Machine":
-        if architecture == "aarch64":
-            return Machine(4, ((6, 4), (8, 3), (10, 2), (12, 1)), cache_bytes, True, True, pause="")
-        if "avx512f" in features:
-            return Machine(16, ((6, 4), (8, 3), (10, 2), (12, 1)), cache_bytes, True, True)
-        lanes, has_fma = 8 if "avx" in features else 4, "fma" in features
-        tiles = ((6, 2), (4, 3), (10, 1)) if has_fma else ((5, 2), (8, 1))
-        return Machine(lanes, tiles, cache_bytes, has_fma, "f16c" in features)
+        is_arm = architecture == "aarch64"
+        offered = {"", "neon"} if is_arm else {"", *features}
+        instructions = tuple(each for each in INSTRUCTIONS if each.feature in offered)
+        has_f16 = not offered.isdisjoint({"neon", "avx512f", "f16c"})
+        return Machine(instructions, cache_bytes, has_f16, "" if is_arm else "pause")
+
+    def instructions_for(self, dtype: str) -> list[CpuInstruction]:
+        return [each for each in self.instructions if each.operand == dtype]
+
+    @cached_property
+    def lanes(self) -> int:
+        """Of f32, in one register."""
+        return self.instructions_for("f32")[0].lanes
 
     def lanes_of(self, dtype: str) -> int:
         return self.lanes * 4 // max(dtypes.SIZES[dtype], 4)

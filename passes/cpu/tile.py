@@ -9,10 +9,11 @@ from ..loops.buffer import Buffer
 from ..loops.expr import Rewriter, nonneg
 from ..loops.index import Index, Var, as_index, ceil_div
 from .emitter import CpuEmitter
+from .instructions import CpuInstruction
 from .machine import Machine
 
 _UNROLL = 4
-_FULLY__UNROLLED = 8
+_FULLY_UNROLLED = 8
 # Fewer sums than this leave the multipliers waiting for their own results.
 _BUSY_SUMS = 8
 
@@ -21,14 +22,18 @@ _BUSY_SUMS = 8
 class Tile:
     rows: int
     vectors: int
-    lanes: int
+    instruction: CpuInstruction
+
+    @property
+    def lanes(self) -> int:
+        return self.instruction.lanes
 
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
 
     def with_rows(self, rows: int) -> "Tile":
-        return Tile(rows, self.vectors, self.lanes)
+        return Tile(rows, self.vectors, self.instruction)
 
     def fitted(self, rows: Index) -> "Tile":
         """With the height that wastes least on what is left of `rows`."""
@@ -43,11 +48,12 @@ class Tile:
         return self.with_rows(min(heights, key=time, default=self.rows))
 
 
-def choose_tile(machine: Machine, columns: Index, dtype: str) -> Tile:
-    """Depends on the columns alone, so that functions with other row counts share packed weights."""
-    tiles = [Tile(rows, vectors, machine.lanes_of(dtype)) for rows, vectors in machine.tiles]
+def ranked_tiles(machine: Machine, columns: Index, dtype: str) -> list[Tile]:
+    """Best first, by the columns alone, so that functions with other row counts share packed weights."""
+    instruction = machine.instructions_for(dtype)[0]
+    tiles = [Tile(rows, vectors, instruction) for rows, vectors in instruction.tiles]
     if columns.static is None:
-        return tiles[0]
+        return tiles
 
     def time(rank: int) -> float:
         width = tiles[rank].width
@@ -55,7 +61,7 @@ def choose_tile(machine: Machine, columns: Index, dtype: str) -> Tile:
             ceil_div(columns, width).example * width * (1.3 if tiles[rank].vectors == 1 else 1 + 0.05 * rank)
         )
 
-    return tiles[min(range(len(tiles)), key=time)]
+    return [tiles[rank] for rank in sorted(range(len(tiles)), key=time)]
 
 
 @dataclass(frozen=True)
@@ -101,14 +107,14 @@ def multiply(
                 for row, start in enumerate(lhs.starts):
                     left = e.load(lhs.buffer, start + left_step)
                     for place, vector in enumerate(right, row * tile.vectors):
-                        sums[place] = _multiply_add(e, left, vector, sums[place])
+                        sums[place] = _multiply_add(e, tile.instruction, left, vector, sums[place])
             return sums
 
         def loops(remaining: Sequence[Var], sums: list[Value]) -> list[Value]:
             if len(remaining) > 1:
                 return e.fold(remaining[0], sums, lambda carried: loops(remaining[1:], carried))
             length = depth[-1].extent
-            if length.static is not None and length.static <= _FULLY__UNROLLED:
+            if length.static is not None and length.static <= _FULLY_UNROLLED:
                 return steps(as_index(0), length.static, sums)
             whole, rest = e.variable("pass", length // _UNROLL), e.variable("rest", length % _UNROLL)
             sums = e.fold(whole, sums, lambda carried: steps(whole.index * _UNROLL, _UNROLL, carried))
@@ -122,8 +128,8 @@ def multiply(
             e.store(target, place + lane, total)
 
 
-def _multiply_add(e: CpuEmitter, a: Value, b: Value, total: Value) -> Value:
-    if e.machine.has_fma:
+def _multiply_add(e: CpuEmitter, instruction: CpuInstruction, a: Value, b: Value, total: Value) -> Value:
+    if instruction.is_fused:
         return operation(e, "fma", a, b, total)
     return operation(e, "add", operation(e, "mul", a, b), total)
 

@@ -150,6 +150,7 @@ def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> Replacemen
         (channel,),
         load(inputs.writes[0], indices_of((point, row, channel))),
         load(filters.writes[0], indices_of((point, *pair))),
+        is_convolution=True,
         origins=node.origins,
     )
     square = [

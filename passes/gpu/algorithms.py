@@ -15,7 +15,7 @@ from ..schedule.phases import is_static
 from ..step import Decline
 from .collisions import without_collisions
 from .device import Device
-from .matmul import choose_plans, operands_of
+from .matmul_plan import ProductPlanner, operands_of, workgroups
 from .precision import is_exact_in, multiplied_as
 
 _SHORTEST_PART = 512
@@ -46,9 +46,8 @@ def restated(node: Node, device: Device, tf32: bool) -> Replacement | Decline | 
 def _rounded(node: Product, device: Device, *operands: Expr) -> list[Expr]:
     """Arithmetic that was fused into an operand in half precision is rounded again, as it is in eager."""
     half = node.operand_dtype
-    return [
-        cast(o, half) if half in device.tensor_cores and not is_exact_in(o, half) else o for o in operands
-    ]
+    is_native = dtypes.is_half(half) and any(each.operand == half for each in device.instructions)
+    return [cast(o, half) if is_native and not is_exact_in(o, half) else o for o in operands]
 
 
 def _move_scales_to_scores(node: Attention) -> None:
@@ -71,7 +70,8 @@ def _move_scales_to_scores(node: Attention) -> None:
 
 def _split_depth(node: Contraction, device: Device, tf32: bool) -> Replacement | Decline | None:
     """A deep product with few tiles runs in parts side by side, which the next kernel adds up."""
-    busy = math.prod(size.example for size in choose_plans([node], device, tf32)[0].workgroups(node))
+    _, plan = ProductPlanner(node, device, tf32).best()
+    busy = math.prod(size.example for size in workgroups(node, plan.rows, plan.columns))
     depth = volume(node.k)
     parts = min(2 * device.processors // max(busy, 1), depth.example // _SHORTEST_PART, _MOST_PARTS)
     if depth.example < 4 * _SHORTEST_PART or node.at_load:

@@ -9,6 +9,7 @@ from ..loops.buffer import Buffer
 from ..loops.expr import Expr
 from ..loops.index import Index
 from .emitter import GpuEmitter
+from .instructions import GpuInstruction
 from .lanes import is_multiple, lane_of
 from .shared import Shared
 
@@ -140,35 +141,40 @@ class CudaEmitter(GpuEmitter):
         return self._ptx(text, [self._shared_address(source, row_of(self.thread % 32))], ["i32"] * 4)
 
     def multiply_fragments(
-        self, kind: str, lhs: Sequence[Sequence[Value]], rhs: Sequence[Sequence[Value]], sums: list[Value]
+        self,
+        instruction: GpuInstruction,
+        lhs: Sequence[Sequence[Value]],
+        rhs: Sequence[Sequence[Value]],
+        sums: list[Value],
     ) -> list[Value]:
-        if kind == "tf32":
+        if instruction.operand == "tf32":
             lhs, rhs = ([[self._to_tf32(word) for word in each] for each in side] for side in (lhs, rhs))
+        # A register of B holds four words of k. A shallower instruction takes a fragment in several steps.
+        taken = instruction.shape[2] // instruction.packing // 4
         results: list[Value] = []
         for a in lhs:
             for b in rhs:
                 c = sums[len(results) : len(results) + 4]
-                if self.device.async_copy:
-                    results += self._mma("m16n8k8" if kind == "tf32" else "m16n8k16", kind, a, b, c)
-                else:  # Turing, whose instruction is half as deep.
-                    results += self._mma(
-                        "m16n8k8", kind, a[2:], b[1:], self._mma("m16n8k8", kind, a[:2], b[:1], c)
+                for first in range(0, len(b), taken):
+                    c = self._mma(
+                        instruction, a[2 * first : 2 * (first + taken)], b[first : first + taken], c
                     )
+                results += c
         return results
 
     def _to_tf32(self, word: Value) -> Value:
         return self._ptx("cvt.rna.tf32.f32 $0, $1", [self.bits_as(word, "f32")], ["i32"], pure=True)[0]
 
     def _mma(
-        self, shape: str, kind: str, a: Sequence[Value], b: Sequence[Value], c: list[Value]
+        self, instruction: GpuInstruction, a: Sequence[Value], b: Sequence[Value], c: list[Value]
     ) -> list[Value]:
         numbers = iter(range(16))
         groups = ", ".join(
             "{" + ", ".join(f"${next(numbers)}" for _ in group) + "}" for group in (c, a, b, c)
         )
-        return self._ptx(
-            f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {groups}", [*a, *b, *c], ["f32"] * 4
-        )
+        (m, n, k), kind, total = instruction.shape, instruction.operand, instruction.accumulator
+        text = f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{total}.{kind}.{kind}.{total} {groups}"
+        return self._ptx(text, [*a, *b, *c], [total] * 4)
 
 
 def _may_be_widened_past_end(buffer: Buffer, address: Index) -> bool:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from .instructions import INSTRUCTIONS, GpuInstruction
+
 
 @dataclass(frozen=True)
 class Device:
@@ -13,8 +15,12 @@ class Device:
     most_threads: int = 512
     unrolled_fmas: int = 512  # In one turn of a product's inner loop.
     floats: tuple[str, ...] = ("f16", "f32", "f64")  # Those with instructions. Halves need none.
-    tensor_cores: tuple[str, ...] = ()  # Operand types: f16, bf16 and tf32.
+    features: tuple[str, ...] = ()  # Those that rows of the table of instructions ask for.
     async_copy: bool = False
+
+    @property
+    def instructions(self) -> list[GpuInstruction]:
+        return [each for each in INSTRUCTIONS if each.feature in ("", *self.features)]
 
 
 class Refusal(Exception):

@@ -6,18 +6,17 @@ from contextlib import contextmanager
 from ..codegen.backend import Site
 from ..loops.expr import Rewriter, nonneg
 from ..loops.index import Index, ceil_div
-from ..loops.nodes import Check, Map, Nest
+from ..loops.nodes import Check
 from ..schedule.layout import main_addresses
-from .emitter import GpuEmitter, power_of_two
-from .walk import Walk, walk_of
-
-_THREADS = 256
+from .elementwise_plan import MapPlanner, threads_for
+from .emitter import GpuEmitter
+from .plans import GpuMapPlan
+from .walk import walk_of
 
 
 @contextmanager
-def thread_for_each(g: GpuEmitter, count: Index) -> Iterator[Index]:
-    # Small workgroups spread a small kernel over more processors.
-    threads = 128 if g.is_group else min(max(power_of_two(count // g.device.processors), 64), _THREADS)
+def thread_for_each(g: GpuEmitter, count: Index, threads: int | None = None) -> Iterator[Index]:
+    threads = threads or threads_for(count, g.device)
     g.require_narrow(count)
     with g.workgroups(ceil_div(count, threads), threads) as workgroup:
         number = workgroup * threads + g.thread
@@ -25,16 +24,9 @@ def thread_for_each(g: GpuEmitter, count: Index) -> Iterator[Index]:
             yield g.let("item", number, count)
 
 
-def _walk(node: Nest) -> Walk:
-    targets = [store.target for store in node.all_stores]
-    addresses = [*(target.address for target in targets), *main_addresses(node.loads)]
-    walk = walk_of(node.variables, [*node.exprs, *targets], addresses)
-    return walk.vectorised().crossed()
-
-
-def generate_map(g: GpuEmitter, node: Map) -> None:
-    walk = _walk(node)
-    with thread_for_each(g, walk.steps) as step:
+def generate_map(g: GpuEmitter, nest: MapPlanner, plan: GpuMapPlan) -> None:
+    node, walk = nest.node, nest.walk(plan)
+    with thread_for_each(g, walk.steps, plan.threads) as step:
         here = Rewriter(walk.at(step, g.lane(walk.width)))
         g.store_all([walk.arranged.store(store).rewritten(here) for store in node.stores])
 

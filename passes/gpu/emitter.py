@@ -15,6 +15,7 @@ from ..loops.expr import TRUE, Expr, apply, nonneg
 from ..loops.index import ONE, ZERO, Index, IndexLike, Var, as_index, ceil_div, maximum, minimum
 from . import division
 from .device import Device, Refusal
+from .instructions import GpuInstruction
 from .lanes import Lane, aligned_start, lane_of, without_lanes
 from .shared import Shared, SharingEmitter
 
@@ -271,7 +272,11 @@ class GpuEmitter(SharingEmitter, ABC):
         raise NotImplementedError
 
     def multiply_fragments(
-        self, kind: str, lhs: Sequence[Sequence[Value]], rhs: Sequence[Sequence[Value]], sums: list[Value]
+        self,
+        instruction: GpuInstruction,
+        lhs: Sequence[Sequence[Value]],
+        rhs: Sequence[Sequence[Value]],
+        sums: list[Value],
     ) -> list[Value]:
         """PTX's mma.sync for each pair of fragments: `sums` has four values a pair, by lhs and then rhs."""
         raise NotImplementedError

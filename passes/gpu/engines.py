@@ -1,36 +1,41 @@
 """The two ways in which a workgroup multiplies tiles that are in shared memory."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..codegen.writer import Value
 from ..loops.index import ZERO, Index, IndexLike
+from .device import Device
 from .emitter import GpuEmitter
+from .instructions import GpuInstruction
 from .lanes import WIDTH
 from .tiles import Placed, Tile
+
+# Half of the registers that a thread can have.
+_MOST_SUMS = 128
 
 
 @dataclass(frozen=True)
 class Engine(ABC):
     """A thread's sums are vectors along n: one for each of its rows, and within that each of its columns."""
 
+    instruction: GpuInstruction
     rows: int
     columns: int
-    kind: str  # The type that operands are multiplied in.
+    # Of whatever issues the instruction: threads or warps.
+    down: int
+    across: int
+    slices: int = 1  # How many sets of those share out k, each with sums of its own.
 
     @property
     def dtype(self) -> str:
-        return "f64" if self.kind == "f64" else "f32"
+        return self.instruction.accumulator
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.columns
-
-    @property
-    def slices(self) -> int:
-        """How many sets of threads share out k, each with sums of its own."""
-        return 1
 
     def own_slice(self, thread: Index) -> Index:
         return ZERO
@@ -61,6 +66,21 @@ class Engine(ABC):
     def block(self) -> tuple[int, int]:
         """The rows and columns after which the pattern of who holds which sum repeats."""
 
+    @property
+    @abstractmethod
+    def depth_unit(self) -> int:
+        """What the depth of a tile must be a multiple of."""
+
+    def objections(self, device: Device) -> Iterator[str]:
+        if self.rows % self.block[0] or self.columns % self.block[1]:
+            yield f"a tile must be whole blocks of {self.block[0]} by {self.block[1]}"
+        if self.sums_per_thread > _MOST_SUMS:
+            yield f"a thread can hold at most {_MOST_SUMS} sums"
+
+    @property
+    def sums_per_thread(self) -> int:
+        return self.rows * self.columns * self.slices // self.threads
+
     @abstractmethod
     def own_rows(self, thread: Index) -> list[Index]: ...
 
@@ -79,17 +99,9 @@ class Engine(ABC):
 class FmaEngine(Engine):
     """Each thread sums outer products in blocks of 4 x 4, spaced so that a subgroup reads whole lines."""
 
-    thread_rows: int
-    thread_columns: int
-    depth_slices: int = 1
-
-    @property
-    def slices(self) -> int:
-        return self.depth_slices
-
     @property
     def threads(self) -> int:
-        return self.thread_rows * self.thread_columns * self.slices
+        return self.down * self.across * self.slices
 
     @property
     def width(self) -> int:
@@ -101,22 +113,27 @@ class FmaEngine(Engine):
 
     @property
     def block(self) -> tuple[int, int]:
-        return WIDTH * self.thread_rows, WIDTH * self.thread_columns
+        return WIDTH * self.down, WIDTH * self.across
+
+    @property
+    def depth_unit(self) -> int:
+        return math.lcm(WIDTH, self.slices)
+
+    def objections(self, device: Device) -> Iterator[str]:
+        yield from super().objections(device)
+        if self.sums_per_thread > device.unrolled_fmas:
+            yield f"a thread can hold at most {device.unrolled_fmas} sums"
 
     def own_slice(self, thread: Index) -> Index:
-        return thread // (self.thread_rows * self.thread_columns)
+        return thread // (self.down * self.across)
 
     def own_rows(self, thread: Index) -> list[Index]:
-        first = thread // self.thread_columns % self.thread_rows * WIDTH
-        return [
-            first + (block + n)
-            for block in range(0, self.rows, self.thread_rows * WIDTH)
-            for n in range(WIDTH)
-        ]
+        first = thread // self.across % self.down * WIDTH
+        return [first + (block + n) for block in range(0, self.rows, self.down * WIDTH) for n in range(WIDTH)]
 
     def own_columns(self, thread: Index) -> list[Index]:
-        first = thread % self.thread_columns * WIDTH
-        return [first + block for block in range(0, self.columns, self.thread_columns * WIDTH)]
+        first = thread % self.across * WIDTH
+        return [first + block for block in range(0, self.columns, self.across * WIDTH)]
 
     def tile(self, rows: int, depth: int, along_k: bool) -> Tile:
         return Tile(rows, depth, self.dtype, along_k=False)
@@ -148,12 +165,9 @@ class FmaEngine(Engine):
 class MmaEngine(Engine):
     """Each warp of 32 threads multiplies 16 x 8 fragments on the tensor cores, eight words deep."""
 
-    warp_rows: int
-    warp_columns: int
-
     @property
     def threads(self) -> int:
-        return 32 * self.warp_rows * self.warp_columns
+        return 32 * self.down * self.across
 
     @property
     def width(self) -> int:
@@ -165,14 +179,23 @@ class MmaEngine(Engine):
 
     @property
     def block(self) -> tuple[int, int]:
-        return 16 * self.warp_rows, 16 * self.warp_columns
+        return 16 * self.down, 16 * self.across
+
+    @property
+    def depth_unit(self) -> int:
+        return 8 * self.instruction.packing
+
+    def objections(self, device: Device) -> Iterator[str]:
+        if self.slices != 1:
+            yield "warps cannot share out k, so slices must be 1"
+        yield from super().objections(device)
 
     def _row_blocks(self, thread: Index) -> list[Index]:
-        first = thread // (32 * self.warp_columns) * 16
+        first = thread // (32 * self.across) * 16
         return [first + block for block in range(0, self.rows, self.block[0])]
 
     def _column_blocks(self, thread: Index) -> list[Index]:
-        first = thread // 32 % self.warp_columns * 16
+        first = thread // 32 % self.across * 16
         return [first + block for block in range(0, self.columns, self.block[1])]
 
     def own_rows(self, thread: Index) -> list[Index]:
@@ -182,9 +205,9 @@ class MmaEngine(Engine):
         return [block + thread % 4 * 2 + half for block in self._column_blocks(thread) for half in (0, 8)]
 
     def tile(self, rows: int, depth: int, along_k: bool) -> Tile:
-        if self.kind == "tf32":
+        if self.instruction.operand == "tf32":
             return Tile(rows, depth, "f32", along_k, padding=4 if along_k else 8)
-        return Tile(rows, depth, self.kind, along_k)
+        return Tile(rows, depth, self.instruction.operand, along_k)
 
     def _load(self, g: GpuEmitter, source: Placed, row: Index, k: int, rows_first: bool) -> list[Value]:
         """Four blocks of 8 rows by 4 words, in the order of the registers of A, or of two fragments of B."""
@@ -216,7 +239,7 @@ class MmaEngine(Engine):
             for half in pair
             for x in half
         ]
-        for k in range(0, rhs.tile.depth, 8 * rhs.tile.per_word):
+        for k in range(0, rhs.tile.depth, self.depth_unit):
             if isinstance(lhs, Placed):
                 left = [self._load(g, lhs, block, k, rows_first=True) for block in self._row_blocks(g.thread)]
             else:
@@ -225,7 +248,7 @@ class MmaEngine(Engine):
                 self._load(g, rhs, block, k, rows_first=False) for block in self._column_blocks(g.thread)
             ]
             right = [half for words in loaded for half in (words[:2], words[2:])]
-            totals = g.multiply_fragments(self.kind, left, right, totals)
+            totals = g.multiply_fragments(self.instruction, left, right, totals)
         count = len(rows[0])
         starts = [
             (row // 2 * count + column) * 4 + row % 2 * 2
@@ -239,9 +262,20 @@ class MmaEngine(Engine):
         count = depth // 8
         return [
             [
-                g.pack_halves(g.elements(sums[first + half * count + k // 8 + across]), self.kind)
+                g.pack_halves(
+                    g.elements(sums[first + half * count + k // 8 + across]), self.instruction.operand
+                )
                 for across in (0, 1)
                 for half in (0, 1)
             ]
             for first in range(0, len(sums), 2 * count)
         ]
+
+
+_ENGINES: dict[str, type[Engine]] = {"fma": FmaEngine, "mma": MmaEngine}
+
+
+def engine_for(
+    instruction: GpuInstruction, rows: int, columns: int, down: int, across: int, slices: int = 1
+) -> Engine:
+    return _ENGINES[instruction.engine](instruction, rows, columns, down, across, slices)

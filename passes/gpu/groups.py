@@ -4,7 +4,7 @@ A launch takes a GPU as long as a small kernel does, and one such kernel leaves 
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..codegen.limits import operand_budget
 from ..loops.buffer import Buffer
@@ -60,10 +60,7 @@ class _Launch:
     def node(self) -> Node:
         if len(self.members) == 1:
             return self.members[0]
-        # Without origins, the members of each repeated layer are alike, and are generated once.
-        group = Group(
-            [replace(member, origins=()) for member in self.members], in_place=self.members[0].in_place
-        )
+        group = Group(self.members, in_place=self.members[0].in_place)
         for member in self.members:
             group.inherit(member)
         return group

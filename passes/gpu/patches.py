@@ -5,22 +5,24 @@ from collections.abc import Callable
 from ..loops.expr import Rewriter, nonneg
 from ..loops.index import Index, as_index, ceil_div, unflatten
 from .emitter import GpuEmitter
-from .engines import Engine
 from .epilogue import epilogue_words, pitch_of, vector_at
 from .lanes import WIDTH, is_multiple
 from .matmul import summed_tile
+from .patches_plan import PatchPlanner
+from .plans import GpuProductPlan
 from .shared import Shared
 from .windows import Windowed
 
 
-def generate_patches(g: GpuEmitter, node: Windowed) -> Engine:
-    assert node.plan is not None
-    engine, (down, across) = node.plan.engine, node.axes
-    memory = Shared(g, max(node.plan.words, epilogue_words(engine, engine.shape)), engine.word)
+def generate_patches(g: GpuEmitter, planner: PatchPlanner, plan: GpuProductPlan) -> None:
+    node, tiling = planner.node, planner.tiling(plan)
+    assert isinstance(node, Windowed)
+    engine, (down, across) = tiling.engine, node.axes
+    memory = Shared(g, max(tiling.words, epilogue_words(engine, engine.shape)), engine.word)
     pitch, width = pitch_of(engine, engine.columns), WIDTH if is_multiple(node.n.extent, WIDTH) else 1
     runs = engine.columns // width
 
-    with summed_tile(g, node, node.plan, memory) as (sums, (batch, _, first_column)):
+    with summed_tile(g, node, tiling, memory) as (sums, (batch, _, first_column)):
         image, top, left = unflatten(batch, [node.image.extent, down.patches, across.patches])
 
         def for_each(count: Index, body: Callable[[Index, Index, Index], None]) -> None:
@@ -61,4 +63,3 @@ def generate_patches(g: GpuEmitter, node: Windowed) -> Engine:
                 memory.store(row * pitch + column, vector)
         for_each(node.m.extent, finish_element)
         for_each(as_index(down.windows * across.windows), finish_window)
-    return engine

@@ -13,8 +13,8 @@ from ..loops.index import ONE, Index, Var, as_index, ceil_div, flatten, maximum,
 from ..loops.nodes import Contraction, Map, Node
 from ..step import Decline
 from .device import Device
-from .epilogue import epilogue_words
-from .matmul import Plan, choose_plans, plans_for, room_for, time_of
+from .matmul_plan import ProductPlanner
+from .patches_plan import PatchPlanner
 
 _FEWEST_TAPS, _MOST_TAPS = 4, 25
 # In multiplications on one processor: what a launch costs, and what storing and loading an element does.
@@ -53,7 +53,6 @@ class Windowed(Contraction):
     image: Var
     axes: tuple[Axis, Axis]
     taps: tuple[int, ...]
-    plan: Plan | None = None
 
     def tap(self, number: int) -> Expr:
         return slot(f"tap{number}", self.dtype)
@@ -71,7 +70,7 @@ class _Windows:
 
 
 def joined(node: Contraction, windows: _Windows, device: Device, tf32: bool) -> Windowed | Decline:
-    apart = time_of(choose_plans([node], device, tf32)[0], node, device.processors)
+    apart, _ = ProductPlanner(node, device, tf32).best()
     apart += _LAUNCH_TIME + _ELEMENT_TIME * node.writes[0].numel.example // device.processors
     time, fused = min(_forms(node, windows, device, tf32), key=lambda form: form[0], default=(0, None))
     if fused is None:
@@ -121,16 +120,14 @@ def _forms(
     node: Contraction, windows: _Windows, device: Device, tf32: bool
 ) -> Iterator[tuple[float, Windowed]]:
     """The fused kernel with each tile that can hold a patch, and its time."""
-    for rows in sorted({plan.engine.rows for plan in plans_for(node, device, tf32, are_tall=True)}):
+    for rows in PatchPlanner(node, device, tf32).heights():
         if (axes := _patched(*windows.axes, rows)) is None:
             continue
         fused = _fused(node, windows, axes)
-        for plan in plans_for(fused, device, tf32, are_tall=True):
-            engine = plan.engine
-            if (engine.rows, engine.slices) == (rows, 1) and epilogue_words(engine, engine.shape) <= room_for(
-                node, device
-            ):
-                yield time_of(plan, fused, device.processors), replace(fused, plan=plan)
+        planner = PatchPlanner(fused, device, tf32)
+        for time, plan in planner.ranked(planner.instruction, device.processors):
+            if plan.rows == rows:
+                yield time, fused
 
 
 def _patched(down: Axis, across: Axis, elements: int) -> tuple[Axis, Axis] | None:

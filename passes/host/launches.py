@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from ..._base.report import Dispatch
 from ..codegen.backend import THREADS, Backend, Kernel, Site
+from ..codegen.likeness import Likeness
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
 from ..loops.index import ONE, Symbol, as_index
 from ..loops.nodes import Check, Node
-from .likeness import Likeness
 
 # Executables are compiled side by side, but each also costs a run of the linker.
 _MOST_CPU_EXECUTABLES = 4
@@ -76,8 +76,6 @@ class Library:
             self._generated[likeness.key] = self.backend.generate(node, site), list(likeness.buffers)
         kernel, originals = self._generated[likeness.key]
         own = dict(zip(originals, likeness.buffers, strict=True))
-        for original, buffer in own.items():
-            buffer.role = original.role  # A generator may have moved it out of private memory.
         written = frozenset(own[buffer] for buffer in kernel.written if buffer in own)
         buffers = tuple(buffer if buffer is kernel.table else own[buffer] for buffer in kernel.buffers)
         return replace(kernel, buffers=buffers, written=written)

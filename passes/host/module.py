@@ -86,9 +86,9 @@ def _launch_per_call(library: Library, program: Program, ticks: list[Buffer] | N
         return [library.launch(node, guarded) for node in nodes]
     own = [Buffer((ONE,), "i64", "status") for _ in range(len(nodes) + 1)]
     ticks += own
-    return [
-        library.launch(node, guarded, tick) for node, tick in zip([*nodes, Map((), [])], own, strict=True)
-    ]
+    end = Map((), [])
+    end.plan = next(library.backend.candidates(end))
+    return [library.launch(node, guarded, tick) for node, tick in zip([*nodes, end], own, strict=True)]
 
 
 def _initializer(library: Library, loader: Loader, own: Sequence[Global]) -> str:

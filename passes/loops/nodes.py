@@ -250,6 +250,7 @@ class Contraction(Product):
     output_size: tuple[
         Index, ...
     ] = ()  # Of a unit-stride convolution: m is (image, *this), k (*taps, channel).
+    is_convolution: bool = field(default=False, kw_only=True)  # Or a step of one. It names the kernel.
 
     @property
     def loops(self) -> tuple[Var, ...]:

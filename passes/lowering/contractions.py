@@ -87,7 +87,11 @@ def _convolution(
         rhs = weight.at([filter_index, channel.index, *indices_of(taps)])
         sliding = output_size if set(strides) == set(dilation) == {1} else ()
         k = (*taps, channel)
-        b.add(Contraction(group, m, n, dtype, [store], k, lhs, rhs, sliding, operand_dtype=x.dtype))
+        b.add(
+            Contraction(
+                group, m, n, dtype, [store], k, lhs, rhs, sliding, operand_dtype=x.dtype, is_convolution=True
+            )
+        )
         sums = Tensor.of(result)
     return b.map(lambda i: sums.at(i) if bias is None else sums.at(i) + element(bias, [i[1]], dtype))
 

@@ -6,7 +6,7 @@ from ...loops.program import Program
 from ...schedule.phases import remove_dead_code
 from ..algorithms import orient
 from ..backend import CpuBackend
-from ..matmul_plan import plan_product
+from ..operands import with_packed_operands
 
 
 def pack_operands(program: Program, backend: CpuBackend, log: Log) -> None:
@@ -16,7 +16,7 @@ def pack_operands(program: Program, backend: CpuBackend, log: Log) -> None:
             nodes.append(node)
             continue
         orient(node)
-        *copies, product = plan_product(node, backend.machine)
+        *copies, product = with_packed_operands(node, backend.machine)
         for copy in copies:
             log.applied(node, "at load" if copy.at_load else "at each call")
         if not copies:

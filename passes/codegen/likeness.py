@@ -1,28 +1,23 @@
-"""Recognises nodes that differ only in their buffers, so that a repeated layer is generated once."""
+"""Recognises nodes that differ only in their buffers, so a repeated layer is planned and generated once."""
 
 from collections.abc import Hashable
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from ..codegen.backend import Site
 from ..loops.buffer import Buffer
 from ..loops.expr import Expr
 from ..loops.index import Index
-from ..loops.nodes import Node
 
 
 class Likeness:
     """Nodes with one `key` have one kernel, with their `buffers` in corresponding places."""
 
-    def __init__(self, node: Node, site: Site) -> None:
+    def __init__(self, *values: object) -> None:
+        """`values` are a node, and anything else that its kernel depends on."""
         self.buffers: dict[Buffer, int] = {}
         self._exprs: dict[Expr, int] = {}
         self._parts: list[Hashable] = []
-        described = [
-            self._describe(getattr(node, item.name)) for item in fields(node) if item.name != "origins"
-        ]
-        operations = frozenset(origin.op for origin in node.origins)
-        self.key = (type(node).__name__, operations, self._describe(site), *described, *self._parts)
+        self.key = (self._describe(values), *self._parts)
 
     def _describe(self, value: Any) -> Hashable:
         if isinstance(value, Expr):
@@ -44,5 +39,6 @@ class Likeness:
         if isinstance(value, list | tuple):
             return tuple(self._describe(item) for item in value)
         if is_dataclass(value):
-            return tuple(self._describe(getattr(value, item.name)) for item in fields(value))
+            parts = [getattr(value, item.name) for item in fields(value) if item.name != "origins"]
+            return type(value), self._describe(parts)
         return value  # type: ignore[no-any-return]

@@ -1,0 +1,41 @@
+"""The planner and the generator for each kind of node."""
+
+from ..._base.errors import UsageError
+from ..codegen.planner import Generator
+from ..loops.nodes import Attention, Check, Map, Node, Rows, Scan, Scatter
+from . import winograd
+from .attention import emit_attention
+from .attention_plan import AttentionPlanner
+from .elementwise import emit_planned_map
+from .elementwise_plan import MapPlanner
+from .emitter import CpuEmitter
+from .machine import Machine
+from .matmul import emit_matmul
+from .matmul_plan import ProductPlanner
+from .packed import Packed
+from .rows import emit_rows
+from .rows_plan import RowsPlanner
+from .serial import emit_check, emit_scan, emit_scatter
+
+
+def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
+    match node:
+        case Map():
+            nest = MapPlanner(node.variables, node.stores, machine, shared=True)
+            return Generator("elementwise", nest, emit_planned_map)
+        case Rows():
+            return Generator("rows", RowsPlanner(node, machine), emit_rows)
+        case Packed():
+            kind = "convolution" if node.is_convolution else "matmul"
+            return Generator(kind, ProductPlanner(node, machine), emit_matmul)
+        case Attention():
+            return Generator("attention", AttentionPlanner(node, machine), emit_attention)
+        case winograd.OutputTransform():
+            return Generator.fixed("winograd", node, winograd.emit_output_transform)
+        case Check():
+            return Generator.fixed("guard", node, emit_check)
+        case Scatter():
+            return Generator.fixed("scatter", node, emit_scatter)
+        case Scan():
+            return Generator.fixed("scan", node, emit_scan)
+    raise UsageError(f"the CPU has no kernel for a {type(node).__name__}: run the passes before choose-plans")

@@ -1,0 +1,79 @@
+"""The planner and the generator for each kind of node."""
+
+from functools import partial
+from typing import Any
+
+from ..._base.errors import UsageError
+from ..codegen.backend import Site
+from ..codegen.planner import Generator
+from ..loops.nodes import Attention, Check, Contraction, Map, Node, Plan, Rows, Scan, Scatter
+from .attention import generate_attention
+from .attention_plan import AttentionPlanner
+from .device import Device
+from .elementwise import generate_check, generate_map
+from .elementwise_plan import MapPlanner
+from .emitter import GpuEmitter
+from .groups import Group
+from .instructions import INSTRUCTIONS
+from .matmul import generate_matmul, generate_matmuls
+from .matmul_plan import ProductPlanner
+from .patches import generate_patches
+from .patches_plan import PatchPlanner
+from .planner import GroupPlanner
+from .plans import GpuAttentionPlan, GpuProductPlan, GroupPlan
+from .rows import generate_rows
+from .rows_plan import RowsPlanner
+from .scan import ScanPlanner, generate_scan
+from .scatter import generate_scatter
+from .windows import Windowed
+
+
+def generator_for(node: Node, device: Device, tf32: bool, site: Site) -> Generator[GpuEmitter]:
+    match node:
+        case Group():
+            return _for_group(node, [generator_for(member, device, tf32, site) for member in node.members])
+        case Windowed():
+            return Generator("convolution", PatchPlanner(node, device, tf32), generate_patches)
+        case Contraction():
+            kind = "convolution" if len(node.k) > 1 else "matmul"
+            return Generator(kind, ProductPlanner(node, device, tf32), generate_matmul)
+        case Attention():
+            return Generator("attention", AttentionPlanner(node, device), generate_attention)
+        case Map():
+            return Generator("elementwise", MapPlanner(node, device), generate_map)
+        case Rows():
+            return Generator("rows", RowsPlanner(node, device), generate_rows)
+        case Scan():
+            return Generator("scan", ScanPlanner(node, device), generate_scan)
+        case Check():
+            return Generator.fixed("check", node, partial(generate_check, site=site))
+        case Scatter():
+            return Generator.fixed("scatter", node, generate_scatter)
+    raise UsageError(f"a GPU has no kernel for a {type(node).__name__}: run the passes before choose-plans")
+
+
+def _for_group(group: Group, members: list[Generator[GpuEmitter]]) -> Generator[GpuEmitter]:
+    types = {type(member) for member in group.members}
+    if types not in ({Map}, {Rows}, {Contraction}):
+        raise UsageError("the members of a group must be all Map, all Rows or all Contraction")
+    planners: list[Any] = [member.planner for member in members]
+
+    def emit(g: GpuEmitter, _: GroupPlanner, plan: GroupPlan) -> None:
+        if types == {Contraction}:
+            generate_matmuls(g, planners, plan.members)
+            return
+        for member, own in zip(members, plan.members, strict=True):
+            member.emit(g, member.planner, own)
+
+    kinds = [member.kind for member in members]
+    return Generator("convolution" if "convolution" in kinds else kinds[0], GroupPlanner(planners), emit)
+
+
+def engine_suffix(plan: Plan | None) -> str:
+    """Tells the kernels that use matrix units apart, in reports."""
+    if isinstance(plan, GroupPlan):
+        return engine_suffix(plan.members[0])
+    name = plan.instruction if isinstance(plan, GpuProductPlan | GpuAttentionPlan) else None
+    return next(
+        (f"_{each.engine}" for each in INSTRUCTIONS if each.name == name and each.engine != "fma"), ""
+    )
