@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..codegen.long_sums import fold_in_blocks
 from ..codegen.writer import Value
 from ..loops import dtypes
 from ..loops.buffer import Buffer
@@ -85,18 +86,33 @@ class _RowsKernel:
         lane: Index | None,
     ) -> list[Value]:
         e, position = self._e, flatten(indices_of(self._columns), extents_of(self._columns))
+        reductions = [stage.reduction for stage in stages if stage.reduction]
         if lane is None and len(loops) == 1:
 
             def along(column: Index, totals: list[Value]) -> list[Value]:
                 rewrite = Rewriter({loops[0]: column})
                 return self._step([s.rewritten(rewrite) for s in stages], totals, rewrite.index(position))
 
-            return e.vector_fold(loops[0].extent, width, carried, along)
+            def vectors(start: Index, stop: Index | None, totals: list[Value]) -> list[Value]:
+                return e.vector_fold(loops[0].extent, width, totals, along, start, stop)
+
+            return fold_in_blocks(e, reductions, carried, ceil_div(loops[0].extent, width), vectors)
         if not loops:
             assert lane is not None
             with e.scope():
                 return self._step(stages, carried, position * width + lane)
-        return e.fold(loops[0], carried, lambda totals: self._sweep(stages, loops[1:], totals, width, lane))
+
+        def steps(start: Index, stop: Index | None, totals: list[Value]) -> list[Value]:
+            return e.fold(
+                loops[0],
+                totals,
+                lambda inner: self._sweep(stages, loops[1:], inner, width, lane),
+                start,
+                stop,
+            )
+
+        terms = ceil_div(volume(loops[1:]), width if lane is None else 1)
+        return fold_in_blocks(e, reductions, carried, loops[0].extent, steps, terms)
 
     def _step(self, stages: Sequence[Stage], totals: Sequence[Value], position: Index) -> list[Value]:
         e, remaining, updated = self._e, iter(totals), []

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
+from ..codegen.long_sums import fold_in_blocks
 from ..codegen.writer import Value
 from ..loops.expr import TRUE, Expr, Rewriter, nonneg, select, walk
 from ..loops.index import Index, ceil_div
@@ -100,7 +101,13 @@ class _Team:
         totals = [g.broadcast(g.value(neutral), width) for neutral in neutrals]
         if self._held is None:
             turn = g.variable("turn", self._turns)
-            totals = g.fold(turn, totals, lambda carried: visit(*self._turn(turn.index), carried))
+
+            def turns(start: Index, stop: Index | None, before: list[Value]) -> list[Value]:
+                return g.fold(
+                    turn, before, lambda carried: visit(*self._turn(turn.index), carried), start, stop
+                )
+
+            totals = fold_in_blocks(g, [kind for _, kind in sums], totals, self._turns, turns)
         for here, inside in self._held or ():
             totals = visit(here, inside, totals)
         for (step, reduction), total in zip(sums, totals, strict=True):

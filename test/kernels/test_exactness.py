@@ -115,3 +115,13 @@ def test_a_constant_image_is_normalised_to_zero(each_target):
     x = torch.full((1, 4, 150, 150), 123.456)
     normalised, variance, mean = fxkiln.compile(program, (x,), target=each_target)(x)
     assert (normalised.abs().max(), variance.max(), mean.unique()) == (0, 0, x.max())
+
+
+def test_a_sum_far_longer_than_its_example_keeps_its_digits(each_target, assert_close):
+    def program(x):
+        return x.mean(0), x.sum(), x.view(-1, 2, 2)[:, :, 0].square().sum((0, 1))
+
+    sizes, rows = ({0: Dim("rows")},), 1_000_000 if each_target == "cpu" else 50_000
+    module = fxkiln.compile(program, (torch.ones(8, 4),), dynamic_shapes=sizes, target=each_target)
+    for x in (torch.full((rows, 4), 0.1), torch.rand(2049, 4), torch.rand(1, 4)):
+        assert_close(module(x), [result.float() for result in program(x.double())], 2e-5)
