@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import UsageError
+from .._base.files import is_exported_program
 from .._base.progress import announce
 from . import terminal
 
@@ -136,7 +137,7 @@ def is_factory(source: str) -> bool:
 
 
 def is_dump(source: str) -> bool:
-    return not is_factory(source) and not source.endswith(".pt2")
+    return not is_factory(source) and not is_exported_program(source)
 
 
 def read(arguments: argparse.Namespace, *, quiet: bool = False) -> Source:
@@ -171,7 +172,7 @@ def read(arguments: argparse.Namespace, *, quiet: bool = False) -> Source:
 
 def _from_factory(name: str) -> Source:
     from .. import _api
-    from .._sources.live.files import run_factory
+    from .._sources.live.factories import run_factory
 
     made = run_factory(name)
     graph = _api.capture(made.model, made.args, made.kwargs, dynamic_shapes=made.dynamic_shapes)

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import _stages
 from ._base.errors import UsageError
-from ._base.files import PathLike
+from ._base.files import PathLike, is_exported_program
 from ._base.progress import announce
+from ._graph.exclusive import tracing_alone
 from ._runtime.module import Module
 from ._runtime.weights import Weights
 
@@ -32,14 +32,15 @@ def read(
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"expected the path of a dump, got {type(source).__name__}")
     announce("read", str(source))
-    if Path(source).suffix == ".pt2":
-        _refuse("a .pt2 file", weights=weights, shapes=shapes, select=select)
-        from ._sources.live.files import capture_pt2
+    with tracing_alone():
+        if is_exported_program(source):
+            _refuse("an exported program", weights=weights, shapes=shapes, select=select)
+            from ._sources.live.archives import capture_pt2
 
-        return capture_pt2(os.fspath(source))
-    from ._sources import dumps
+            return capture_pt2(os.fspath(source))
+        from ._sources import dumps
 
-    return dumps.read(source, weights=weights, shapes=shapes, select=select)
+        return dumps.read(source, weights=weights, shapes=shapes, select=select)
 
 
 def capture(
@@ -54,9 +55,10 @@ def capture(
     `dynamic_shapes` is as for `torch.export.export`.
     """
     announce("capture")
-    from ._sources.live.capture import capture as trace
+    with tracing_alone():
+        from ._sources.live.capture import capture as trace
 
-    return trace(model, () if args is None else args, kwargs, dynamic_shapes=dynamic_shapes)
+        return trace(model, () if args is None else args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
 def compile(
@@ -96,7 +98,7 @@ def compile(
     graphs: Graph | Mapping[str, Graph]
     if isinstance(source, str | os.PathLike):
         _refuse("a file", args=args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
-        if Path(source).suffix == ".pt2":
+        if is_exported_program(source):
             graphs = read(source, shapes=shapes, select=select)
         else:
             graphs, weights = read(source, weights=weights, shapes=shapes, select=select), None

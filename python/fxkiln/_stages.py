@@ -15,6 +15,7 @@ from ._base.progress import announce
 from ._base.report import Report
 from ._base.signature import TensorType
 from ._compiler import driver
+from ._graph.exclusive import tracing_alone
 from ._graph.ranges import samples
 from ._runtime import discovery, saving
 from ._runtime import weights as weight_files
@@ -174,6 +175,7 @@ def entry_points(source: "Graph | Mapping[str, Graph]") -> "dict[str, Graph]":
     return graphs
 
 
+@tracing_alone()
 def import_graphs(graphs: "Mapping[str, Graph]") -> bytes:
     from ._compiler import importer
 

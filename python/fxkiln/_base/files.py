@@ -128,3 +128,8 @@ def replacing(path: Path, *, durably: bool = False) -> Iterator[BinaryIO]:
             else:
                 draft.file.flush()
                 draft.path.replace(draft.destination)
+
+
+def is_exported_program(path: PathLike) -> bool:
+    """By the name alone: loading one can run code, which a file that looks like a dump must never do."""
+    return Path(path).suffix in (".pt2", ".pt", ".pth")

@@ -14,6 +14,7 @@ from .._base.errors import Error, ReadError
 from .._base.signature import Input, Output, Signature, Symbol, TensorType, Tree, Weight
 from .._base.sizes import symbols_in
 from .._graph import trees
+from .._graph.exclusive import tracing_alone
 from .._graph.graph import Graph
 from .._graph.nodes import unsupported_ops_error
 from .._graph.size_text import InexpressibleError
@@ -52,6 +53,7 @@ class _Source:
     autocast: torch.dtype | None
 
 
+@tracing_alone()
 def build_graph(
     module: fx.GraphModule | fx.Graph,
     inputs: Sequence[InputSpec],

@@ -179,6 +179,9 @@ def _sample(tensor_type: Any, demand: _Demand) -> Sample:
             return Sample("index", 0, max(int(demand.below), 1))
         return Sample("uniform", 1, 4) if demand.positive else Sample("mask")
     long_axes = sum(size != 1 for size in tensor_type.shape)
+    if tensor_type == TensorType("f64", ()):
+        # How Dynamo passes a module's floats, of which some are probabilities.
+        return Sample("uniform", 0.05, 0.5)
     if demand.positive or long_axes == 0:
         return Sample("uniform", 0.5, 1.5)
     if demand.contracted:

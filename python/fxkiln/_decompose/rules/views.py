@@ -33,23 +33,23 @@ def unchanged(x: Tensor, *_: Any) -> Tensor:
     return x
 
 
-def _resolved_shape(x: Tensor, shape: Any) -> list[Any]:
-    if any(map(depends_on_data, (*shape, *x.shape))):
+def _resolved_shape(old: Any, shape: Any) -> list[Any]:
+    if any(map(depends_on_data, (*shape, *old))):
         raise Refusal("a size depends on tensor values")
-    shape = list(shape)
+    shape, count = list(shape), math.prod(old)
     free = [dim for dim, size in enumerate(shape) if isinstance(size, int) and size == -1]
     if len(free) == 1:
         rest = math.prod(size for dim, size in enumerate(shape) if dim != free[0])
         if example(rest) != 0:
-            shape[free[0]] = x.numel() // rest
-    if any(example(size) < 0 for size in shape) or math.prod(shape) != x.numel():
-        raise RuntimeError(f"shape {shape} is invalid for a tensor of shape {list(x.shape)}")
+            shape[free[0]] = count // rest
+    if any(example(size) < 0 for size in shape) or math.prod(shape) != count:
+        raise RuntimeError(f"shape {shape} is invalid for a tensor of shape {list(old)}")
     return shape
 
 
 @rule(aten.view.default)
 def view(x: Tensor, shape: Any) -> Tensor:
-    shape = _resolved_shape(x, shape)
+    shape = _resolved_shape(x.shape, shape)
     if same_shape(shape, x.shape):
         return alias(x)
     strides = view_strides(x, shape)
@@ -61,7 +61,7 @@ def view(x: Tensor, shape: Any) -> Tensor:
 
 @rule(aten.reshape, aten._reshape_alias, aten._unsafe_view)
 def reshape(x: Tensor, shape: Any, *_: Any) -> Tensor:
-    shape = _resolved_shape(x, shape)
+    shape = _resolved_shape(x.shape, shape)
     return view(x if view_strides(x, shape) is not None else tracer().copy(x), shape)
 
 
@@ -73,7 +73,9 @@ def flatten(x: Tensor, start: int, end: int) -> Tensor:
 
 @rule(aten.unflatten.int)
 def unflatten(x: Tensor, dim: int, sizes: Any) -> Tensor:
-    return view(x, resized(x.shape, wrap_dim(dim, x.dim()), *sizes))
+    dim = wrap_dim(dim, x.dim())
+    # Against the one dimension, since the others may be empty.
+    return view(x, resized(x.shape, dim, *_resolved_shape([x.shape[dim]], sizes)))
 
 
 @rule(aten.view.dtype)

@@ -50,6 +50,9 @@ class Call:
         items = list(trees.refill(self._arguments, iter(leaves)).items())
         return [value for _, value in items[: self._positional]], dict(items[self._positional :])
 
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._arguments, (*args, *kwargs.values()), strict=True))
+
     def dynamic_dimensions(self, dynamic_shapes: Any) -> list[dict[int | None, Any]]:
         """Per leaf, its dynamic dimensions as `torch.export` spells them; an integer's key is None."""
         if isinstance(dynamic_shapes, list | tuple):

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from ..._base.dtypes import spell_names
 from ..._base.errors import CaptureError, ReadError
 from ..._base.signature import Tree
 from ..._decompose.build import build_graph
@@ -18,10 +19,12 @@ from ..._graph.graph import Graph
 from .call import Call
 from .dynamic import DynamicCall
 from .exported import DynamicSizes, Unlifted, input_spec, unlift
+from .failures import explaining
 from .fingerprints import fingerprint
 from .flat_model import PREFIX, Export, export, label_of
+from .python_state import forgotten_state
 
-_NAMED_ATTRIBUTES = 5
+_PASS_STATE = ", or pass it in and return it"
 
 
 def capture(
@@ -37,7 +40,8 @@ def capture(
             raise CaptureError(
                 "an ExportedProgram has its shapes already; give dynamic_shapes to torch.export"
             )
-        return from_program(model, "<exported program>")
+        with explaining("the exported program"):
+            return from_program(model, "<exported program>")
     if not callable(model):
         raise CaptureError(
             f"expected a module, a function or an ExportedProgram, not a {type(model).__name__}"
@@ -46,22 +50,30 @@ def capture(
         raise CaptureError(
             f"the example arguments must be a tuple, such as (x,), not a {type(args).__name__}"
         )
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise CaptureError(f"the keyword arguments must be a mapping, not a {type(kwargs).__name__}")
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    with explaining(label_of(model)):
+        return _from_call(model, args or (), kwargs or {}, dynamic_shapes)
+
+
+def _from_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Graph:
     if hasattr(dynamic_shapes, "dynamic_shapes"):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, tuple(args or ()), kwargs)
-    call = Call(model.forward if isinstance(model, nn.Module) else model, args or (), kwargs or {})
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, tuple(args), kwargs)
+    call = Call(model.forward if isinstance(model, nn.Module) else model, args, kwargs)
     dynamic = DynamicCall(model, call, call.dynamic_dimensions(dynamic_shapes))
     exported, label = dynamic.exported, label_of(model)
     notes = list(dict.fromkeys(exported.findings.notes))
-    if assigned := ", ".join(exported.findings.assigned[:_NAMED_ATTRIBUTES]):
-        twice = export(model, call, dynamic.leaves, dynamic.dimensions, calls=2)
+    assigned = exported.findings.assigned
+    if suspects := assigned or exported.findings.iterators:
+        try:
+            twice = export(model, call, dynamic.leaves, dynamic.dimensions, calls=2)
+        except CaptureError as error:
+            raise forgotten_state(label, suspects, _PASS_STATE) from error
         if not _calls_are_alike(exported, twice):
-            raise CaptureError(
-                f"{label} keeps state between calls in Python attributes ({assigned}), which a compiled "
-                "module would forget\n  try: hold it in a buffer of fixed shape (register_buffer), "
-                "or pass it in and return it"
-            )
-        notes.append(f"calls do not assign the model's {assigned}")
+            raise forgotten_state(label, suspects, _PASS_STATE)
+    if assigned:
+        notes.append(f"calls do not assign the model's {spell_names(assigned)}")
     parts = unlift(exported.program, label, PREFIX)
     _add_constant_placeholders(parts.graph, [value is not None for value in exported.traced])
     inputs = [input_spec(*leaf) for leaf in zip(call.names, dynamic.leaves, dynamic.shapes, strict=True)]

@@ -15,7 +15,7 @@ from ..._base.errors import CaptureError
 from ..._base.signature import Size, Symbol, TensorType
 from ..._graph.size_text import InexpressibleError, print_expression
 from ..._graph.specs import ConstantSpec, InputSpec, IntSpec, Origin, TensorSpec, WeightSpec, dtype_name
-from .python_state import LIBRARIES
+from .failures import LIBRARIES
 
 aten = torch.ops.aten
 

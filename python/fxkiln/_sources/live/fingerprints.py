@@ -35,13 +35,16 @@ def fingerprint(
             position += 1
         elif spec.kind == InputKind.CONSTANT_TENSOR:
             # Export numbers constants in order of use, so only their contents compare.
-            constant: Any = program.constants[str(spec.target)]
-            contents = constant.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-            arguments.append(f"weight {hashlib.sha256(contents.data).hexdigest()}")
+            arguments.append(f"weight {digest_of_values(program.constants[str(spec.target)])}")
         else:
             arguments.append(f"weight {spec.target}")
     walk = _Walk(sizes or {}, counts_updates=earlier_inputs is None)
     return _digest(walk.results(program.graph_module, arguments), walk.updates)
+
+
+def digest_of_values(tensor: Any) -> str:
+    contents = tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+    return _digest(tensor.dtype, tensor.shape, hashlib.sha256(contents.data).digest())
 
 
 def _digest(*parts: Any) -> str:

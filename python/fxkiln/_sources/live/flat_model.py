@@ -16,11 +16,14 @@ from torch.export.graph_signature import InputKind
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
-from ..._base.errors import CaptureError, Error
+from ..._base.dtypes import spell_names
+from ..._base.errors import CaptureError
 from ..._base.signature import Tree
 from ..._graph import trees
 from .call import Call
-from .python_state import Attributes, Watcher
+from .failures import explaining
+from .python_state import Buffers, PythonState
+from .watcher import Watcher
 
 # What the names of weights begin with.
 PREFIX = "captured."
@@ -33,6 +36,7 @@ Dimensions = Sequence[Mapping[int | None, Any]]
 class Findings:
     output_tree: Tree = field(default_factory=Tree)
     assigned: list[str] = field(default_factory=list)
+    iterators: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -52,19 +56,26 @@ def export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, c
     """Traces `calls` calls in a row, each on leaves of its own, and keeps the results of the last."""
     varying = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) or dynamic[index]]
     owner, findings = _owner(model), Findings()
+    names = _names_of_examples(call, varying)
+    states: list[PythonState] = []
 
     def run_traced(*given: Any) -> tuple[Any, ...]:
-        attributes, values = Attributes(owner), iter(given)
+        names.update(_names_of_symbols([call.names[index] for index in varying], given))
+        states.append(state := PythonState({"": model}))
+        buffers, values = Buffers(owner), iter(given)
         try:
             for _ in range(calls):
                 mine = dict(zip(varying, values, strict=False))
                 args, kwargs = call.arguments([mine.get(index, leaf) for index, leaf in enumerate(leaves)])
+                arguments = PythonState(call.by_name(args, kwargs))
                 with Watcher():
                     result = model(*args, **kwargs)
                 results, findings.output_tree = trees.flatten(result, lambda o: _opened(o, findings.notes))
-                results = attributes.store_buffers(results)
+                results = buffers.store(results)
+                if changed := arguments.restore():
+                    findings.notes.append(f"calls do not change the caller's {spell_names(changed)}")
         finally:
-            findings.assigned = attributes.restore()
+            findings.assigned, findings.iterators = state.restore_objects(), state.iterators
         return tuple(results)
 
     class Flat(nn.Module):
@@ -76,20 +87,33 @@ def export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, c
     # A new object per leaf: export would take one tensor passed twice for one input.
     examples = pytree.tree_map_only(Tensor, Tensor.detach, tuple(leaves[i] for i in varying * calls))
     hints = tuple(_hints(dynamic[index]) for index in varying * calls)
+    shapes = (hints,) if any(hints) else None
     try:
         # Without this, export assumes that no dynamic size is 1 and leaves no trace of having done so.
-        with quietly(), torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            shapes = (hints,) if any(hints) else None
+        oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+        with explaining(label_of(model), names), quietly(), torch.no_grad(), oblivious:
             program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
-    except Error:
-        raise
-    except Exception as error:
-        message = f"PyTorch could not trace {label_of(model)}: {type(error).__name__}: {error}"
-        raise CaptureError(message) from error
+        states[0].unshare(program.constants.values())
+    finally:
+        findings.assigned += states[0].restore_arrays() if states else []
     inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     values = (node.meta.get("val") for node, spec in inputs if spec.kind == InputKind.USER_INPUT)
     traced = dict(zip(varying, values, strict=False))
     return Export(program, findings, [traced.get(index) for index in range(len(leaves))])
+
+
+def _names_of_examples(call: Call, varying: Sequence[int]) -> dict[str, str]:
+    """The user's name for what export calls each argument of `Flat`."""
+    spellings = ("L['given'][{}]", "L['args'][0][{}]", "inputs['given'][{}]", "given_{}")
+    return {each.format(n): call.names[index] for n, index in enumerate(varying) for each in spellings}
+
+
+def _names_of_symbols(names: Sequence[str], given: Sequence[Any]) -> dict[str, str]:
+    places = []
+    for name, value in zip(names, given, strict=False):
+        axes = enumerate(value.shape) if isinstance(value, Tensor) else ()
+        places += [(value, name), *((size, f"{name}.shape[{axis}]") for axis, size in axes)]
+    return {str(size): place for size, place in reversed(places) if isinstance(size, torch.SymInt)}
 
 
 def _hints(dims: Mapping[int | None, Any]) -> Any:

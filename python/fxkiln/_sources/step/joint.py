@@ -14,13 +14,14 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..._base.dtypes import spell_names
-from ..._base.errors import CaptureError, Error
+from ..._base.errors import CaptureError
 from ..._base.signature import Tree
 from ..._decompose.aliasing import dense_strides
 from ..._graph import trees
+from ..live.failures import explaining
+from ..live.fingerprints import digest_of_values
 from ..live.flat_model import quietly
-from ..live.python_state import Attributes
+from ..live.python_state import PythonState, forgotten_state
 from .batch import Batch
 from .modes import Calls, Origins, RepeatedDraws, Writes, assign
 from .substitutes import cumulative_batch_norms
@@ -52,41 +53,41 @@ def trace_joint(
     label: str,
 ) -> Joint:
     def trace() -> Joint:
-        try:
-            with inventory.tensors_restored(), _tracing_state():
-                return _Trace(batch, inventory, trainable, label).run(model, loss_fn, autocast)
-        except Error:
-            raise
-        except Exception as error:
-            raise CaptureError(f"PyTorch could not trace {label}: {type(error).__name__}: {error}") from error
+        with explaining(label), inventory.tensors_restored(), _tracing_state():
+            return _Trace(batch, inventory, trainable, label).run(model, loss_fn, autocast)
 
-    untouched = Attributes(model)
+    roots = {"": model, "loss_fn": loss_fn}
+    untouched = PythonState(roots)
     try:
-        joint, after_one_call = trace(), Attributes(model)
-        if not (assigned := untouched.restore()):
+        joint, after_one_call = trace(), PythonState(roots)
+        untouched.unshare(_unregistered_tensors(joint, inventory).values())
+        if not (suspects := untouched.restore() or untouched.iterators):
             return joint
         # What a call assigns may be a record or a cache, but not state that the next call uses.
         after_one_call.restore()
         with contextlib.suppress(CaptureError):
-            if _fingerprint(trace().module) == _fingerprint(joint.module):
+            if _fingerprint(trace(), inventory) == _fingerprint(joint, inventory):
                 return joint
     finally:
         untouched.restore()
-    raise CaptureError(
-        f"{type(model).__qualname__} keeps state between calls in Python attributes "
-        f"({spell_names(assigned)}), which a compiled step would forget\n"
-        "  try: hold it in a buffer of fixed shape (register_buffer)"
-    )
+    raise forgotten_state(label, suspects)
 
 
-def _fingerprint(module: fx.GraphModule) -> list[str]:
-    """The same for two graphs that differ only in the names of their nodes."""
-    numbers = {node: [number] for number, node in enumerate(module.graph.nodes)}
-    lines = []
+def _unregistered_tensors(joint: Joint, inventory: Inventory) -> dict[fx.Node, Any]:
+    """The constants of a trace, and what it reads besides parameters and buffers."""
+    loose = {held.name: held.tensor for held in inventory.held if not held.registered}
+    constants = {n: getattr(joint.module, n.target) for n in joint.module.graph.find_nodes(op="get_attr")}
+    return constants | {node: loose[name] for node, name in joint.state.items() if name in loose}
+
+
+def _fingerprint(joint: Joint, inventory: Inventory) -> list[str]:
+    """The same for two traces that differ only in the names of their nodes."""
+    numbers = {node: [number] for number, node in enumerate(joint.module.graph.nodes)}
+    tensors, lines = _unregistered_tensors(joint, inventory), []
     for node in numbers:
-        target = getattr(module, node.target) if node.op == "get_attr" else node.target
+        target = tensors.get(node, node.target)
         operands = fx.map_arg((node.args, node.kwargs), numbers.__getitem__)
-        lines.append(f"{target.tolist() if isinstance(target, Tensor) else target} {operands}")
+        lines.append(f"{digest_of_values(target) if isinstance(target, Tensor) else target} {operands}")
     return lines
 
 

@@ -1,9 +1,7 @@
 """What happens to each call of the user's code while a step is traced."""
 
-import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ..._base.errors import CaptureError
 from ..._graph.specs import Origin
+from ..live.failures import LIBRARIES
 from .substitutes import SUBSTITUTES
 
 aten = torch.ops.aten
 
-_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 # PyTorch's own functions whose inner calls matter too.
 _OPENED = (functional.multi_head_attention_forward, torch.autograd.grad)
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
@@ -45,7 +43,7 @@ class Origins:
 
     def caller(self) -> tuple[str, int, str]:
         frame: Any = sys._getframe(1)
-        while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        while frame is not None and frame.f_code.co_filename.startswith(LIBRARIES):
             frame = frame.f_back
         # The backward pass, and make_fx's own wrapper, have no frame of the user's.
         if frame is None or (frame.f_code.co_filename == "<string>" and frame.f_code.co_name == "<lambda>"):

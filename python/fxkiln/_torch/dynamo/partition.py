@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from ..._base.errors import UnsupportedOp
 from ..._decompose.aliasing import is_view
+from ..._graph.exclusive import tracing_alone
 from ..._graph.specs import COMPLEX_PARTS, DTYPES, dtype_name
 from ..._sources.live.exported import origin_of
 from .region import LABEL, Region, Rejected, Settings, is_size
@@ -28,6 +29,7 @@ aten = torch.ops.aten
 _EAGER_VIEWS = (aten.as_strided.default, aten._neg_view.default)
 
 
+@tracing_alone()
 def partition(
     module: fx.GraphModule, settings: Settings, frozen: Collection[fx.Node]
 ) -> tuple[fx.GraphModule, list[UnsupportedOp]]:

@@ -13,6 +13,7 @@ from ..._base.errors import DeviceError, UsageError
 from ..._base.files import PathLike
 from ..._base.report import Report
 from ..._base.signature import Signature
+from ..._graph.exclusive import tracing_alone
 from ..._runtime.module import Module, device_for
 from ..._runtime.training.checkpoint import as_path
 from ..._runtime.training.progress import Progress
@@ -128,7 +129,7 @@ def compile_step(
     clipping = Clipping(_limit("max_grad_norm", max_grad_norm), _limit("max_grad_value", max_grad_value))
     settings = Settings(clipping, accumulate, autocast, _scaler_state(scaler, autocast), dynamic_shapes)
 
-    with torch.autocast("cpu", enabled=False):
+    with tracing_alone(), torch.autocast("cpu", enabled=False):
         captured = capture_step(model, loss_fn, optimizer, batch, settings)
     compiled = _stages.lower(captured.graphs, target, cache=cache, **options).compile(iree_flags=iree_flags)
     progress = Progress(captured.recipe, optimizer.param_groups)

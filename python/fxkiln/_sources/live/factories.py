@@ -1,4 +1,4 @@
-"""Live PyTorch from files: a saved ExportedProgram, or a function that builds a model."""
+"""Live PyTorch from a file: a function that builds a model."""
 
 import importlib.util
 import sys
@@ -6,24 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 
 from ..._base.errors import CaptureError, Error, ReadError
-from ..._graph.graph import Graph
-from .capture import from_program
-from .flat_model import quietly
-
-
-def capture_pt2(path: str | Path) -> Graph:
-    if not Path(path).is_file():
-        raise ReadError("no such file", source=str(path))
-    try:
-        with quietly():
-            program = torch.export.load(path)
-    except Exception as error:
-        raise ReadError(f"not a program that torch.export.load accepts: {error}", source=str(path)) from error
-    return from_program(program, str(path))
+from .failures import place_of
 
 
 @dataclass(frozen=True)
@@ -74,4 +60,6 @@ def _call(file: str, name: str) -> Any:
     except Error:
         raise
     except Exception as error:
-        raise CaptureError(f"{file}:{name} raised {type(error).__name__}: {error}") from error
+        raise CaptureError(
+            f"{file}:{name} raised {type(error).__name__}: {error}{place_of(error)}"
+        ) from error

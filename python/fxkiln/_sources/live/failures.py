@@ -1,0 +1,76 @@
+"""Says why a live model could not be traced, in terms of its own code and arguments."""
+
+import contextlib
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from ..._base.errors import CaptureError, Error
+
+LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_IN_EAGER = 'torch.compile(model, backend="fxkiln"), which runs that part in Python'
+# What PyTorch 2.13 says, what it means for the model, and what helps.
+_KNOWN = (
+    (
+        r"GuardOnDataDependentSymNode|DataDependentOutputException",
+        "a decision or a size depends on tensor values",
+        f"torch.where or torch.cond for a decision, or {_IN_EAGER}",
+    ),
+    (
+        r"\.numpy\(\) is not supported|Cannot access data pointer",
+        "it hands a tensor's values to code outside PyTorch, such as NumPy",
+        f"PyTorch's own operations, or {_IN_EAGER}",
+    ),
+)
+# PyTorch goes on to advise on its own tools and settings.
+_END_OF_CAUSE = re.compile(r"\n\s*\n|\n(?=Suggested fixes|The error above|For more|While executing)")
+_LONGEST_CAUSE = 600
+
+
+@contextlib.contextmanager
+def explaining(label: str, names: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turns any failure into a CaptureError. `names` has the user's word for each of the tracer's."""
+    try:
+        yield
+    except CaptureError as error:
+        what, mark, advice = str(error).partition("\n  try: ")
+        if "\n  at " not in what:
+            error.args = (what + place_of(error) + mark + advice,)
+        raise
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        text = f"{type(error).__name__}: {error}"
+        known = ((meaning, f"\n  try: {advice}") for sign, meaning, advice in _KNOWN if re.search(sign, text))
+        cause, advice = next(known, (_translated(text, names or {}), ""))
+        raise CaptureError(f"PyTorch could not trace {label}: {cause}{place_of(error)}{advice}") from error
+
+
+def _translated(text: str, names: Mapping[str, str]) -> str:
+    text = _END_OF_CAUSE.split(text)[0]
+    text = re.sub(r" For more information, run with \S+", "", text)
+    if names:
+        words = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        text = re.sub(rf"(?<!\w)({words})(?!\w)", lambda word: names[word[0]], text)
+    return text if len(text) <= _LONGEST_CAUSE else f"{text[:_LONGEST_CAUSE]}..."
+
+
+def place_of(error: BaseException | None) -> str:
+    """The innermost line of the model's code, which may be in the exception that led to `error`."""
+    place = ""
+    while error is not None:
+        for frame in traceback.extract_tb(error.__traceback__):
+            is_standard = frame.filename.startswith(_STANDARD_LIBRARY) and "-packages" not in frame.filename
+            generated = frame.filename.startswith(("<eval_with_key", "<string>", "<frozen"))
+            if not (frame.filename.startswith(LIBRARIES) or is_standard or generated):
+                place = f"\n  at {frame.filename}:{frame.lineno} in {frame.name}"
+                place += f"\n      {frame.line}" if frame.line else ""
+        error = None if place else error.__cause__ or error.__context__
+    return place

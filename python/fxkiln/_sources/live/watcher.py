@@ -1,0 +1,51 @@
+"""What happens to each call of the model's code while it is traced."""
+
+import linecache
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from ..._base.errors import CaptureError
+from .failures import LIBRARIES
+
+_DATA: Any = Tensor.data
+
+
+class Watcher(TorchFunctionMode):
+    """Gives each operation the line that called it, and refuses `backward()`.
+
+    Export's own locations name only functions called `forward`, and cost a whole traceback for each node.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.backward or func is torch.autograd.backward:
+            raise CaptureError(
+                "the model calls backward(), and a captured graph keeps neither gradients nor an optimiser's "
+                "updates\n  try: fxkiln.compile_step(model, loss_fn, optimizer, batch)"
+            )
+        if torch.compiler.is_dynamo_compiling():  # As it is for the branches of a `cond`.
+            return func(*args, **(kwargs or {}))
+        # Export sees neither reads of .data nor assignments to it.
+        if func == _DATA.__get__:
+            func, args = Tensor.detach, args[:1]
+        elif func == _DATA.__set__:
+            if (args[0].shape, args[0].dtype) != (args[1].shape, args[1].dtype):
+                raise CaptureError("the model assigns a tensor of another shape or dtype to .data")
+            func = Tensor.copy_
+        with fx.traceback.preserve_node_meta():
+            fx.traceback.set_stack_trace([_calling_line()])
+            return func(*args, **(kwargs or {}))
+
+
+def _calling_line() -> str:
+    """The innermost frame of the model's own code, as a traceback prints it."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
+        if frame.f_code.co_name == "run_traced":
+            break  # The model is one of PyTorch's own.
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return f'File "{file}", line {line}, in {frame.f_code.co_name}\n{linecache.getline(file, line)}'
