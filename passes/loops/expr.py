@@ -19,6 +19,7 @@ from .index import ZERO, Atom, Index, IndexLike, Lookup, Var, as_index, nonnegat
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _SERIALS = itertools.count()
 _MOST_ATOMS = 120
+_LARGEST_DYNAMIC_FACTOR = 64
 _PREDICATES = frozenset({"eq", "ne", "lt", "le"})
 
 
@@ -247,7 +248,11 @@ def _fold_indices(op: str, left: Index, right: Index) -> Expr | None:
         return index_value(left + right if op == "add" else left - right)
     if op == "mul" and (left.is_size or right.is_size):
         scaled = left * right
-        return index_value(scaled) if all(abs(c) < 2**31 for c in scaled.terms.values()) else None
+        is_static = scaled.bounds is not None and all(bound.static is not None for bound in scaled.bounds)
+        # A GPU takes an index to fit 32 bits at any size, which a hash or a square of a size does not.
+        grows_slowly = left.static is not None or right.static is not None
+        largest = 2**31 if is_static else _LARGEST_DYNAMIC_FACTOR * grows_slowly
+        return index_value(scaled) if all(abs(c) < largest for c in scaled.terms.values()) else None
     if op in ("lt", "le"):
         return nonneg(right - left - (op == "lt"))
     if op in ("div", "rem") and right.is_size and nonnegative(left) and nonnegative(right - 1):

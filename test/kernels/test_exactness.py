@@ -125,3 +125,12 @@ def test_a_sum_far_longer_than_its_example_keeps_its_digits(each_target, assert_
     module = fxkiln.compile(program, (torch.ones(8, 4),), dynamic_shapes=sizes, target=each_target)
     for x in (torch.full((rows, 4), 0.1), torch.rand(2049, 4), torch.rand(1, 4)):
         assert_close(module(x), [result.float() for result in program(x.double())], 2e-5)
+
+
+def test_a_large_integer_is_not_taken_for_a_large_tensor(each_target, matches_eager):
+    def program(x):
+        positions = torch.arange(x.shape[0])
+        return x + positions * 1000003 % 1021, positions * x.shape[0] // 7
+
+    short, long = (torch.zeros(length, dtype=torch.int64) for length in (8, 50_000))
+    matches_eager(program, short, also=[(long,)], dynamic_shapes=({0: Dim("n")},), target=each_target)
