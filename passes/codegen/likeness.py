@@ -40,5 +40,5 @@ class Likeness:
             return tuple(self._describe(item) for item in value)
         if is_dataclass(value):
             parts = [getattr(value, item.name) for item in fields(value) if item.name != "origins"]
-            return type(value), self._describe(parts)
+            return type(value).__name__, self._describe(parts)
         return value  # type: ignore[no-any-return]

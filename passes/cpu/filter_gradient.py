@@ -88,7 +88,17 @@ def _by_tap(node: Contraction, window: _Window) -> Contraction:
     place = Rewriter({node.batch: ZERO, node.n: channel.index * tap.extent + tap.index})
     stores = [store.rewritten(place) for store in node.stores]
     operands = place(node.lhs), place(node.rhs)
-    return Contraction(tap, node.m, channel, node.dtype, stores, node.k, *operands, origins=node.origins)
+    return Contraction(
+        tap,
+        node.m,
+        channel,
+        node.dtype,
+        stores,
+        node.k,
+        *operands,
+        origins=node.origins,
+        is_convolution=node.is_convolution,
+    )
 
 
 def _by_winograd(node: Contraction, window: _Window, producers: Mapping[Buffer, Node]) -> list[Node]:
@@ -134,6 +144,7 @@ def _by_winograd(node: Contraction, window: _Window, producers: Mapping[Buffer, 
         ),
         load(gradients.writes[0], indices_of((point, row, filters))),
         load(inputs.writes[0], indices_of((point, row, n))),
+        is_convolution=node.is_convolution,
         origins=node.origins,
     )
 
