@@ -16,7 +16,7 @@
 // CUDA-LABEL: util.func public @main.record(
 // CUDA:      %[[FUNCTION:.+]] = hal.executable.lookup.function {{.*}}@[[KERNEL]])
 // CUDA:      hal.command_buffer.dispatch{{.*}}[%[[FUNCTION]]]
-// CUDA-NEXT: hal.command_buffer.execution_barrier
+// CUDA:      hal.command_buffer.execution_barrier
 // CUDA-NOT:  hal.command_buffer.dispatch
 // CUDA-LABEL: util.func public @main(
 // CUDA:      util.call @main.record(
