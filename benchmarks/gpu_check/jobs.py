@@ -146,6 +146,7 @@ def scale(task: Task, peers: Sequence[str]) -> Iterator[Outcome]:
     """Times the entry on the CPU, confined with ONNX Runtime to 1, 2, 4 and all cores."""
     path, cores, most = _best_cpu_module(task), machine.allowed_cores(), machine.core_count()
     by_cores, rivals = {}, None
+    torch.set_num_threads(1)  # For the reference, whose threads would otherwise crowd the chosen cores.
     for count in [*(count for count in _CORE_COUNTS if count < most), most]:
         yield {"doing": f"on {count} of the cores"}
         os.sched_setaffinity(0, set().union(*cores[:count]))  # New threads inherit it.

@@ -23,9 +23,10 @@ from fxkiln._runtime.tensors import as_array
 from . import graphs, routes, trials
 from .processes import Outcome
 
-# Seeds of calls in a row at one size. A runtime may record the second, and replay it for the third.
-_SEEDS = (0, 1, 0)
-_OTHER_SIZES = (2, 3, 2, 2, 0)
+# Seeds of the calls after the first, whose seed is 0. A replayed graph must take other values, and then
+# give the first call's results again.
+_SEEDS = (1, 0)
+_OTHER_SIZES = (2, 3, 2, 0)
 
 
 class ModuleEntry:

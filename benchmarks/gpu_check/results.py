@@ -1,6 +1,7 @@
 """The bundle's results: a JSON file that is whole after every job, and the lines that are printed."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,12 @@ class Results:
         reached = [each for each in self._outcomes() if not is_pending(each[2])]
         yield from (line(*each) for each in reached if {"milliseconds", "by_cores"} & each[2].keys())
         yield from (line(*each) for each in reached if "problem" in each[2])
+        omitted = Counter(
+            reason
+            for *_, outcome in reached
+            for reason in [*outcome.get("skipped", {}).values(), *outcome.get("absent", {}).values()]
+        )
+        yield from (f"{count} trials or peers were left out: {reason}" for reason, count in omitted.items())
         passed = sum(entry["check"].get("ok", False) for entry in self._entries.values())
         device = self.record["device"]
         yield f"{passed} of {len(self._entries)} entries match eager on {device}; see {self.path}"
@@ -83,7 +90,7 @@ def line(name: str, phase: str, outcome: Outcome) -> str:
         f"FAILED: {outcome['problem']}" if "problem" in outcome else "",
         f"error {outcome['error']:.2g}" if outcome.get("ok") else "",
         _times(outcome),
-        outcome.get("skipped") if phase != "check" else "",
+        outcome.get("skipped", {}).get("timing"),
         *(f"on {count}: {_times(timed)}" for count, timed in outcome.get("by_cores", {}).items()),
         *(f"{peer} failed: {why}" for peer, why in outcome.get("failed_peers", {}).items()),
         *(f"no {peer}" for peer in outcome.get("absent", ())),

@@ -120,7 +120,7 @@ class _Run:
             checked = self._results.outcome(entry["name"], "check")
             if phase in ("time", "inductor") and not trials.can_be_timed(checked):
                 if not is_pending(checked):
-                    self._results.add(entry["name"], phase, {"skipped": "its check failed"})
+                    self._results.add(entry["name"], phase, {"skipped": {"timing": "its check failed"}})
                 continue
             task = jobs.Task(self._directory, entry, self._device["name"], options.seconds)
             by_dlpack = routes.TORCH_CUDA in checked.get("passed", ())
