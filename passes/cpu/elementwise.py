@@ -9,9 +9,9 @@ from ..loops.domain import volume
 from ..loops.expr import TRUE, Expr, Rewriter, load, walk
 from ..loops.index import Index, Var, as_index, ceil_div
 from ..loops.nodes import Store
-from .arrangement import narrowed
 from .elementwise_plan import TRANSPOSED_COLUMNS, TRANSPOSED_ROWS, MapPlanner
 from .emitter import CpuEmitter
+from .lanes import narrowed
 from .packing import transpose_into
 from .plans import CpuMapPlan
 

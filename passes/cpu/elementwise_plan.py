@@ -9,15 +9,8 @@ from ..loops.expr import Expr, substitute, walk
 from ..loops.flat import Flattener
 from ..loops.index import Index, Var, as_index
 from ..loops.nodes import Store
-from .arrangement import (
-    accesses,
-    arrange,
-    is_scattered,
-    lane_cost,
-    operations,
-    vector_width,
-    vector_widths,
-)
+from .arrangement import accesses, arrange, operations
+from .lanes import is_scattered, lane_cost, vector_width, vector_widths
 from .machine import Machine
 from .plans import CpuMapPlan
 

@@ -9,15 +9,8 @@ from ..loops.domain import volume
 from ..loops.flat import Flattener
 from ..loops.index import ONE, Var
 from ..loops.nodes import Rows
-from .arrangement import (
-    accesses,
-    arrange,
-    is_scattered,
-    lane_cost,
-    operations,
-    vector_width,
-    vector_widths,
-)
+from .arrangement import accesses, arrange, operations
+from .lanes import is_scattered, lane_cost, vector_width, vector_widths
 from .machine import Machine
 from .plans import CpuRowsPlan
 from .sweeps import held_between_sweeps, in_sweep, overflows, sweeps_of

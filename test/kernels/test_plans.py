@@ -40,7 +40,7 @@ def edited(pick, backend, node, candidates):
         except fxkiln.UsageError:
             continue
         plan = trial
-    return plan
+    return plan if plan != candidates[0] else listed(pick, backend, node, candidates)
 
 
 def with_an_edit(pick, plan):
