@@ -1,6 +1,6 @@
 """Random programs for each kernel generator. A case is a function and its arguments."""
 
-import functools
+import itertools
 import math
 import os
 import random
@@ -215,13 +215,32 @@ def _multiplied(pick):
     )
 
 
+def _indexed(pick):
+    dim, count = pick.randrange(3), pick.choice([4, 7])
+
+    def places(length, size):
+        return torch.arange(length) * 5 % size
+
+    def scattered(y):
+        index = places(y.shape[dim], count)
+        return y.index_select(dim, places(count, y.shape[dim])).index_add(dim, index, y)
+
+    return pick.choice([lambda y: y.index_select(dim, places(count, y.shape[dim])), scattered])
+
+
 def edges(pick):
     """A chain of pads, slices and concatenations, among transpositions, reductions and products."""
-    kinds = [_padded, _padded, _sliced, _joined, _rearranged, _rearranged, _reduced, _multiplied]
+    kinds = [_padded, _padded, _sliced, _joined, _rearranged, _rearranged, _reduced, _multiplied, _indexed]
     steps = [kind(pick) for kind in pick.choices(kinds, k=pick.randrange(3, 7))]
     shape = [pick.choice([1, 2, 3, 5]), *pick.choices([1, 3, 4, 6, 8, 12, 15, 20], k=2)]
     dtype = pick.choice([torch.float32] * 5 + [torch.float16, torch.float64])
-    return lambda x: functools.reduce(lambda y, step: step(y), steps, x), (torch.randn(shape).to(dtype),)
+    returned = {len(steps), pick.choice([len(steps), pick.randrange(1, len(steps))])}
+
+    def chain(x):
+        values = list(itertools.accumulate(steps, lambda y, step: step(y), initial=x))
+        return tuple(values[n] for n in sorted(returned))
+
+    return chain, (torch.randn(shape).to(dtype),)
 
 
 GENERATORS = (matmul, convolution, attention, rows, movement, edges)
