@@ -65,6 +65,7 @@ READERS_OF_A_CONVOLUTION = {
     "divisor": (lambda y: (1 / y).isinf(), False),
     "threshold": (lambda y: F.max_pool2d(y, 2).sigmoid() > 0.5, False),
     "relu": (lambda y: F.leaky_relu(y).clamp(max=6) + F.silu(y), True),
+    "attention": (lambda y: F.scaled_dot_product_attention(y, y, y), True),
     "shifted root": (lambda y: (y * y + 1).sqrt(), True),
     "normalised": (lambda y: F.instance_norm(y).argmax(1)[:, 6:9, 8:12] >= 0, True),
 }

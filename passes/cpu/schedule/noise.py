@@ -10,7 +10,7 @@ from enum import IntEnum
 from ...loops import dtypes
 from ...loops.buffer import Buffer
 from ...loops.expr import Expr
-from ...loops.nodes import Node, Product, Softmax
+from ...loops.nodes import Attention, Node, Product, Softmax
 
 _SINGULAR_AT_ZERO = frozenset({"sqrt", "log", "log2", "log10", "pow", "atan2"})
 _STEPWISE = frozenset({"floor", "ceil", "trunc", "fmod", "bitcast"})
@@ -28,20 +28,35 @@ class _Seen(Exception):
     pass
 
 
-def is_noise_visible(source: Node, following: Sequence[Node]) -> bool:
-    """Whether one of the `following` nodes, in order, can see noise in what `source` writes."""
-    noisy = dict.fromkeys(source.writes, _Noise.AROUND_ZERO)
-    try:
-        for node in following:
-            if not noisy.keys().isdisjoint(node.reads):
-                noisy |= _spread(node, noisy)
-    except _Seen:
-        return True
-    return False
+class NoiseReaders:
+    """Follows noise through `nodes`, which are in the order that they run."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._reads = {node: node.reads for node in nodes}
+        # The noise of many sources reaches one node in the same way.
+        self._outcomes: dict[tuple[Node, tuple[_Noise | None, ...]], dict[Buffer, _Noise]] = {}
+
+    def can_see(self, source: Node) -> bool:
+        """Whether a later node can see noise in what `source` writes."""
+        noisy = dict.fromkeys(source.writes, _Noise.AROUND_ZERO)
+        try:
+            for node, reads in self._reads.items():
+                if noisy.keys().isdisjoint(reads):
+                    continue
+                case = node, tuple(map(noisy.get, reads))
+                if case not in self._outcomes:
+                    self._outcomes[case] = _spread(node, noisy)
+                noisy |= self._outcomes[case]
+        except _Seen:
+            return True
+        return False
 
 
 def _spread(node: Node, noisy: Mapping[Buffer, _Noise]) -> dict[Buffer, _Noise]:
     done: dict[Expr, _Noise] = {}
+    factors = node.operands if isinstance(node, Product) else []
+    if isinstance(node, Attention):  # Its score is made from a slot itself.
+        factors = [node.queries, node.keys, node.values, node.weight]
 
     def noise(expr: Expr) -> _Noise:
         if expr not in done:
@@ -52,11 +67,7 @@ def _spread(node: Node, noisy: Mapping[Buffer, _Noise]) -> dict[Buffer, _Noise]:
         if expr.op == "load":
             return noisy.get(expr.buffer, _Noise.NONE)
         if expr.op == "slot":
-            return (
-                max(map(noise, node.operands), default=_Noise.NONE)
-                if isinstance(node, Product)
-                else _Noise.NONE
-            )
+            return max(map(noise, factors), default=_Noise.NONE)
         args = expr.args[1:] if _is_continuous_choice(expr) else expr.args
         levels = [noise(arg) for arg in args]
         worst = max(levels, default=_Noise.NONE)

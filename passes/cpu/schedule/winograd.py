@@ -11,16 +11,16 @@ from ...schedule.phases import remove_dead_code
 from ...step import Decline
 from .. import filter_gradient, winograd
 from ..backend import CpuBackend
-from .noise import is_noise_visible
+from .noise import NoiseReaders
 
 
 def use_winograd(program: Program, backend: CpuBackend, log: Log) -> None:
-    producers, nodes = program.producers(), program.nodes
+    producers, readers = program.producers(), NoiseReaders(program.nodes)
 
     def rule(node: Node) -> Replacement | Decline | None:
         if not isinstance(node, Contraction) or node.at_load:
             return None
-        if extents_of(node.k[:-1]) == (3, 3) and is_noise_visible(node, nodes[nodes.index(node) + 1 :]):
+        if extents_of(node.k[:-1]) == (3, 3) and readers.can_see(node):
             return Decline("a comparison, a root or the like would see its noise where the result is zero")
         forward = winograd.transform(node, producers)
         if isinstance(forward, Replacement):
