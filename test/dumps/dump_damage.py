@@ -5,6 +5,9 @@ import json
 import re
 import subprocess
 import sys
+import textwrap
+
+import black
 
 
 def each_line(prefix):
@@ -34,12 +37,26 @@ def diff(text):
     return "--- a/graph\n+++ b/graph\n@@ -1,9 +1,9 @@\n" + "\n".join(body) + "\n"
 
 
-def reformatted(text):
-    """As black does it. Whatever is not valid Python stays as it is."""
-    command = [sys.executable, "-m", "ruff", "format", "--isolated", "--line-length=60", "-"]
-    valid = re.sub(r"\x1b\[\d+m", "", text).replace("class <lambda>", "class GraphModule")
-    done = subprocess.run(command, input=valid, capture_output=True, text=True)
-    return done.stdout if done.returncode == 0 else text
+def formatted_by(formatter, width):
+    """The Python in a text goes through the formatter. A listing, a table or MLIR stays as it is."""
+
+    def damage(text):
+        plain = re.sub(r"\x1b\[\d+m", "", text).replace("class <lambda>", "class GraphModule")
+        code = re.search(r"(?ms)^(?: *class |def forward|import |from ).*?(?=^Graph signature|\Z)", plain)
+        if code is None or "def forward" not in code[0]:
+            return text
+        return plain[: code.start()] + formatter(textwrap.dedent(code[0]), width) + plain[code.end() :]
+
+    return damage
+
+
+def with_black(code, width):
+    return black.format_str(code, mode=black.Mode(line_length=width))
+
+
+def with_ruff(code, width):
+    command = [sys.executable, "-m", "ruff", "format", "--isolated", f"--line-length={width}", "-"]
+    return subprocess.run(command, input=code, capture_output=True, text=True, check=True).stdout
 
 
 def wrapped(text, width=100):
@@ -88,7 +105,10 @@ DAMAGES = {
     "no_break_spaces": lambda text: text.replace("  ", " \u00a0"),
     "double_spaced": lambda text: text.replace("\n", "\n\n"),
     "markdown_escapes": lambda text: re.sub(r"(?<!\x1b)([_*\[\]<>])", r"\\\1", text),
-    "reformatted": reformatted,
+    # Narrow lines break as the long names of a real model make wide ones do.
+    "black": formatted_by(with_black, 60),
+    "black_narrow": formatted_by(with_black, 16),
+    "ruff_narrow": formatted_by(with_ruff, 24),
     "terminal_width": wrapped,
     "crlf_bom": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf_16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),

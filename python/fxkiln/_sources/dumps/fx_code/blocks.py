@@ -120,7 +120,7 @@ def _read_body(function: Function) -> None:
         pending.append(code.removesuffix("\\"))
         if depth > 0 or code.endswith("\\"):
             continue
-        function.code.append(Code(" ".join(pending), first, model))
+        function.code.append(Code(brackets.joined(pending), first, model))
         if re.match(r"return\b", pending[0]) or pending == ["pass"]:
             return
         pending, depth = [], 0

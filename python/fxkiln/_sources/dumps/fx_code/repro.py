@@ -67,7 +67,7 @@ def _logical_lines(lines: Any, opening: re.Pattern[str]) -> Iterator[Code]:
         first, depth = first if pending else number, depth + opened
         pending.append(code.strip())
         if depth <= 0:
-            yield Code(" ".join(pending), first)
+            yield Code(brackets.joined(pending), first)
             pending, depth = [], 0
     if pending:
         raise truncated("a bracket of this statement is never closed", first)

@@ -102,13 +102,11 @@ class _Body:
         annotation = None
         if _ANNOTATED.match(text) or _FLATTENING.search(text):
             target, *values = brackets.split(text, "=")
-            if len(values) == 1 and _FLATTENING.match(values[0].lstrip("( ")):
+            if len(values) == 1 and _FLATTENING.match(values[0]):
                 self._flatten(target, code.line)
                 return
             if match := _ANNOTATED.match(target):
-                annotation = parse_annotation(
-                    target[match.end() :].strip().removeprefix("( ").removesuffix(" )")
-                )
+                annotation = parse_annotation(target[match.end() :])
                 if not values:
                     self._declared[match[1]] = annotation
                     return
