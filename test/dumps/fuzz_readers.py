@@ -30,7 +30,7 @@ with atheris.instrument_imports(include=["fxkiln._sources.dumps"]):
     import fxkiln._sources.dumps.fx_code.repro
     import fxkiln._sources.dumps.fx_code.statements
     import fxkiln._sources.dumps.listing
-    from fxkiln._sources.dumps import read_text
+    from fxkiln._sources.dumps import ReaderFault, read_text
     from fxkiln._sources.dumps.dialect import syntax, worker
 
 HERE = Path(__file__).parent
@@ -73,6 +73,8 @@ def parse_in_fork(text, line):
 def read_one(data):
     try:
         read_text(data, select=0)
+    except ReaderFault:
+        raise
     except fxkiln.Error as error:
         str(error)
 

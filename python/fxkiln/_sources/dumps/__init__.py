@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from ..._base.errors import ReadError, UsageError
+from ..._base.errors import Error, ReadError, UsageError
 from . import limits
 from .catalogue import GraphInfo, describe, find_dumps, parse_selected
+from .text import load
 
 if TYPE_CHECKING:
     from ..._graph.graph import Graph
@@ -18,6 +19,10 @@ __all__ = ["GraphInfo", "list_graphs", "read", "read_text"]
 
 Path = str | os.PathLike[str]
 _STANDARD_INPUT = "<stdin>"
+
+
+class ReaderFault(ReadError):
+    """An exception that no reader foresaw. To the fuzzer, it is a finding."""
 
 
 def read(
@@ -54,7 +59,7 @@ def read_text(
 def list_graphs(source: Path) -> list[GraphInfo]:
     name, data = _contents(source)
     with _errors_naming(name):
-        return describe(find_dumps(data))
+        return describe(find_dumps(load(data)))
 
 
 @contextmanager
@@ -67,6 +72,13 @@ def _errors_naming(source: str) -> Iterator[None]:
         raise ReadError(error.reason, source=source, line=error.line) from error.__cause__
     except RecursionError:
         raise ReadError("an expression nests too deeply", source=source) from None
+    except (Error, OSError):
+        raise
+    except Exception as error:
+        raise ReaderFault(
+            f"the reader failed on this file, which is a fault in fxkiln ({type(error).__name__}: {error})",
+            source=source,
+        ) from error
 
 
 def _contents(source: Path) -> tuple[str, bytes]:

@@ -70,14 +70,14 @@ class Dump:
 
 def parse_selected(data: bytes | str, select: int | None, shapes: Mapping[str, Any]) -> "SourceProgram":
     document = load(data)
-    dumps = find_dumps(data, document)
+    dumps = find_dumps(document)
     try:
         return choose(dumps, select).parse(shapes)
     except ReadError:
         # Only a failure tells wrapped lines from lines that are equally long.
         if joined := rejoined(document):
             with suppress(ReadError):
-                whole = find_dumps(data, joined[0])
+                whole = find_dumps(joined[0])
                 if select is None or len(whole) == len(dumps):
                     program = choose(whole, select).parse(shapes)
                     program.notes.append(f"rejoined lines that were wrapped at column {joined[1]}")
@@ -85,8 +85,7 @@ def parse_selected(data: bytes | str, select: int | None, shapes: Mapping[str, A
         raise
 
 
-def find_dumps(data: bytes | str, document: Document | None = None) -> list[Dump]:
-    document = document or load(data)
+def find_dumps(document: Document) -> list[Dump]:
     functions, listings, modules = find_functions(document), find_listings(document), find_modules(document)
     dumps = [_code_dump(function, document) for function in functions if function.is_printed]
     dumps += [_listing_dump(listing) for listing in listings if not listing.is_fragment]
@@ -102,7 +101,7 @@ def find_dumps(data: bytes | str, document: Document | None = None) -> list[Dump
     if not dumps and modules:
         raise modules[0].error or ReadError("this MLIR is not in the torch dialect", line=modules[0].line)
     if not dumps:
-        raise explain_absence(data, document)
+        raise explain_absence(document)
     return sorted(dumps, key=lambda dump: (dump.block.start, dump.line))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..._base.errors import ReadError
+from .other_formats import refuse_other_formats
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -45,6 +46,8 @@ class Document:
 
 
 def load(data: bytes | str) -> Document:
+    if isinstance(data, bytes):
+        refuse_other_formats(data)
     text = data if isinstance(data, str) else _decode(data)
     if not text or text.isspace():
         raise ReadError("the file is empty", line=1)
@@ -65,17 +68,8 @@ def load(data: bytes | str) -> Document:
     return document
 
 
-def explain_absence(data: bytes | str, document: Document) -> ReadError:
+def explain_absence(document: Document) -> ReadError:
     """Say what a file holds, given that it holds no graph."""
-    head = data[:8] if isinstance(data, bytes) else b""
-    for magic, advice in (
-        (b"PK\x03\x04", "a zip archive; an exported program must be named *.pt2"),
-        (b"\x1f\x8b", "gzip data; decompress it first"),
-        (b"ML\xefR", "MLIR bytecode; convert it to text first"),
-        (b"\x80", "a pickle, which is never loaded; print the graph as text"),
-    ):
-        if head.startswith(magic):
-            return ReadError(f"this is a binary file, not a graph dump: {advice}", line=1)
     for line, number in zip(document.lines[:1000], document.numbers, strict=False):
         if "\0" in line or line.count("\ufffd") > 3:
             return ReadError("this is a binary file, not a graph dump", line=number)
