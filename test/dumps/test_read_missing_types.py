@@ -156,3 +156,21 @@ def test_an_assumption_that_fails_names_the_option():
     text = "def forward(self, unrelated, x):\n  y = torch.pixel_shuffle(x, 3);  x = None\n  return y"
     with pytest.raises(fxkiln.ReadError, match=r"2: the dump does not give the shape of x.*--shape x="):
         read_text(text)
+
+
+def test_types_spread_through_quantisation():
+    quantised = "torch.ops.quantized_decomposed"
+    text = f"""def forward(self, x):
+        w = {quantised}.dequantize_per_channel(self.codes, self.scales, self.zeros, 0, -127, 127, torch.int8)
+        q = {quantised}.quantize_per_tensor.default(x, 0.02, 3, 0, 255, torch.uint8)
+        dq = {quantised}.dequantize_per_tensor.default(q, 0.02, 3, 0, 255, torch.uint8)
+        y = torch.ops.aten.conv2d.default(dq, w, self.bias, [1, 1], [2, 2])
+        return y"""
+    signature = read_text(text, shapes={"x": "1x3x9x9xf32", "bias": "6xf32"}).signature
+    assert {weight.name: weight.type for weight in signature.weights} == {
+        "codes": TensorType("i8", (6, 3, 5, 5)),
+        "scales": TensorType("f32", (6,)),
+        "zeros": TensorType("i64", (6,)),
+        "bias": TensorType("f32", (6,)),
+    }
+    assert read_text(text, shapes={"codes": "6x3x5x5xi8"}).signature.inputs[0].type.shape[1] == 3

@@ -410,3 +410,63 @@ def test_shapes_fix_symbols():
     text = readable(aten(lambda x: x * 2, (torch.randn(7, 3),))).replace("[7,", "[s0,")
     for shapes in ({"s0": "5"}, {"x_1": "5x3"}):
         assert read_text(text, shapes=shapes).signature.outputs[0].type == TensorType("f32", (5, 3))
+
+
+def test_parentheses_that_a_formatter_adds(assert_close):
+    text = """def forward(self, x: "f32[2]", w: "f32[2]"):
+        y: (
+            "f32[2]"
+        ) = (x + w)
+        x = (
+            w
+        ) = (None)
+        (z,) = (y * 2,)
+        return (z)"""
+    assert_close(run(text, torch.ones(2), torch.ones(2)), torch.full((2,), 4.0))
+
+
+def causal_mask(padding):
+    def is_visible(batch, query, key):
+        return (key <= query) & torch.ops.aten.index(padding, [batch, key])
+
+    for axes in ((None, None, 0), (None, 0, None), (0, None, None)):
+        is_visible = torch.vmap(is_visible, axes)
+    return is_visible(torch.arange(2), torch.arange(3), torch.arange(5))
+
+
+def test_vmap(assert_close):
+    padding = torch.rand(2, 5) > 0.3
+    text = readable(dynamo(causal_mask, (padding,))[0])
+    graph = read_text(text)
+    assert_close(
+        [graph.evaluate([padding]).outputs, graph.reference([padding]).outputs], [causal_mask(padding)] * 2
+    )
+    with pytest.raises(fxkiln.ReadError, match="matmul failed"):
+        read_text(text.replace(" & ", " @ "))
+    assert torch._C._functorch.get_dynamic_layer_stack_depth() == 0
+
+
+def test_a_pipeline_marker_is_dropped(assert_close):
+    text = """def forward(self, x: "f32[2]"):
+        marker = torch.ops.pippy._pipe_split.default();  marker = None
+        return x + 1"""
+    assert_close(run(text, torch.ones(2)), torch.full((2,), 2.0))
+
+
+@pytest.mark.parametrize(
+    "layer, argument",
+    [
+        (nn.EmbeddingBag(30, 4, mode="sum"), torch.tensor([[3, 29, 3], [0, 1, 7]])),
+        (nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True), torch.ones(2, 5, 3).cumsum(1)),
+        (nn.GRUCell(3, 4), torch.ones(2, 3)),
+        (nn.LPPool1d(2, 2), torch.ones(1, 2, 6).cumsum(2)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_layers_are_rebuilt_from_their_reprs(layer, argument, assert_close):
+    model = nn.Sequential(layer)
+    text = str(torch.fx.symbolic_trace(model)).replace("'sum'", "sum")
+    shapes = {
+        "input": "x".join([*map(str, argument.shape), "f32" if argument.is_floating_point() else "i64"])
+    }
+    assert_close(run(text, argument, weights=model.state_dict(), shapes=shapes), model(argument))

@@ -3,15 +3,18 @@
 import gzip
 import io
 import pickle
+import re
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 from dump_damage import DAMAGES
 from dump_printers import PRINTERS, RandomModel, random_arguments
 
 import fxkiln
-from fxkiln._sources.dumps import limits, list_graphs, read, read_text, targets
+from fxkiln._graph.nodes import unsupported_ops_error
+from fxkiln._sources.dumps import ReaderFault, limits, list_graphs, read, read_text, targets
 
 
 def code(*statements):
@@ -23,6 +26,7 @@ def code(*statements):
 def refusal(text, **options):
     with pytest.raises(fxkiln.Error) as caught:
         read_text(text, name="dump.txt", **options)
+    assert not isinstance(caught.value, ReaderFault)
     return caught.value
 
 
@@ -34,6 +38,8 @@ def refusal(text, **options):
         (bytes(range(256)) * 4, "binary", 1),
         (gzip.compress(code().encode()), "decompress", 1),
         (pickle.dumps([1]), "never loaded", 1),
+        (b"\x08\x0a\x12\x07pytorch\n" + code().encode(), "an ONNX model", 1),
+        (safetensors.torch.save({"w": torch.ones(2)}), "Give it with --weights", 1),
         (b"\n\nDear reader,\n", "unknown format", 3),
         (b"module {\n  func.func @f(%x: tensor<2xf32>) {\n    return\n  }\n}", "not in the torch dialect", 1),
         (code("y = x + 1", "...", "z = y + 1"), "truncated: statements are left out", 3),
@@ -93,7 +99,7 @@ def test_errors_point_at_the_line_of_the_original_file(damage):
         if isinstance(data, str)
         else data.decode({"u": "utf-16", "c": "utf-8"}[damage[0]] + "-be" * ("un" in damage))
     )
-    assert "absent" in text.split("\n")[refusal(data).line - 1]
+    assert "torch.add" in text.split("\n")[refusal(data).line - 1]
 
 
 @pytest.mark.parametrize(
@@ -193,11 +199,76 @@ def test_limits(text, monkeypatch):
     assert "more than" in str(refusal(text)) and refusal(text).line is not None
 
 
+LONG = "x.new_ones(100000000)"
+CELL = "x[:1, :1, None], [x.T[:, :1], x.T[:, :1]], False, 1, 0.0, False, False, False"
+
+
+@pytest.mark.parametrize("types", [': "f32[2, 3]"', ""], ids=["typed", "deduced"])
 @pytest.mark.parametrize(
-    "statement", ["y = 9 ** 999999999", "y = [0] * 999999999999", "y = 1 << 99999999999"]
+    "call",
+    [
+        "9 ** 999999999",
+        "[0] * 999999999999",
+        "1 << 99999999999",
+        "x.shape * 999999999",
+        "round(1, -999999999)",
+        "('%9999999' + '9999d') % 1",
+        f"{LONG}.unbind()",
+        f"tuple({LONG})",
+        f"{LONG}.split(1)",
+        f"{LONG}.chunk(100000000)",
+        f"{LONG}.diff(99999999)",
+        f"torch.gru({LONG}.view(-1, 1, 1), {CELL})",
+        "x.tensor_split(999999999)",
+        "x.polygamma(999999999)",
+        "torch.special.hermite_polynomial_h(x, 999999999)",
+        "torch.conv_transpose1d(x[None], x[:, None], None, 999999999)",
+    ],
 )
-def test_python_arithmetic_is_bounded(statement):
-    assert refusal(code(statement)).line == 2
+def test_one_call_cannot_exhaust_the_reader(call, types):
+    error = refusal(f"def forward(self, x{types}):\n    y = {call}\n    return y")
+    assert error.line == 2 and (not types or re.search("limit|too large|needs tensors", str(error)))
+
+
+@pytest.mark.parametrize(
+    "start, step",
+    [
+        ("9", "y * y"),
+        ("x.shape", "y + y"),
+        ("x[0, :1]", "torch.tensordot(y, y, 0)"),
+        ("x.size(0) - x.size(1)", "y * y"),
+        ("x.size(0) + x.size(1)", "y * y + 1"),
+        ("x.size(0)", "y // x.size(1) + y % 7"),
+        ("x.sum().item()", "y * y + y"),
+    ],
+)
+def test_a_value_cannot_double_without_end(start, step):
+    text = code(f"y = {start}", *[f"y = {step}"] * 60, "x = y").replace("2, 3", "s0, s1")
+    assert "limit" in str(refusal(text))
+
+
+def test_unrolling_is_limited_by_the_length_of_the_dump(monkeypatch):
+    monkeypatch.setattr(limits, "UNROLLED_NODES_FOR_EACH", 2)
+    assert "limit for a dump of this length" in str(refusal(nested_calls(14)))
+    assert "1,000 layers" in str(refusal(code("x = self.net(x)"), shapes={"net": "GRU(3, 3, 999999999)"}))
+
+
+def test_one_cause_is_given_once():
+    graph = read_text(code(*["x = torch.linalg.matrix_exp(x[:, :2])"] * 3))
+    error = unsupported_ops_error(graph.module.graph)
+    assert len(error.ops) == 3 and str(error).count("matrix_exp") == 1 and "at 2 more places" in str(error)
+
+
+def test_what_follows_from_a_size_that_comes_from_data_is_not_blamed():
+    check = "torch.ops.aten._assert_scalar.default(n <= 3, 'too many')"
+    error = refusal(code("y = x[x > 0]", "n = torch.ops.aten.sym_size.int(y, 0)", check))
+    assert [op.name for op in error.ops] == ["aten.index.Tensor"] and "tensor values" in str(error)
+
+
+def test_a_fault_of_the_reader_is_an_error_that_says_so(monkeypatch):
+    monkeypatch.setattr(targets, "function", None)
+    with pytest.raises(fxkiln.ReadError, match="a fault in fxkiln"):
+        read_text(code("x = x + 1"))
 
 
 def test_files(tmp_path):

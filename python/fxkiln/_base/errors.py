@@ -50,12 +50,20 @@ class UnsupportedOpError(Error):
 
     exit_status = 3
 
-    def __init__(self, ops: list[UnsupportedOp]) -> None:
-        lines = [
-            f"cannot lower {op.name}{f': {op.reason}' if op.reason else ''}\n  at {op.location}" for op in ops
-        ]
-        advice = "  try: compute it outside the graph and pass the result as an input"
-        super().__init__("\n".join([*lines, advice]))
+    def __init__(
+        self,
+        ops: list[UnsupportedOp],
+        advice: str = "compute it outside the graph and pass the result as an input",
+    ) -> None:
+        places: dict[str, dict[str, None]] = {}
+        for op in ops:
+            places.setdefault(f"{op.name}: {op.reason}" if op.reason else op.name, {})[op.location] = None
+        lines = []
+        for problem, (first, *others) in places.items():
+            lines += [f"cannot lower {problem}", f"  at {first}"]
+            if others:
+                lines.append(f"  and at {len(others)} more {'place' if len(others) == 1 else 'places'}")
+        super().__init__("\n".join([*lines, f"  try: {advice}"]))
         self.ops = ops
 
 

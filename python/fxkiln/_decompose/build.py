@@ -14,6 +14,7 @@ from .._base.errors import Error, ReadError
 from .._base.signature import Input, Output, Signature, Symbol, TensorType, Tree, Weight
 from .._base.sizes import symbols_in
 from .._graph import trees
+from .._graph.eager import leaving_vmaps
 from .._graph.exclusive import tracing_alone
 from .._graph.graph import Graph
 from .._graph.nodes import unsupported_ops_error
@@ -29,6 +30,7 @@ from .._graph.specs import (
     TensorSpec,
     WeightSpec,
 )
+from .bounds import Budget
 from .complex_numbers import as_pairs
 from .dispatch import Tracer
 from .recorder import Recorder, first_call
@@ -133,13 +135,13 @@ class _Trace:
         self.source = source
         self.sizes = sizes
         self.recorder = Recorder(sizes, Origin("inputs", source.label, 0))
-        self.tracer = Tracer(self.recorder)
+        self.tracer = Tracer(self.recorder, Budget(len(source.graph.nodes)))
         self.interpreter = Interpreter(self.tracer, source.label, source.autocast)
         self.added_values: dict[str, Tensor] = {}
         self._inputs: list[tuple[Any, fx.Node | None]] = []
         self._weights: list[tuple[WeightSpec, Tensor]] = []
         self._complex: list[fx.Node] = []
-        with self.tracer.tracing():
+        with self.tracer.tracing(), leaving_vmaps():
             try:
                 self._run()
             finally:

@@ -22,8 +22,10 @@ from .._base.errors import UnsupportedOp, UnsupportedOpError
 from .._base.primitives import PRIMITIVES
 from . import complex_numbers, mutation, rules  # noqa: F401 (importing the rules registers them)
 from .aliasing import is_view, same_shape
+from .bounds import Budget
 from .recorder import Recorder
 from .registry import RULES, Refusal
+from .scalars import depends_on_data
 from .state import ACTIVE, DRAWS, TraceState, leaves
 from .symbols import SYMBOLIC_TYPES
 
@@ -79,9 +81,10 @@ def with_defaults(op: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str,
 
 
 class Tracer(TraceState):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder)
+    def __init__(self, recorder: Recorder, budget: Budget) -> None:
+        super().__init__(recorder, budget)
         self._depth = 0
+        self._has_unknown_sizes = False
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -109,6 +112,7 @@ class Tracer(TraceState):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim" or func in _QUERIES:
             return func(*args, **(kwargs or {}))
+        self.budget.spend_on(func, args)
         args = self._traced(args)
         kwargs = {name: self._traced(value) for name, value in kwargs.items()} if kwargs else {}
         with self:
@@ -219,6 +223,8 @@ class Tracer(TraceState):
 
     def _unsupported(self, op: Any, args: Any, kwargs: Any, reason: str) -> Any:
         """Records the call as it is, so that the trace can go on to find the other such calls."""
+        if self._has_unknown_sizes and any(map(depends_on_data, leaves(args))):
+            raise self.refusal(str(op), reason)
         try:
             result = self.infer(op, *args, **kwargs)
         except Exception as error:
@@ -228,6 +234,8 @@ class Tracer(TraceState):
         )
         if op._schema.is_mutable or not all(usable):
             raise self.refusal(str(op), reason)
+        sizes = (size for part in leaves(result) if part is not None for size in part.shape)
+        self._has_unknown_sizes |= any(map(depends_on_data, sizes))
         return self.recorder.record(op, args, kwargs, result, reason)
 
     def refusal(self, name: str, reason: str) -> UnsupportedOpError:
@@ -237,6 +245,8 @@ class Tracer(TraceState):
             for node in self.recorder.graph.nodes
             if "unsupported" in node.meta
         ]
+        if self._has_unknown_sizes:  # This call most likely only stumbles over them.
+            return UnsupportedOpError(earlier)
         return UnsupportedOpError([*earlier, UnsupportedOp(name, str(self.recorder.origin), reason)])
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,6 +21,8 @@ from .dispatch import is_composite, with_defaults
 from .registry import RULES
 from .rules import random
 from .state import DRAWS, Draws
+
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.scaled_dot_product_attention)
 
 
 def with_same_draws(graph: Graph) -> Any:
@@ -60,7 +63,8 @@ class _Replay(fx.Interpreter):
                 yield
         finally:
             DRAWS.reset(token)
-        if draws.count != numbers.stop:
+        # Eager draws nothing for a probability of 0 or 1, which a module may only learn at run time.
+        if draws.count != numbers.stop and not (draws.count == numbers.start and node.target in _DROPOUTS):
             raise CallError(f"eager cannot be given the random values of {node.meta['fxkiln']}")
 
 

@@ -11,6 +11,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from .aliasing import is_view
+from .bounds import Budget
 from .recorder import Recorder
 from .scalars import DataScalars
 
@@ -34,9 +35,10 @@ class Draws:
 
 
 class TraceState(TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, budget: Budget) -> None:
         super().__init__()
         self.recorder = recorder
+        self.budget = budget
         self.scalars = DataScalars(recorder)
         self.draws = Draws()
         # Set inside a branch of `cond`: both branches run, and the other one must raise nothing.

@@ -12,11 +12,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from .._base.errors import Error, ReadError
 from .._graph.specs import Origin
 from .._graph.trees import Wrapping
-from . import autocast
+from . import autocast, bounds
 from .complex_numbers import as_pairs
 from .cpu_equivalents import cpu_equivalent
 from .dispatch import Tracer
 from .registry import Refusal
+from .run_time_floats import version_for
 from .scalars import depends_on_data
 from .state import leaves
 
@@ -110,10 +111,10 @@ class Interpreter:
             except Error:
                 raise
             except Refusal as refusal:
-                raise self.tracer.refusal(str(node.target), str(refusal)) from refusal
+                raise self.tracer.refusal(_describe(node), str(refusal)) from refusal
             except GuardOnDataDependentSymNode as error:
                 reason = "a size or a decision depends on tensor values"
-                raise self.tracer.refusal(str(node.target), reason) from error
+                raise self.tracer.refusal(_describe(node), reason) from error
             except Exception as error:
                 summary = str(error).strip().split("\n")[0] or type(error).__name__
                 raise TraceError(f"{_describe(node)} failed: {summary}", origin) from error
@@ -188,11 +189,11 @@ class Interpreter:
         self, target: Any, args: Any, kwargs: Any = None, kind: str = "call_function", name: str | None = None
     ) -> fx.Node:
         operands, named = self.values((tuple(args), kwargs or {}))
+        bounds.check_call(target, operands)
         draws, drawn = self.tracer.draws, self.tracer.draws.count
-        if kind == "call_method":
-            value = getattr(operands[0], target)(*operands[1:], **named)
-        else:
-            value = target(*operands, **named)
+        function = getattr(type(operands[0]), target) if kind == "call_method" else target
+        value = version_for(function, operands, named)(*operands, **named)
+        bounds.check_value(value)
         node = self._add(kind, target, args, kwargs, value, name)
         if draws.count > drawn:
             node.meta["draws"] = range(drawn, draws.count), draws.dtypes
@@ -296,7 +297,9 @@ class Interpreter:
 
     def _map(self, body: Any, mapped: Sequence[Any], shared: Sequence[Any]) -> list[fx.Node]:
         def steps() -> Iterator[Any]:
-            for index in range(int(self.traced[mapped[0]].shape[0])):
+            count = int(self.traced[mapped[0]].shape[0])
+            self.tracer.budget.spend(count * len(body.graph.nodes))
+            for index in range(count):
                 rows = [self.call(aten.select.int, (operand, 0, index)) for operand in mapped]
                 yield self._inline(body, [*rows, *shared])
 

@@ -1,7 +1,7 @@
 """Running a Graph in eager PyTorch: the source for the reference, or its primitives."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,16 @@ def _result(signature: Signature, outputs: Sequence[Any], arguments: list[Any]) 
     return Reference(list(outputs), arguments[:count], {w.name: value for w, value in pairs if w.mutated})
 
 
+@contextlib.contextmanager
+def leaving_vmaps() -> Iterator[None]:
+    """Dynamo's graphs enter and leave `vmap` by separate calls, and an error may come between them."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
 def run_original(
     signature: Signature,
     original: fx.GraphModule,
@@ -72,7 +82,7 @@ def run_original(
     widen = uses_half(module) and can_widen(module)
     if widen:
         arguments = widened(arguments)
-    with torch.no_grad(), Widened() if widen else contextlib.nullcontext():
+    with torch.no_grad(), leaving_vmaps(), Widened() if widen else contextlib.nullcontext():
         outputs = original(*arguments)
     return _result(signature, outputs, arguments)
 

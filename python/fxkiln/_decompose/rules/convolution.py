@@ -28,6 +28,8 @@ def convolution(
 ) -> Tensor:
     axes = weight.dim() - 2
     stride, padding, dilation = (per_axis(values, axes) for values in (stride, padding, dilation))
+    if axes < 1 or not len(stride) == len(padding) == len(dilation) == axes:
+        raise RuntimeError(f"a weight of shape {list(weight.shape)} does not fit strides of {stride}")
     channels = weight.shape[0] if transposed else weight.shape[1] * groups
     if x.dim() != weight.dim() or x.shape[1] != channels or weight.shape[0] % groups:
         raise RuntimeError(f"a weight of shape {list(weight.shape)} does not fit an input of {list(x.shape)}")
@@ -91,6 +93,7 @@ def _transposed(
         phases, starts = _all_phases(x, weight, stride, groups), padding
     else:
         counts = [(sizes[a] + stride[a] - 1) // stride[a] for a in axes]
+        tracer().budget.spend(math.prod(stride))
         parts = [
             _one_phase(x, weight, phase, stride, padding, dilation, groups, counts)
             for phase in itertools.product(*map(range, stride))
@@ -122,11 +125,14 @@ def _one_phase(
     spacing, margins = [], []
     for axis, step in enumerate(stride):
         dim, reach = 2 + axis, phase[axis] + padding[axis]
-        taps = [tap for tap in range(weight.shape[dim]) if (reach - tap * dilation[axis]) % step == 0]
-        if not taps:
+        common, size = math.gcd(step, dilation[axis]), weight.shape[dim]
+        first = next(
+            (tap for tap in range(min(size, step)) if (reach - tap * dilation[axis]) % step == 0), None
+        )
+        if first is None:
             return x.new_zeros(shape)
-        common = math.gcd(step, dilation[axis])
-        weight = aten.slice(weight, dim, taps[0], None, step // common).flip(dim)
+        taps = range(first, size, step // common)
+        weight = aten.slice(weight, dim, first, None, taps.step).flip(dim)
         spacing.append(dilation[axis] // common)
         start = (reach - taps[-1] * dilation[axis]) // step
         length = counts[axis] + (len(taps) - 1) * spacing[-1]

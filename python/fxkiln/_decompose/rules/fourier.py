@@ -29,7 +29,9 @@ def _roots(rows: int, columns: int, order: int, forward: bool, dtype: torch.dtyp
 
 def _along_last(real: Tensor, imaginary: Tensor | None, forward: bool, kept: int | None = None) -> Parts:
     length = int(real.shape[-1])
-    inner = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
+    inner = max(
+        factor for factor in range(1, min(math.isqrt(length), _LARGEST_PRIME) + 1) if length % factor == 0
+    )
     if length <= _LONGEST_DIRECT or inner == 1:
         if length > _LARGEST_PRIME:
             raise Refusal(f"its length has a prime factor above {_LARGEST_PRIME}")

@@ -80,7 +80,7 @@ def batch_norm(x: Tensor, *args: Any) -> Tensor:
     return x.clone() if x.numel() == 0 else aten.native_batch_norm(x, *args[:-1])[0]
 
 
-def _group_norm(x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> tuple[Tensor, ...]:
+def group_norm(x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> tuple[Tensor, ...]:
     # Spatial dimensions stay apart, so that an input in any layout is read without index division.
     grouped = widened(x).view(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     variance, mean = torch.var_mean(grouped, list(range(2, grouped.dim())), correction=0, keepdim=True)
@@ -90,8 +90,8 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> t
     return result.to(x.dtype), *(part.view(x.shape[0], groups).to(dtype) for part in (mean, inverse))
 
 
-rule(aten.native_group_norm)(lambda x, w, b, n, c, hw, groups, eps: _group_norm(x, w, b, groups, eps))
-rule(aten.group_norm)(lambda x, groups, w, b, eps, cudnn: _group_norm(x, w, b, groups, eps)[0])
+rule(aten.native_group_norm)(lambda x, w, b, n, c, hw, groups, eps: group_norm(x, w, b, groups, eps))
+rule(aten.group_norm)(lambda x, groups, w, b, eps, cudnn: group_norm(x, w, b, groups, eps)[0])
 
 
 @rule(aten.native_layer_norm)

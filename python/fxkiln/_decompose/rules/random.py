@@ -99,8 +99,10 @@ def integers(low: Any, high: Any, shape: Any, keys: tuple[Key | None, Key | None
     return (((upper >> 1) << 32) | lower) % (high - low) + low
 
 
-def kept(shape: Any, dropped: float, key: Key | None = None) -> Tensor:
+def kept(shape: Any, dropped: float | Tensor, key: Key | None = None) -> Tensor:
     """True with probability 1 - `dropped`."""
+    if isinstance(dropped, Tensor):
+        return _bits(shape, key).long() >= (dropped * 2.0**32).long() - 2**31
     if dropped >= 1:
         return torch.zeros(shape, dtype=torch.bool)
     return _bits(shape, key) >= math.floor(dropped * 2**32) - 2**31

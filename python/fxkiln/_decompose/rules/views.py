@@ -1,5 +1,6 @@
 """Operations whose result shares memory with their operand, as a few views with explicit arguments."""
 
+import itertools
 import math
 from typing import Any
 
@@ -244,7 +245,8 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 def split_with_sizes(x: Tensor, sizes: Any, dim: int) -> list[Tensor]:
     if sum(sizes) != x.shape[dim]:
         raise RuntimeError(f"sizes {list(sizes)} do not add up to {x.shape[dim]}")
-    return [narrow(x, dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+    starts = itertools.accumulate(sizes, initial=0)
+    return [narrow(x, dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 @rule(aten.diagonal.default)

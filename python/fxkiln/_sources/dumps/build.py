@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..._base.errors import ReadError
+from ..._base.dtypes import FLOATS
+from ..._base.errors import ReadError, UnsupportedOpError
 from ..._base.signature import Size, Symbol, TensorType
 from ..._base.sizes import solvable, symbols_in
 from ..._decompose.build import TraceError, build_graph
@@ -21,7 +22,7 @@ from .inference.engine import complete_types
 from .inference.schemas import take_size_lists_from_annotations
 from .inline import inline
 from .layers import build_layer
-from .overrides import abridged, apply_layers, apply_shapes, apply_weights, sizes_of
+from .overrides import abridged, apply_layers, apply_shapes, apply_weights, number_reads, sizes_of
 from .program import Attribute, Fixed, Integer, Shaped, SourceProgram, refs
 from .sizes import value_at
 from .weights import Weights
@@ -74,6 +75,11 @@ def build(program: SourceProgram, source: str, weights: Weights, shapes: Mapping
             assumptions=program.assumptions,
             notes=program.notes,
         )
+    except UnsupportedOpError as error:
+        if floats := _floats_in_the_way(program, error):
+            advice = f"fix the value of {abridged(floats)}, as in --shape {floats[0]}=2.0"
+            raise UnsupportedOpError(error.ops, advice) from error
+        raise
     except TraceError as error:
         assumed = _feeding(program, error.origin.node, assumed)
         if not assumed:
@@ -84,6 +90,21 @@ def build(program: SourceProgram, source: str, weights: Weights, shapes: Mapping
             f"--shape {assumed[0]}=SIZESxDTYPE, or with --weights",
             line=error.line,
         ) from error
+
+
+def _floats_in_the_way(program: SourceProgram, error: UnsupportedOpError) -> list[str]:
+    """The inputs of rank 0 whose real numbers are operands of a call that needed to know them."""
+    reads = {
+        read.name: parameter.name
+        for read in number_reads(program)
+        if (parameter := program.parameter(read.args[0].name))
+        and isinstance(parameter.type, Shaped)
+        and parameter.type.dtype in FLOATS
+    }
+    places = "\n".join(op.location for op in error.ops if "tensor values" in op.reason)
+    refused = (statement for statement in program.statements if f"(node {statement.name})" in places)
+    operands = (ref.name for statement in refused for ref in refs((statement.args, statement.kwargs)))
+    return list(dict.fromkeys(reads[name] for name in operands if name in reads))
 
 
 def _feeding(program: SourceProgram, node: str, assumed: list[str]) -> list[str]:
@@ -157,7 +178,8 @@ def _build_layers(program: SourceProgram) -> dict[str, torch.nn.Module]:
     modal = [
         path
         for path, layer in layers.items()
-        if re.search("Dropout|BatchNorm|InstanceNorm", type(layer).__name__)
+        if re.search("Dropout|BatchNorm|InstanceNorm|RReLU", type(layer).__name__)
+        or getattr(layer, "dropout", 0)
     ]
     if modal and program.training is None:
         program.assumptions.append(f"{abridged(modal)} run in eval mode; --shape training=True overrides it")

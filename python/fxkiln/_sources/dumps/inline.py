@@ -29,6 +29,8 @@ _INERT = (
     "torch.autograd.function.FunctionCtx",
     "torch.ops.profiler._record_function_",
     "profiler._record_function_",
+    "torch._C._functorch.lazy_load_decompositions",
+    "torch.ops.pippy._pipe_split",
 )
 
 
@@ -43,9 +45,14 @@ def higher_order_name(target: str) -> str | None:
 
 def inline(program: SourceProgram) -> SourceProgram:
     flat = replace(program, parameters=[], statements=[], children={}, size=0, _names={}, _parameters={})
+    flat.spelled_out = _spelled_out(program)
     arguments = [flat.add_parameter(p.name, p.line, p.type) for p in program.parameters]
     flat.result = _Expansion(flat, program, "").run(arguments, program.line)
     return flat
+
+
+def _spelled_out(program: SourceProgram) -> int:
+    return program.size + sum(map(_spelled_out, program.children.values()))
 
 
 class _Expansion:

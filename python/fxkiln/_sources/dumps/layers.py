@@ -18,13 +18,17 @@ _LAYER_NAMES = re.compile(
     r"|(?:Zero|Constant|Reflection|Replication|Circular)Pad[123]d|Upsample|Upsampling(?:Nearest|Bilinear)2d"
     r"|Pixel(?:Shuffle|Unshuffle)|ChannelShuffle|(?:Leaky|P)?ReLU|ReLU6|[CGS]?ELU|SiLU|GLU|Mish|Tanh|Tanhshrink"
     r"|(?:Log)?(?:Sigmoid|Softmax)|Soft(?:plus|sign|min|shrink|max2d)|Hard(?:tanh|swish|sigmoid|shrink)|Threshold"
-    r"|(?:MSE|L1|CrossEntropy|NLL|BCE|BCEWithLogits|SmoothL1)Loss"
+    r"|(?:MSE|L1|CrossEntropy|NLL|BCE|BCEWithLogits|SmoothL1|Huber)Loss|EmbeddingBag|RReLU"
+    r"|(?:Feature)?AlphaDropout|MaxUnpool[123]d|LPPool[123]d|(?:RNN|LSTM|GRU)(?:Cell)?"
 )
 # What a layer's repr leaves out although it changes the result.
 _UNPRINTED = {
     r"AvgPool[123]d": ("ceil_mode", "count_include_pad"),
     r"Upsample\(.*(?:linear|cubic).*": ("align_corners",),
     r"\w+Loss": ("reduction",),
+    r"HuberLoss": ("delta",),
+    r"EmbeddingBag": ("include_last_offset",),
+    r"RNN\(": ("nonlinearity",),
 }
 _TREE_ENTRY = re.compile(r"\(([\w-]++)\): (?:\d++ x )?(.+)")
 _LARGEST_REPEAT = 1000
@@ -89,6 +93,8 @@ def build_layer(path: str, layer: Layer, assumptions: list[str]) -> torch.nn.Mod
     try:
         if any(isinstance(argument, torch.device) or argument in ("cpu", "cuda") for argument in args):
             raise ValueError("a device is not expected here")
+        if name in ("RNN", "LSTM", "GRU") and [*args[2:], kwargs.get("num_layers", 1)][0] > _LARGEST_REPEAT:
+            raise ValueError(f"it has more than {_LARGEST_REPEAT:,} layers, which is the limit")
         with torch.device("meta"):
             module: torch.nn.Module = getattr(torch.nn, name)(*args, **kwargs)
     except Exception as error:

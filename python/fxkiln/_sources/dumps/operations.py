@@ -9,9 +9,8 @@ import torch
 
 from ..._base.errors import ReadError
 from . import targets
-from .program import OpName, Ref, Statement, map_leaves
+from .program import OpName, Statement, map_leaves
 
-_LARGEST_EXPONENT = 1024
 _LONGEST_INTEGER_BITS = 64
 _SEQUENCE_OPERATORS = (
     operator.getitem,
@@ -66,13 +65,6 @@ def check_arguments(statement: Statement) -> None:
 
 
 def _check_arithmetic(function: Callable[..., Any], statement: Statement) -> None:
-    """Python's own arithmetic is unbounded: `[0] * n` and `n ** n` can take all memory."""
     args = statement.args
     if function not in _SEQUENCE_OPERATORS and any(isinstance(arg, list | tuple | str) for arg in args):
         raise ReadError("this operator needs tensors or numbers", line=statement.line)
-    if function in (operator.pow, operator.ipow, operator.lshift, operator.ilshift) and len(args) == 2:
-        is_constant = not any(isinstance(arg, Ref) for arg in args)
-        if isinstance(args[1], int) and args[1] > (
-            _LONGEST_INTEGER_BITS if is_constant else _LARGEST_EXPONENT
-        ):
-            raise ReadError("this exponent or shift is too large", line=statement.line)

@@ -12,8 +12,9 @@ from ..._base.sizes import solve_partly, symbols_in
 from .annotations import parse_annotation
 from .dtypes import respell_dtype
 from .layers import is_layer
-from .program import Attribute, Fixed, Integer, Layer, Parameter, Shaped, SourceProgram, Type
+from .program import Attribute, Fixed, Integer, Layer, Parameter, Ref, Shaped, SourceProgram, Statement, Type
 from .sizes import parse_size, substitute
+from .targets import base_name
 from .weights import KnownValues, Weights
 
 _DTYPE = re.compile(r"(?:bf|[su]?i|u|f|b|float|bfloat|u?int)\d+|bool")
@@ -69,8 +70,24 @@ def apply_shapes(program: SourceProgram, shapes: Mapping[str, Any]) -> None:
             bound[name] = given.value
         else:
             _override(name, holder, given, program, bound)
+    for statement in number_reads(program):
+        if isinstance(holders[statement.args[0].name].type, Fixed):
+            statement.kind, statement.target, statement.type = "call_function", "operator.pos", None
     if bound:
         substitute_symbols(program, bound)
+
+
+def number_reads(program: SourceProgram) -> list[Statement]:
+    """The statements that take the number out of an input."""
+    inputs = {parameter.name for parameter in program.parameters}
+    return [
+        statement
+        for statement in program.statements
+        if len(statement.args) == 1
+        and isinstance(statement.args[0], Ref)
+        and statement.args[0].name in inputs
+        and base_name(statement.target) in ("item", "_local_scalar_dense")
+    ]
 
 
 def apply_weights(program: SourceProgram, weights: Weights) -> KnownValues:

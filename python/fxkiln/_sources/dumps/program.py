@@ -111,6 +111,8 @@ class SourceProgram:
     notes: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     size: int = 0
+    # How many operations the dump spells out, where this program is made by unrolling them.
+    spelled_out: int | None = None
     _names: dict[str, int] = field(default_factory=dict, repr=False)
     _parameters: dict[str, Parameter] = field(default_factory=dict, repr=False)
 
@@ -143,6 +145,14 @@ class SourceProgram:
         self.size += nodes
         if self.size > limits.NODES:
             raise ReadError(f"the graph has more than {limits.NODES:,} nodes, which is the limit", line=line)
+        if self.spelled_out is not None:
+            limit = limits.UNROLLED_NODES + limits.UNROLLED_NODES_FOR_EACH * self.spelled_out
+            if self.size > limit:
+                raise ReadError(
+                    f"calls and loops unroll the graph to more than {limit:,} nodes, "
+                    "which is the limit for a dump of this length",
+                    line=line,
+                )
 
     def _unique(self, name: str, line: int) -> str:
         self.reserve(line)

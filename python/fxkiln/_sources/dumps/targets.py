@@ -51,6 +51,11 @@ _MODES: dict[str, Callable[..., Any]] = {
     "torch._C._set_grad_enabled": torch._C._set_grad_enabled,
     "torch.amp.autocast_mode._enter_autocast": torch.amp.autocast_mode._enter_autocast,
     "torch.amp.autocast_mode._exit_autocast": torch.amp.autocast_mode._exit_autocast,
+    # How Dynamo spells `vmap`. PyTorch batches the calls between these before they are traced.
+    **{
+        f"torch._C._functorch.{name}": getattr(torch._C._functorch, name)
+        for name in words("_vmap_increment_nesting _vmap_decrement_nesting _add_batch_dim _remove_batch_dim")
+    },
 }
 _METHODS = frozenset(
     words(
@@ -104,6 +109,11 @@ def function(spelling: str) -> Callable[..., Any] | None:
     return _binding(owner, name)
 
 
+def is_mode(spelling: str) -> bool:
+    """Whether the operation changes how later ones run, or has a meaning only after such a change."""
+    return canonical(spelling) in _MODES
+
+
 def is_method(name: str) -> bool:
     return name in _METHODS or (
         _packet("aten", name) is not None and callable(getattr(torch.Tensor, name, None))
@@ -139,6 +149,7 @@ def canonical(spelling: str) -> str:
     spelling = re.sub(r"^(math|operator|_operator)_(?=[a-z])", r"\1.", spelling)
     spelling = re.sub(r"^(?:F|nn\.functional)\.", "torch.nn.functional.", spelling)
     spelling = re.sub(r"^torch\.(?:functional|_VF|_C\._VariableFunctions(?:Class)?)\.", "torch.", spelling)
+    spelling = re.sub(r"^torch\._functorch\.(?:predispatch|vmap)\.", "torch._C._functorch.", spelling)
     return spelling.removeprefix("builtins.").replace("_operator.", "operator.")
 
 

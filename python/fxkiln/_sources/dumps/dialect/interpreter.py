@@ -63,7 +63,7 @@ class _Interpreter:
     def __init__(self, module: Module, shapes: Mapping[str, Any]) -> None:
         self._shapes = shapes
         self._module = module
-        self._program = SourceProgram(module.line)
+        self._program = SourceProgram(module.line, spelled_out=len(module.lines))
         self._functions: dict[str, Op] = {}
         self._methods: dict[tuple[str, str], str] = {}
         self._globals: dict[str, Any] = {}

@@ -12,9 +12,12 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...._base.errors import ReadError
 from ...._base.sizes import symbols_in
+from ...._decompose import bounds
+from ...._graph.exclusive import tracing_alone
 from ...._graph.specs import DTYPE_NAMES, DTYPES
 from .. import limits, targets
 from ..annotations import check_shape
@@ -102,6 +105,7 @@ class Inference:
         self._program, self._layers = program, layers
         self._solver = Solver()
         self._fake_mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        self._metered = _Metered(bounds.Budget(len(program.statements)))
         self._results: dict[str, Any] = {}
         self._producers: dict[str, str] = {}
         self._takers: dict[str, set[int]] = defaultdict(set)
@@ -254,7 +258,7 @@ class Inference:
             name, args, kwargs = self._layer_call(self._layers[statement.target], *args)
         elif statement.target == "torch.nn.functional.embedding":
             kwargs = {"indices_first": True}
-        if (rule := rule_for(name)) and (out.scalar is None or name in ("size", "sym_size")):
+        if (rule := rule_for(name)) and (out.scalar is None or name in ("size", "sym_size", "item")):
             rule(Call(self._solver, name.removesuffix("_copy"), args, kwargs, out, guess))
 
     def _layer_call(
@@ -286,7 +290,10 @@ class Inference:
         args, kwargs = map_leaves((args, kwargs), _describe)
         key = repr((statement.kind, statement.target, args, kwargs))
         if key not in self._results:
-            self._results[key] = self._run_fake(statement, args, kwargs)
+            with tracing_alone():
+                result = self._run_fake(statement, args, kwargs)
+            bounds.check_value(result)
+            self._results[key] = result
         return self._results[key]
 
     def _run_fake(self, statement: Statement, args: Any, kwargs: Any) -> Any:
@@ -295,12 +302,18 @@ class Inference:
                 return leaf
             return torch.empty([int(size) for size in leaf.shape], dtype=DTYPES[str(leaf.dtype)])
 
-        if "autocast" in statement.target or statement.target.startswith("torch._C._set"):
+        if targets.is_mode(statement.target):
             return None
         disabled = logging.root.manager.disable
         logging.disable(logging.ERROR)
         try:
-            with self._fake_mode, warnings.catch_warnings(action="ignore"), torch.no_grad():
+            # Inference mode shows composite operations whole to the budget.
+            with (
+                self._fake_mode,
+                self._metered,
+                warnings.catch_warnings(action="ignore"),
+                torch.inference_mode(),
+            ):
                 args, kwargs = map_leaves((args, kwargs), fake)
                 if "device" in kwargs:
                     kwargs |= {"device": "cpu"}
@@ -314,6 +327,7 @@ class Inference:
                         getattr(args[0], method)(*args[1:], **kwargs) if targets.is_method(method) else None
                     )
                 function, args = operation(statement, args)
+                bounds.check_call(function, args)
                 return function(*args, **kwargs)
         finally:
             logging.disable(disabled)
@@ -338,6 +352,16 @@ class Inference:
         """A scalar's value, a tensor's Shaped, a tuple of those, or None."""
         slot = self.slots[name]
         return None if slot.holes() else _describe(slot)
+
+
+class _Metered(TorchDispatchMode):
+    def __init__(self, budget: bounds.Budget) -> None:
+        super().__init__()
+        self._budget = budget
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._budget.spend_on(func, args)
+        return func(*args, **(kwargs or {}))
 
 
 class _Constant:

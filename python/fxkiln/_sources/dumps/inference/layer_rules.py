@@ -1,5 +1,8 @@
 """Shape rules of the operations that take weights, indices or images."""
 
+import torch
+
+from ...._graph.specs import DTYPE_NAMES
 from .rules import Call, rule
 from .unknowns import Cell, Slot
 
@@ -180,3 +183,22 @@ def _size(call: Call) -> None:
     dims, axis = call.args[0].dims, call.arg(1, "dim")
     if dims is not None and call.out.scalar is not None and axis is not None:
         call.solver.equate(call.out.scalar, dims[axis])
+
+
+@rule("quantize_per_tensor dequantize_per_tensor quantize_per_channel dequantize_per_channel")
+def _quantisation(call: Call) -> None:
+    solver, (source, scale, zero_point) = call.solver, call.args[:3]
+    is_per_channel = call.name.endswith("channel")
+    call.same_shape(source)
+    codes, reals = (call.out, source) if call.name.startswith("quantize") else (source, call.out)
+    solver.equate(codes.dtype, DTYPE_NAMES[call.arg(5 + is_per_channel, "dtype")])
+    if reals is call.out:
+        solver.equate(reals.dtype, DTYPE_NAMES[call.kwargs.get("out_dtype") or torch.float32])
+    for operand, usual_dtype in ((scale, "f32"), (zero_point, "i64")):
+        if not isinstance(operand, Slot) or operand.scalar:
+            continue
+        if is_per_channel and source.dims is not None:
+            solver.shape(operand, [source.dims[call.args[3]]])
+        if call.guess:
+            solver.rank(operand, int(is_per_channel))
+            solver.equate(operand.dtype, usual_dtype)

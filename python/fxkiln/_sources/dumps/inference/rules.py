@@ -113,7 +113,11 @@ def _pointwise(call: Call) -> None:
             call.same_dtype(value)
 
 
-@rule("clone detach alias contiguous lift_fresh_copy lift_fresh lift cpu cuda dropout tril triu flip roll")
+@rule(
+    """clone detach alias contiguous lift_fresh_copy lift_fresh lift cpu cuda tril triu flip roll normalize
+    dropout dropout1d dropout2d dropout3d feature_dropout alpha_dropout _clone_dim_order
+    fake_quantize_per_tensor_affine fake_quantize_per_channel_affine"""
+)
 def _copy(call: Call) -> None:
     call.same_shape(call.args[0])
     call.same_dtype(call.args[0])
@@ -124,7 +128,13 @@ def _copy(call: Call) -> None:
 @rule(
     """to _to_copy convert_element_type type_as float half double bfloat16 long int bool softmax _softmax
     log_softmax _log_softmax _safe_softmax cumsum zeros_like ones_like full_like empty_like copy relu6
-    hardswish hardtanh leaky_relu elu mish native_dropout"""
+    hardswish hardtanh leaky_relu elu mish native_dropout _to_dim_order_copy"""
 )
 def _same_shape(call: Call) -> None:
     call.same_shape(call.args[0])
+
+
+@rule("item _local_scalar_dense")
+def _item(call: Call) -> None:
+    if call.guess:
+        call.solver.rank(call.args[0], 0)
