@@ -214,7 +214,8 @@ def on_the_double(tmp_path_factory, cuda):
     fxkiln.Compiled(program, faulty.source.lower(cuda)._weights).save(folder / "faulty.vmfb")
     faults = {"0.vmfb": lambda _: (folder / "faulty.vmfb").read_bytes()}
     path = altered(folder / "check.pyz", tmp_path_factory.mktemp("faulty"), faults)
-    done, result = run(path, env=os.environ | cuda_double.environment())
+    as_in_conda = "vars(os).pop('memfd_create', None)"
+    done, result = run(path, env=os.environ | cuda_double.environment(), at_start=as_in_conda)
     assert result, done.stderr
     return {entry["name"]: entry for entry in result["entries"]}
 

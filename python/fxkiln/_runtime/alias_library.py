@@ -9,6 +9,7 @@ import os
 import struct
 from pathlib import Path
 
+_CLOSE_ON_EXEC = 1
 _SHARED_OBJECT = 3
 _LOAD, _DYNAMIC, _GNU_STACK, _READ_WRITE = 1, 2, 0x6474E551, 6
 _HASH, _STRTAB, _SYMTAB, _STRSZ, _SYMENT, _SONAME = 4, 5, 6, 10, 11, 14
@@ -22,7 +23,10 @@ _TAG = struct.Struct("=qQ")
 def install(name: str, symbol: str, function: "ctypes._CFuncPtr") -> None:
     """From now on, opening the library `name` gives one that has `function` as `symbol`."""
     # The descriptor stays open: the loader would take a later library at the same path for this one.
-    descriptor = os.memfd_create(name)
+    # Pythons that are built for old systems, as conda's are, have no `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.write(descriptor, _image(name, symbol, ctypes.cast(function, ctypes.c_void_p).value or 0))
     ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
