@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import ctypes.util
 import json
 import os
 import subprocess
@@ -29,7 +28,8 @@ ROOT = Path(__file__).resolve().parents[1]
 def pytest_configure():
     """Hides real GPUs. A process keeps the first CUDA driver that it opens, so the double must come first."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if ctypes.util.find_library("cuda"):
+    opens_a_driver = [sys.executable, "-S", "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
+    if subprocess.run(opens_a_driver, capture_output=True).returncode == 0:
         with contextlib.suppress(NoCompilerError):
             control.load()
 

@@ -1,10 +1,10 @@
 """Builds the double on demand, and gives the environment in which a process finds it."""
 
+import contextlib
 import fcntl
 import functools
 import hashlib
 import os
-import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -25,17 +25,22 @@ class NoCompilerError(Exception):
 
 
 def _compiler() -> str:
-    name = os.environ.get("CXX", "g++")
-    if not (path := shutil.which(name)):
-        raise NoCompilerError(f"the CUDA double needs g++ 12 or later, and there is no {name}")
-    return path
+    return os.environ.get("CXX", "g++")
+
+
+def _predefined_macros() -> list[bytes]:
+    """They show the compiler's version and the processor's features."""
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        macros = subprocess.check_output([_compiler(), *FLAGS, "-dM", "-E", "-xc++", os.devnull])
+        if b"__FLT16_MAX__" in macros:
+            return sorted(macros.splitlines())
+    raise NoCompilerError(f"the CUDA double needs g++ 12 or later, and `{_compiler()}` is missing or unfit")
 
 
 def _fingerprint() -> str:
-    """Of the sources, this recipe, the compiler and the processor; the last two show in the macros."""
-    macros = subprocess.check_output([_compiler(), *FLAGS, "-dM", "-E", "-xc++", os.devnull])
+    """Of the sources, this recipe, the compiler and the processor."""
     files = sorted([*SOURCES.rglob("*.cc"), *SOURCES.rglob("*.h"), Path(__file__).resolve()])
-    parts = [*sorted(macros.splitlines()), *(file.read_bytes() for file in files)]
+    parts = [*_predefined_macros(), *(file.read_bytes() for file in files)]
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 

@@ -8,6 +8,7 @@ SharedMemory::SharedMemory(u32 size, const Kernel& kernel)
       readers(size / 4 + 1),
       writers(size / 4 + 1),
       in_flight(size / 4 + 1),
+      is_written_in_parts(size / 4 + 1),
       checks_races(settings.races && !kernel.syncs_part_of_block),
       ignored_thread_bits(kernel.syncs_lanes ? 5 : 0) {}
 
@@ -37,20 +38,24 @@ void SharedMemory::watch_read(u32 address, u32 size, u32 thread) {
   Stamp own = stamp_of(thread);
   for (u32 word = address / 4; word < (address + size + 3) / 4; word++) {
     if (in_flight[word]) fail_unawaited(address);
-    if (is_another_since_barrier(writers[word], own)) fail_race(address, "wrote");
+    bool must_overlap = size >= 4 || !is_written_in_parts[word];
+    if (must_overlap && is_another_since_barrier(writers[word], own)) fail_race(address, "wrote");
     if (size >= 4) readers[word] = is_another_since_barrier(readers[word], own) ? own | SEVERAL : own;
   }
 }
 
 void SharedMemory::watch_write(u32 address, u32 size, u32 thread, const u8* incoming) {
   Stamp own = stamp_of(thread);
-  for (u32 offset = 0; offset + 4 <= size; offset += 4) {
-    u32 at = address + offset;
-    bool overwrites =
-        is_another_since_barrier(writers[at / 4], own) && memcmp(&bytes[at], incoming + offset, 4);
-    if (overwrites) fail_race(at, "wrote");
-    if (is_another_since_barrier(readers[at / 4], own)) fail_race(at, "read");
-    writers[at / 4] = own;
+  bool is_part = size < 4;
+  for (u32 offset = 0; offset < size; offset += 4) {
+    u32 at = address + offset, word = at / 4;
+    bool another_wrote = is_another_since_barrier(writers[word], own);
+    bool must_overlap = !is_part || !is_written_in_parts[word];
+    if (another_wrote && must_overlap && memcmp(&bytes[at], incoming + offset, std::min(size, 4u)))
+      fail_race(at, "wrote");
+    if (is_another_since_barrier(readers[word], own)) fail_race(at, "read");
+    writers[word] = is_part && another_wrote ? own | SEVERAL : own;
+    is_written_in_parts[word] = is_part;
   }
 }
 

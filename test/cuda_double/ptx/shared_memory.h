@@ -1,7 +1,8 @@
 // A block's shared memory, which checks bounds and races.
 //
 // Two threads race if one writes a word that the other touches, with no barrier between. Writing what is
-// already there does not race with another write. Accesses of less than a word leave no trace.
+// already there does not race with another write. A race is missed only if both accesses are of less
+// than a word, or the first is a read of less than a word.
 #pragma once
 
 #include <cstring>
@@ -17,11 +18,12 @@ class SharedMemory {
   static constexpr Stamp SEVERAL = 1 << 10;
   static constexpr Stamp ONE_BARRIER = 1 << 11;
 
-  Stamp stamp_of(u32 thread) const { return barriers_passed | thread >> ignored_thread_bits; }
   template <u32 bytes>
   struct StampVector {
     typedef Stamp Type [[gnu::vector_size(bytes)]];
   };
+
+  Stamp stamp_of(u32 thread) const { return barriers_passed | thread >> ignored_thread_bits; }
 
   // Of one stamp, or of a vector of them.
   static auto is_another_since_barrier(auto stamp, Stamp own) { return (stamp ^ own) - 1 < ONE_BARRIER - 1; }
@@ -76,6 +78,7 @@ class SharedMemory {
   std::vector<u8> bytes;
   std::vector<Stamp> readers, writers;  // By word.
   std::vector<u8> in_flight;            // By word: how many copies have yet to land there.
+  std::vector<u8> is_written_in_parts;  // By word.
   Stamp barriers_passed = 0;
   bool checks_races;
   u32 ignored_thread_bits;  // Where lanes synchronise among themselves, a warp counts as one thread.

@@ -3,6 +3,7 @@
 import cuda_double
 import pytest
 import torch
+from cuda_double import library
 
 import fxkiln
 from fxkiln._runtime import discovery
@@ -33,9 +34,16 @@ def test_a_child_process_gets_the_double(cuda, run_python):
 def test_a_child_process_can_be_left_with_only_the_versioned_name(cuda, run_python):
     code = """
         import contextlib, ctypes
-        for name in ("libcuda.so", "libcuda.so.1"):
+        for name in ("libcuda.so.1", "libcuda.so"):
             with contextlib.suppress(OSError, AttributeError):
                 ctypes.CDLL(name).cudaDoubleCounts
                 print(name)
     """
     assert run_python(code, env=cuda_double.environment(only_versioned=True)) == "libcuda.so.1\n"
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "true", "false"])
+def test_without_a_fit_compiler_the_reason_is_given(compiler, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(library.NoCompilerError, match=f"needs g.. 12 or later, and `{compiler}`"):
+        library.built.__wrapped__()

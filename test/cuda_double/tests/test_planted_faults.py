@@ -57,6 +57,20 @@ def test_threads_race_in_shared_memory_without_a_barrier(run):
         run(REVERSE.format(barrier=""), threads=64)
 
 
+def test_halves_of_a_shared_word_race_only_with_a_read_of_the_whole(run):
+    halves = """
+        mad.lo.u32 %r1, %thread, 2, tile;
+        st.shared.u16 [%r1], %thread;
+        ld.shared.u16 %h1, [%r1];
+        {barrier}
+        ld.shared.u32 %r2, [tile];
+        st.global.u32 [%own_y], %r2;
+    """
+    assert run(halves.format(barrier="bar.sync 0;"))[0] == 0x10000
+    with pytest.raises(DriverError, match="race: another thread wrote"):
+        run(halves.format(barrier=""))
+
+
 RACES = {
     "two writes": "add.u32 %r1, %block, 1; st.global.u32 [%y], %r1;",
     "a write that restores the old value": "st.global.u32 [%y], %block;",
