@@ -240,6 +240,12 @@ def test_print_of_a_module_gives_its_layers(assert_close):
     assert read_text(text).signature.inputs[0].type.shape[1] == 3
 
 
+def test_what_alike_layers_leave_unsaid_is_said_once():
+    text = str(torch.fx.symbolic_trace(nn.Sequential(*[nn.AvgPool1d(2) for _ in range(6)])))
+    (assumption,) = read_text(text, shapes={"input": "1x1x64xf32"}).assumptions
+    assert assumption.startswith("0, 1, 2, 3 and 2 more have ceil_mode=False, count_include_pad=True")
+
+
 def test_an_undefined_submodule_can_be_described(assert_close):
     model, x = nn.Sequential(nn.Linear(3, 2)), torch.randn(4, 3)
     code = torch.fx.symbolic_trace(model).code

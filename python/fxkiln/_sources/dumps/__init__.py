@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -48,7 +49,8 @@ def read_text(
         raise UsageError(
             f"shapes must be a mapping such as {{'x': '1x128xi64'}}, not {type(shapes).__name__}"
         )
-    with _errors_naming(name):
+    # PyTorch's warnings are for the author of a model's code, and would point into fxkiln.
+    with _errors_naming(name), warnings.catch_warnings(action="ignore"):
         program = parse_selected(text, select, shapes or {})
         from .build import build
         from .weights import Weights

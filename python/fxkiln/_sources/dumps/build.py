@@ -21,9 +21,9 @@ from .assemble import assemble, check_operations
 from .inference.engine import complete_types
 from .inference.schemas import take_size_lists_from_annotations
 from .inline import inline
-from .layers import build_layer
-from .overrides import abridged, apply_layers, apply_shapes, apply_weights, number_reads, sizes_of
-from .program import Attribute, Fixed, Integer, Shaped, SourceProgram, refs
+from .layers import assumed_options, build_layer
+from .overrides import apply_layers, apply_shapes, apply_weights, number_reads, sizes_of
+from .program import Attribute, Fixed, Integer, Shaped, SourceProgram, abridged, refs
 from .sizes import value_at
 from .weights import Weights
 
@@ -169,7 +169,8 @@ def _build_layers(program: SourceProgram) -> dict[str, torch.nn.Module]:
             "or dump print(gm), which includes the module tree",
             line=calls[undefined[0]],
         )
-    layers = {path: build_layer(path, program.layers[path], program.assumptions) for path in reversed(calls)}
+    layers = {path: build_layer(path, program.layers[path]) for path in reversed(calls)}
+    program.assumptions += assumed_options(program.layers, layers)
     for path, layer in layers.items():
         layer.train(bool(program.training))
         for name, tensor in layer.state_dict().items():

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 import torch
@@ -10,7 +11,7 @@ from ..._base.errors import ReadError
 from . import brackets, limits
 from .fx_code.blocks import Function
 from .literals import excerpt, literal, parse_python
-from .program import Layer, SourceProgram
+from .program import Layer, SourceProgram, abridged
 
 _LAYER_NAMES = re.compile(
     r"Linear|Bilinear|Identity|Embedding|Flatten|Unflatten|Conv(?:Transpose)?[123]d|(?:Batch|Instance)Norm[123]d"
@@ -69,7 +70,7 @@ def is_layer(text: str) -> bool:
     return bool(_LAYER_NAMES.fullmatch(text.partition("(")[0].rpartition(".")[2].strip())) and "(" in text
 
 
-def build_layer(path: str, layer: Layer, assumptions: list[str]) -> torch.nn.Module:
+def build_layer(path: str, layer: Layer) -> torch.nn.Module:
     if not is_layer(layer.text):
         raise ReadError(
             f"the submodule {path} is {excerpt(layer.text)}, and the dump does not hold its code. "
@@ -99,9 +100,20 @@ def build_layer(path: str, layer: Layer, assumptions: list[str]) -> torch.nn.Mod
             module: torch.nn.Module = getattr(torch.nn, name)(*args, **kwargs)
     except Exception as error:
         raise ReadError(f"cannot build {excerpt(layer.text)}: {error}", line=layer.line) from error
-    for pattern, options in _UNPRINTED.items():
-        unsaid = [option for option in options if option not in kwargs]
-        if unsaid and layer.line is not None and re.match(pattern, layer.text):
-            defaults = ", ".join(f"{option}={getattr(module, option)!r}" for option in unsaid)
-            assumptions.append(f"{path} has {defaults}; --shape '{path}={name}(...)' overrides it")
     return module
+
+
+def assumed_options(described: Mapping[str, Layer], built: Mapping[str, torch.nn.Module]) -> Iterator[str]:
+    """The defaults taken for what the reprs leave out, once for all the layers that share them."""
+    sharing: dict[tuple[str, str], list[str]] = {}
+    for path, module in built.items():
+        text, line = described[path].text, described[path].line
+        options = [option for kind, some in _UNPRINTED.items() if re.match(kind, text) for option in some]
+        unsaid = [f"{option}={getattr(module, option)!r}" for option in options if f"{option}=" not in text]
+        if unsaid and line is not None:
+            sharing.setdefault((type(module).__name__, ", ".join(unsaid)), []).append(path)
+    for (name, defaults), paths in sharing.items():
+        yield (
+            f"{abridged(paths)} {'has' if len(paths) == 1 else 'have'} {defaults}; "
+            f"--shape '{paths[0]}={name}(...)' overrides it"
+        )

@@ -12,7 +12,19 @@ from ..._base.sizes import solve_partly, symbols_in
 from .annotations import parse_annotation
 from .dtypes import respell_dtype
 from .layers import is_layer
-from .program import Attribute, Fixed, Integer, Layer, Parameter, Ref, Shaped, SourceProgram, Statement, Type
+from .program import (
+    Attribute,
+    Fixed,
+    Integer,
+    Layer,
+    Parameter,
+    Ref,
+    Shaped,
+    SourceProgram,
+    Statement,
+    Type,
+    abridged,
+)
 from .sizes import parse_size, substitute
 from .targets import base_name
 from .weights import KnownValues, Weights
@@ -119,11 +131,6 @@ def apply_weights(program: SourceProgram, weights: Weights) -> KnownValues:
             f"ignored the values of {len(unused)} given weights, which {reason}: {abridged(unused)}"
         )
     return values
-
-
-def abridged(names: list[str], count: int = 4) -> str:
-    more = f" and {len(names) - count} more" if len(names) > count else ""
-    return ", ".join(names[:count]) + more
 
 
 def sizes_of(declared: Type | None) -> tuple[Size, ...]:

@@ -201,5 +201,10 @@ def check_size(value: Any, line: int) -> Any:
     raise ReadError(f"a value nests more than {limits.NESTING} deep, which is the limit", line=line)
 
 
+def abridged(names: list[str], count: int = 4) -> str:
+    more = f" and {len(names) - count} more" if len(names) > count else ""
+    return ", ".join(names[:count]) + more
+
+
 def truncated(reason: str, line: int) -> ReadError:
     return ReadError(f"the dump is truncated: {reason}", line=line)

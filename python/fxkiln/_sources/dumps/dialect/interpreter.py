@@ -14,7 +14,18 @@ from .. import limits
 from ..inference.engine import Inference
 from ..literals import CPU
 from ..overrides import apply_shapes, sizes_of
-from ..program import Attribute, Integer, Kind, Ref, Shaped, SourceProgram, check_size, map_leaves, refs
+from ..program import (
+    Attribute,
+    Integer,
+    Kind,
+    Ref,
+    Shaped,
+    SourceProgram,
+    abridged,
+    check_size,
+    map_leaves,
+    refs,
+)
 from ..sizes import parse_size, substitute
 from .blocks import Module
 from .calls import call_for
@@ -73,6 +84,7 @@ class _Interpreter:
         self._of_sizes: set[Ref] = set()
         self._inference: Inference | None = None
         self._is_dynamic = False
+        self._prints: dict[str, None] = {}
 
     def run(self, entry: str | None) -> SourceProgram:
         self._block(parse_module(self._module), _Frame())
@@ -99,6 +111,8 @@ class _Interpreter:
         results = self._call(function.attributes["sym_name"], arguments, function, _Frame())
         program.result_line = function.blocks[0].ops[-1].line
         program.result = self._plain(results[0] if len(results) == 1 else tuple(results), function)
+        if self._prints:
+            program.notes.append(f"skipped print statements (lines {abridged(list(self._prints), 12)})")
         return program
 
     def _refuse(self, op: Op, reason: str) -> Any:
@@ -201,7 +215,7 @@ class _Interpreter:
             case "RaiseException", _:
                 self._refuse(op, "with these input types, the graph raises an exception here")
             case "Print", _:
-                self._program.notes.append(f"skipped a print statement (line {op.line})")
+                self._prints[str(op.line)] = None
             case "symbolic_int", []:
                 return [self._symbol(op)]
             case "bind_symbolic_shape", [tensor, *symbols]:

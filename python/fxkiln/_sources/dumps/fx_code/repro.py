@@ -16,7 +16,7 @@ from .. import brackets
 from ..annotations import opaque_size
 from ..dtypes import dtype_name
 from ..literals import dotted_name, excerpt, literal, parse_python
-from ..program import Attribute, Fixed, Integer, Layer, Shaped, SourceProgram, Type, truncated
+from ..program import Attribute, Fixed, Integer, Layer, Shaped, SourceProgram, Type, abridged, truncated
 from ..sizes import parse_size
 from .blocks import Code, Function
 
@@ -38,6 +38,7 @@ def read_repro(function: Function, program: SourceProgram) -> None:
     members = source.following(function.class_start + 1, function.start)
     for code in _logical_lines(members, re.compile(r"self\.")):
         _member(code, program)
+    _note_rounded_buffers(program)
 
     inputs = list(_reader_inputs(after)) or _listed_inputs(after) or _listed_inputs(before)
     if not inputs:
@@ -215,7 +216,17 @@ def _buffer(name: str, node: ast.expr, program: SourceProgram, line: int) -> Non
         program.attributes[name] = Attribute(
             line, Shaped(dtype_name(value.dtype, line), tuple(value.shape)), value
         )
-        if value.is_floating_point() and not torch.equal(value, value.round()):
-            program.assumptions.append(
-                f"{name} has the values of line {line}, which the printer rounded; --weights overrides them"
-            )
+
+
+def _note_rounded_buffers(program: SourceProgram) -> None:
+    rounded = [
+        name
+        for name, attribute in program.attributes.items()
+        if (value := attribute.value) is not None
+        and value.is_floating_point()
+        and not torch.equal(value, value.round())
+    ]
+    if rounded:
+        program.assumptions.append(
+            f"the values of {abridged(rounded)} are as the printer rounded them; --weights overrides them"
+        )

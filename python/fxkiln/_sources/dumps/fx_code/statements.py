@@ -8,7 +8,7 @@ from ...._base.errors import ReadError
 from .. import brackets
 from ..annotations import parse_annotation
 from ..literals import dotted_name, parse_python
-from ..program import Ref, SourceProgram, Type, check_size, truncated
+from ..program import Ref, SourceProgram, Type, abridged, check_size, truncated
 from .blocks import Code, Function
 from .expressions import OPERATORS, Expressions
 
@@ -56,7 +56,7 @@ class _Body:
         if not self.program.result_line:
             raise truncated("forward ends here without a return", function.code[-1].line)
         if self._skipped:
-            lines = ", ".join(map(str, dict.fromkeys(self._skipped)))
+            lines = abridged([str(line) for line in dict.fromkeys(self._skipped)], 12)
             self.program.notes.append(f"skipped print and other debugging statements (lines {lines})")
 
     def _signature(self, code: Code) -> None:

@@ -5,7 +5,6 @@ fake tensors. Only then come guesses, one statement at a time, and last of all d
 """
 
 import logging
-import warnings
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
@@ -17,12 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...._base.errors import ReadError
 from ...._base.sizes import symbols_in
 from ...._decompose import bounds
-from ...._graph.exclusive import tracing_alone
 from ...._graph.specs import DTYPE_NAMES, DTYPES
 from .. import limits, targets
 from ..annotations import check_shape
 from ..operations import operation
-from ..overrides import abridged, sizes_of, spell
+from ..overrides import sizes_of, spell
 from ..program import (
     Attribute,
     Fixed,
@@ -33,6 +31,7 @@ from ..program import (
     SourceProgram,
     Statement,
     Type,
+    abridged,
     map_leaves,
     map_refs,
     refs,
@@ -85,7 +84,7 @@ def complete_types(program: SourceProgram, layers: dict[str, torch.nn.Module]) -
             assumed_dtypes[str(declared.dtype)].append(name)
     for spelled, names in assumed.items():
         program.assumptions.append(
-            f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} {spelled}; "
+            f"{abridged(names, 12)} {'is' if len(names) == 1 else 'are'} {spelled}; "
             f"--shape {names[0]}={spelled} {_or_weights(names, program)}overrides it"
         )
     for dtype, names in assumed_dtypes.items():
@@ -290,8 +289,7 @@ class Inference:
         args, kwargs = map_leaves((args, kwargs), _describe)
         key = repr((statement.kind, statement.target, args, kwargs))
         if key not in self._results:
-            with tracing_alone():
-                result = self._run_fake(statement, args, kwargs)
+            result = self._run_fake(statement, args, kwargs)
             bounds.check_value(result)
             self._results[key] = result
         return self._results[key]
@@ -308,12 +306,7 @@ class Inference:
         logging.disable(logging.ERROR)
         try:
             # Inference mode shows composite operations whole to the budget.
-            with (
-                self._fake_mode,
-                self._metered,
-                warnings.catch_warnings(action="ignore"),
-                torch.inference_mode(),
-            ):
+            with self._fake_mode, self._metered, torch.inference_mode():
                 args, kwargs = map_leaves((args, kwargs), fake)
                 if "device" in kwargs:
                     kwargs |= {"device": "cpu"}

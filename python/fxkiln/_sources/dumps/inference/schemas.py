@@ -7,8 +7,7 @@ import torch
 
 from ...._base.errors import ReadError
 from .. import targets
-from ..overrides import abridged
-from ..program import Fixed, Ref, Shaped, SourceProgram, Statement
+from ..program import Fixed, Ref, Shaped, SourceProgram, Statement, abridged
 
 
 def typed_arguments(statement: Statement) -> Iterator[tuple[str, str, Any]]:
