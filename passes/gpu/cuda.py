@@ -56,13 +56,11 @@ class CudaEmitter(GpuEmitter):
             f"{place} alignment = {alignment} : {memref}, {mlir_type(self.stored_dtype(buffer.dtype), width)}"
         )
 
-    def read(self, buffer: Buffer, address: Index) -> Value:
+    def hidden_from_widening(self, buffer: Buffer, address: Index, offsets: list[Value]) -> list[Value]:
         if not _may_be_widened_past_end(buffer, address):
-            return super().read(buffer, address)
-        # The copy hides the offset from LLVM, and ptxas removes it.
-        offsets, width = self._pieces(address, self._active)
-        hidden = [self._ptx("mov.b32 $0, $1", [offset], ["i32"], pure=True)[0] for offset in offsets]
-        return self.from_elements([self.load_global(buffer, offset, width) for offset in hidden])
+            return offsets
+        # ptxas removes the copy.
+        return [self._ptx("mov.b32 $0, $1", [offset], ["i32"], pure=True)[0] for offset in offsets]
 
     def load_global(self, buffer: Buffer, offset: Value, width: int | None) -> Value:
         text = f"{'vector' if width else 'memref'}.load {self._global(buffer, offset, width)}"

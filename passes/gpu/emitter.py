@@ -183,7 +183,21 @@ class GpuEmitter(SharingEmitter, ABC):
 
     def read(self, buffer: Buffer, address: Index) -> Value:
         offsets, width = self._pieces(address, self._active)
-        return self.from_elements([self.load_global(buffer, offset, width) for offset in offsets])
+        offsets = self.hidden_from_widening(buffer, address, offsets)
+
+        def load() -> list[Value]:
+            return [self.load_global(buffer, offset, width) for offset in offsets]
+
+        # Element zero stands in for a guarded or clamped address, and an empty buffer has none.
+        has_first = nonneg(buffer.numel - 1) if self._active or address.lookups else TRUE
+        if has_first is TRUE:
+            return self.from_elements(load())
+        zeros = [self.constant(0, self.stored_dtype(buffer.dtype), width)] * len(offsets)
+        return self.from_elements(self.branch(self.value(has_first), load, lambda: zeros))
+
+    def hidden_from_widening(self, buffer: Buffer, address: Index, offsets: list[Value]) -> list[Value]:
+        """The same offsets, in a form that keeps the target's compiler from reading beyond the buffer."""
+        return offsets
 
     def write(self, buffer: Buffer, address: Index, stored: Value) -> None:
         offsets, width = self._pieces(address, None)

@@ -69,7 +69,7 @@ def test_work_grows_with_the_updates(cuda, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bool, torch.int16, torch.bfloat16], ids=str)
-def test_narrow_types_in_place(cuda, matches_eager, dtype):
+def test_narrow_types_in_place(cuda, declared_bounds, matches_eager, dtype):
     """The tensors end in the middle of a word."""
 
     def update(x, z, i, y):

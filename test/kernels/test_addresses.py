@@ -34,7 +34,7 @@ def programs():
 
 
 @pytest.mark.parametrize("name", programs())
-def test_programs(name, each_target, matches_eager):
+def test_programs(name, each_target, declared_bounds, matches_eager):
     matches_eager(*programs()[name], target=each_target, threads=None)
 
 
@@ -47,7 +47,7 @@ def test_attention_over_no_keys(each_target, matches_eager):
     matches_eager(attend, q, k, k, also=[(q, k[:, :1], k[:, :1])], **options)
 
 
-def test_a_part_that_is_empty_in_one_call(each_target, matches_eager):
+def test_a_part_that_is_empty_in_one_call(each_target, declared_bounds, matches_eager):
     x = torch.randn(5, 4, dtype=torch.float64)
     options = {"dynamic_shapes": ({0: Dim("n")},), "target": each_target, "threads": None}
     matches_eager(lambda x: F.pad(x[1:].cumsum(1), (0, 0, 1, 1)), x, also=[(x[:1],)], **options)
