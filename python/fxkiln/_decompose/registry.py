@@ -13,6 +13,7 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
+REASONS: dict[Any, str] = {}
 
 
 class Refusal(Exception):
@@ -32,12 +33,16 @@ def overloads(op: Any) -> list[Any]:
     ]
 
 
-def rule(*ops: Any) -> Callable[[Function], Function]:
+def rule(*ops: Any, because: str = "") -> Callable[[Function], Function]:
+    """`because` says what is wrong with PyTorch 2.13's own decomposition, if it has one and would be used."""
+
     def register(function: Function) -> Function:
         for op in ops:
             for overload in overloads(op):
                 assert overload not in RULES, f"{overload} has two rules"
                 RULES[overload] = function
+                if because:
+                    REASONS[overload] = because
         return function
 
     return register

@@ -62,7 +62,11 @@ def _layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any) -> Tens
     return (result if bias is None else result + widened(bias)).to(x.dtype)
 
 
-_replaces(F.rms_norm, torch.rms_norm)(normalization.rms_norm)
+@_replaces(F.rms_norm, torch.rms_norm)
+def _rms_norm(x: Tensor, shape: Any, weight: Any, eps: Any) -> Tensor:
+    wide = widened(x)
+    result = wide * ((wide * wide).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return (result if weight is None else result * widened(weight)).to(x.dtype)
 
 
 @_replaces(F.group_norm)

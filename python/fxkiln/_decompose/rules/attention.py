@@ -70,7 +70,9 @@ def gradients(
     return grad_query.to(query.dtype), grad_key.to(key.dtype), grad_value.to(value.dtype), grad_scores
 
 
-@rule(aten.scaled_dot_product_attention)
+@rule(
+    aten.scaled_dot_product_attention, because="it scales the queries and the keys, each in a pass of its own"
+)
 def attention(
     query: Tensor,
     key: Tensor,
@@ -88,7 +90,10 @@ def attention(
     return weighted(torch.dropout(probabilities, dropout, True), query, value)
 
 
-@rule(aten._scaled_dot_product_flash_attention_for_cpu)
+@rule(
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    because="its second result is the probabilities, not their log-sum-exp",
+)
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, *, attn_mask: Any, scale: Any
 ) -> tuple[Tensor, Tensor]:

@@ -31,8 +31,7 @@ rule(aten.mm.default)(lambda x, y: _product(aten.mm.default, x, y))
 rule(aten.bmm.default)(lambda x, y: _product(aten.bmm.default, x, y))
 rule(aten.mm.dtype, aten.bmm.dtype)(lambda x, y, dtype: x.to(dtype) @ y.to(dtype))
 rule(aten._int_mm)(lambda x, y: x.int() @ y.int())
-rule(aten.mv)(torch.matmul)
-rule(aten.dot, aten.vdot)(lambda x, y: (widened(x) * widened(y)).sum().to(x.dtype))
+rule(aten.mv, because="it is a sum of products, which the matrix kernels would not see")(torch.matmul)
 
 
 def _scaled_sum(bias: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
@@ -52,7 +51,7 @@ def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: Any, alpha: Any) -> Tenso
     return _scaled_sum(bias, x @ y, beta, alpha)
 
 
-@rule(aten.baddbmm.default)
+@rule(aten.baddbmm.default, because="it widens half-precision operands before the product")
 def baddbmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: Any, alpha: Any) -> Tensor:
     return _scaled_sum(bias, torch.bmm(x, y), beta, alpha)
 
@@ -68,7 +67,7 @@ def broadcast_shape(first: Any, second: Any) -> list[Any]:
     return [b if is_known(a == 1) else a for a, b in zip(first, second, strict=True)]
 
 
-@rule(aten.matmul, aten.linalg_matmul)
+@rule(aten.matmul, aten.linalg_matmul, because="it makes one product or a batch of them, as the strides fall")
 def matmul(x: Tensor, y: Tensor) -> Tensor:
     if y.dim() == 1:
         return matmul(x, y.unsqueeze(-1)).squeeze(-1)
@@ -81,7 +80,7 @@ def matmul(x: Tensor, y: Tensor) -> Tensor:
     return torch.bmm(x, y).view(*batch, x.shape[-2], y.shape[-1])
 
 
-@rule(aten.linear)
+@rule(aten.linear, because="for some strides it splits off the bias, and rules out a dynamic size of 1")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if bias is not None and weight.dim() == 2 and bias.dim() == 1:
         return torch.addmm(bias, _rows(x), weight.t()).view(*x.shape[:-1], weight.shape[0])
@@ -89,7 +88,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else product + bias
 
 
-@rule(aten.bilinear)
+@rule(aten.bilinear, because="it needs _trilinear, which has none")
 def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outer = (x.unsqueeze(-1) * y.unsqueeze(-2)).flatten(-2)
     return linear(outer, weight.flatten(1), bias)

@@ -53,20 +53,6 @@ def convolution(
     return tracer().recorder.record(aten.convolution.default, arguments, {}, result)
 
 
-def _forward(axes: int) -> None:
-    @rule(getattr(aten, f"conv{axes}d").default)
-    def forward(
-        x: Tensor, weight: Tensor, bias: Any, stride: Any, pad: Any, dilation: Any, groups: Any
-    ) -> Any:
-        if x.dim() == axes + 1:
-            return forward(x.unsqueeze(0), weight, bias, stride, pad, dilation, groups).squeeze(0)
-        return aten.convolution(x, weight, bias, stride, pad, dilation, False, [0], groups)
-
-
-for _axes in (1, 2, 3):
-    _forward(_axes)
-
-
 def _cropped(x: Tensor, dim: int, start: Any, length: Any, slack: int) -> Tensor:
     """`length` elements from `start`, with zeros outside `x`. They end at most `slack` past it."""
     missing = start + length - x.shape[dim]

@@ -45,42 +45,19 @@ def full_like(x: Tensor, value: Any, *, dtype: Any = None, memory_format: Any = 
     return tracer().copy(result, strides_like(x, memory_format))
 
 
-@rule(aten.new_full)
-def new_full(x: Tensor, shape: Any, value: Any, *, dtype: Any = None, **_: Any) -> Tensor:
-    return full(shape, value, dtype=dtype or x.dtype)
+@rule(aten.empty.memory_format, aten._efficientzerotensor, aten.empty_permuted)
+def empty(shape: Any, *_: Any, dtype: Any, layout: Any, **__: Any) -> Tensor:
+    return full(shape, 0, dtype=dtype or torch.get_default_dtype(), layout=layout)
 
 
-def _filled_with(value: int, plain: Any, like: Any, new: Any) -> None:
-    @rule(*plain)
-    def from_shape(shape: Any, *_: Any, dtype: Any, **options: Any) -> Tensor:
-        return full(shape, value, dtype=dtype or torch.get_default_dtype(), layout=options.get("layout"))
-
-    rule(*like)(lambda x, **options: full_like(x, value, **options))
-    rule(*new)(lambda x, shape, **options: new_full(x, shape, value, **options))
-
-
-_filled_with(1, [aten.ones.default], [aten.ones_like], [aten.new_ones])
-_filled_with(
-    0,
-    [aten.zeros.default, aten.empty.memory_format, aten._efficientzerotensor, aten.empty_permuted],
-    [aten.zeros_like, aten.empty_like, aten.zero],
-    [aten.new_zeros, aten.new_empty],
-)
-
-
-@rule(aten.empty_strided, prims.empty_strided)
+@rule(prims.empty_strided)
 def empty_strided(shape: Any, strides: Any, *, dtype: Any, **_: Any) -> Tensor:
     return tracer().copy(full(shape, 0, dtype=dtype or torch.get_default_dtype()), strides)
 
 
-@rule(aten.new_empty_strided)
-def new_empty_strided(x: Tensor, shape: Any, strides: Any, *, dtype: Any, **_: Any) -> Tensor:
-    return empty_strided(shape, strides, dtype=dtype or x.dtype)
-
-
-@rule(aten.fill, prims.fill)
+@rule(prims.fill)
 def fill(x: Tensor, value: Any) -> Tensor:
-    return value.to(x.dtype).expand(x.shape) if isinstance(value, Tensor) else full_like(x, value)
+    return full_like(x, value)
 
 
 @rule(prims.iota)
@@ -96,9 +73,8 @@ def iota(length: Any, *, start: Any, step: Any, dtype: torch.dtype, **_: Any) ->
     )
 
 
-@rule(aten.arange)
-def arange(*bounds: Any, dtype: Any, **_: Any) -> Tensor:
-    start, end, step = {1: (0, *bounds, 1), 2: (*bounds, 1), 3: bounds}[len(bounds)]
+@rule(aten.arange.start_step, because="it counts in f64, which not every GPU has")
+def arange(start: Any, end: Any, step: Any, *, dtype: Any, **_: Any) -> Tensor:
     integral = all(isinstance(bound, _INTEGERS) for bound in (start, end, step))
     dtype = dtype or (torch.int64 if integral else torch.get_default_dtype())
     if depends_on_data(end - start):

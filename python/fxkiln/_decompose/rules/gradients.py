@@ -13,7 +13,11 @@ from .common import along, aten, positions, widened
 _NO_REDUCTION, _MEAN = 0, 1
 
 
-@rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
+@rule(
+    aten.nll_loss_backward,
+    aten.nll_loss2d_backward,
+    because="it scatters, where a comparison fuses with the gradient of the softmax",
+)
 def nll_loss_backward(
     grad: Tensor,
     x: Tensor,
@@ -23,7 +27,6 @@ def nll_loss_backward(
     ignored: int,
     total: Tensor,
 ) -> Tensor:
-    """A comparison with the target in place of a scatter, so that it fuses with the softmax's gradient."""
     classes = min(x.dim() - 1, 1)
     target = target.view(1) if x.dim() == 1 else target.unsqueeze(classes)
     valid = (target == ignored) | ((target >= 0) & (target < x.shape[classes]))
@@ -58,7 +61,7 @@ def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Any) -> Tensor:
     return grad.new_zeros(count + 1).index_put([places], grad.flatten())[:count].view(sizes)
 
 
-@rule(aten.embedding_dense_backward)
+@rule(aten.embedding_dense_backward, because="it writes every row of the table")
 def embedding_backward(grad: Tensor, indices: Tensor, count: Any, padding: Any, by_frequency: bool) -> Any:
     """For a large table, sums only the rows that were read. Whatever uses the gradient then gathers them."""
     if by_frequency:

@@ -10,6 +10,7 @@ from ..registry import Refusal, rule
 from ..state import tracer
 from .common import along, aten, common_dtype, highest, is_known, lowest, resized, wrap_dim
 
+_WRAPS = "it accepts negative indices, which eager rejects"
 _MOST_COMPARED_MEMBERS = 48
 _MASKS = (torch.bool, torch.uint8)
 
@@ -39,12 +40,12 @@ def _integer_indices(indices: list[Tensor | None]) -> list[Tensor | None]:
     return result
 
 
-@rule(aten.index.Tensor, aten._unsafe_index.Tensor)
+@rule(aten.index.Tensor)
 def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
     return tracer().emit(aten.index.Tensor, x, _integer_indices(indices))
 
 
-@rule(aten.index_put.default, aten._unsafe_index_put, aten._index_put_impl)
+@rule(aten.index_put.default, aten._index_put_impl)
 def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, *_: Any) -> Tensor:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     if len(given) == 1 and given[0][1].dtype in _MASKS:
@@ -138,22 +139,27 @@ def index_reduce(
 
 
 def _row_update(x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
-    """Unlike `index_put`, eager's `index_add` and `index_copy` reject negative indices."""
     rows, index = torch.atleast_1d(x), index.flatten()
     dim = wrap_dim(dim, rows.dim())
     index = torch.where(index < 0, index - rows.shape[dim], index)
     return aten.index_put(rows, [*[None] * dim, index], torch.atleast_1d(source), accumulate).view(x.shape)
 
 
-@rule(aten.index_add.default)
+@rule(aten.index_add.default, because=_WRAPS)
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
     return _row_update(x, dim, index, source if alpha == 1 else source * alpha, accumulate=True)
 
 
-rule(aten.index_copy.default)(lambda x, dim, index, source: _row_update(x, dim, index, source, False))
+rule(aten.index_copy.default, because=_WRAPS)(
+    lambda x, dim, index, source: _row_update(x, dim, index, source, False)
+)
 
 
-@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+@rule(
+    aten.index_fill.int_Scalar,
+    aten.index_fill.int_Tensor,
+    because="it goes through index_copy, which rejects the negative indices that eager accepts",
+)
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     value = value if isinstance(value, Tensor) else x.new_full((), value)
     return aten.index_put(
@@ -161,7 +167,7 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     ).view(x.shape)
 
 
-rule(aten.take)(
+rule(aten.take, because="it reads a 0-d index as a Python number")(
     lambda x, index: aten.index(x.flatten(), [index]) if index.numel() else x.new_zeros(index.shape)
 )
 
@@ -180,7 +186,7 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return torch.where(mask, source.flatten()[taken], x)
 
 
-@rule(aten.one_hot)
+@rule(aten.one_hot, because="it checks the classes in two reductions")
 def one_hot(x: Tensor, classes: int) -> Tensor:
     if classes < 0:
         raise Refusal("without num_classes, its output size depends on tensor values")
@@ -206,14 +212,13 @@ def searchsorted(
     return found.view(values.shape).to(torch.int32 if out_int32 else torch.int64)
 
 
-@rule(aten.bucketize)
+@rule(aten.bucketize, because="it branches on the value of a number or a 0-d tensor")
 def bucketize(values: Any, boundaries: Tensor, *, out_int32: bool, right: bool) -> Tensor:
     return searchsorted(boundaries, values, out_int32=out_int32, right=right, side=None, sorter=None)
 
 
-@rule(aten.isin.Tensor_Tensor)
+@rule(aten.isin.Tensor_Tensor, because="a NaN among the members misleads its search")
 def isin(x: Tensor, members: Tensor, *, assume_unique: bool, invert: bool) -> Tensor:
-    """A NaN among the members would mislead the search, though it is sorted last."""
     members = members.flatten()
     if not isinstance(members.shape[0], int) or members.shape[0] <= _MOST_COMPARED_MEMBERS:
         found = (x.unsqueeze(-1) == members).any(-1)

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from .. import mutation
 from ..aliasing import dense_strides, memory_order, same_shape
-from ..registry import Refusal, overloads, rule
+from ..registry import Refusal, rule
 from ..state import tracer
 from .common import aten, is_known, pad_dim, prims, resized, wrap_dim
 from .views import slice_bounds, wrap_index
+
+_GATHERS = "it gathers every element by a tensor of indices"
 
 
 def strides_like(x: Tensor, memory_format: Any) -> list[Any]:
@@ -19,12 +21,19 @@ def strides_like(x: Tensor, memory_format: Any) -> list[Any]:
     return dense_strides(x.shape, None if memory_format == torch.contiguous_format else memory_order(x))
 
 
-@rule(aten.clone, aten.lift_fresh, aten.lift_fresh_copy, aten._lazy_clone, prims.clone)
+@rule(
+    aten.clone,
+    aten.lift_fresh,
+    aten.lift_fresh_copy,
+    aten._lazy_clone,
+    prims.clone,
+    because="its lift_fresh is a view, and a write to it would change the constant",
+)
 def clone(x: Tensor, *, memory_format: Any = None) -> Tensor:
     return tracer().copy(x, strides_like(x, memory_format))
 
 
-@rule(aten.contiguous)
+@rule(aten.contiguous, because="it rules out a dynamic size of 1")
 def contiguous(x: Tensor, *, memory_format: Any) -> Tensor:
     memory_format = memory_format or torch.contiguous_format
     wanted = strides_like(x, memory_format)
@@ -42,7 +51,7 @@ def convert_element_type(x: Tensor, dtype: torch.dtype) -> Tensor:
     return tracer().recorder.record(prims.convert_element_type.default, (x, dtype), {}, result)
 
 
-@rule(aten._to_copy)
+@rule(aten._to_copy, because="it fails an assertion on a sparse layout")
 def to_copy(x: Tensor, *, dtype: Any, layout: Any, memory_format: Any, **_: Any) -> Tensor:
     if layout not in (None, torch.strided):
         raise Refusal(f"{layout} tensors are not supported")
@@ -134,14 +143,14 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Tensor:
     return _overwritten(aten.select_scatter.default, x, source, resized(x.shape, dim), dim, index)
 
 
-@rule(aten.diagonal_scatter)
+@rule(aten.diagonal_scatter, because="it copies through as_strided, and may scatter")
 def diagonal_scatter(x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
     result = x.clone()
     result.diagonal(offset, first, second).copy_(source)
     return result
 
 
-@rule(aten.as_strided_scatter, prims.as_strided_scatter)
+@rule(prims.as_strided_scatter)
 def as_strided_scatter(x: Tensor, source: Tensor, shape: Any, strides: Any, offset: Any) -> Tensor:
     if memory_order(x) is None:
         raise Refusal("the layout of its operand in memory is not known")
@@ -170,7 +179,7 @@ def roll(x: Tensor, shifts: Any, dims: Any) -> Tensor:
     return x
 
 
-@rule(aten.repeat)
+@rule(aten.repeat, because="it constrains dynamic sizes")
 def repeat(x: Tensor, counts: Any) -> Tensor:
     sizes = [1] * (len(counts) - x.dim()) + list(x.shape)
     pairs = list(zip(counts, sizes, strict=True))
@@ -187,7 +196,7 @@ def _padded_by(x: Tensor, amounts: Any, edges: Any) -> Tensor:
     return x
 
 
-@rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
+@rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d, because=_GATHERS)
 def reflection_pad(x: Tensor, amounts: Any) -> Tensor:
     def edges(x: Tensor, dim: int, before: Any, after: Any) -> tuple[Tensor, Tensor]:
         return x.narrow(dim, 1, before).flip(dim), x.narrow(dim, x.shape[dim] - 1 - after, after).flip(dim)
@@ -195,7 +204,7 @@ def reflection_pad(x: Tensor, amounts: Any) -> Tensor:
     return _padded_by(x, amounts, edges)
 
 
-@rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
+@rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d, because=_GATHERS)
 def replication_pad(x: Tensor, amounts: Any) -> Tensor:
     def edges(x: Tensor, dim: int, before: Any, after: Any) -> tuple[Tensor, Tensor]:
         first, last = x.narrow(dim, 0, 1), x.narrow(dim, -1, 1)
@@ -208,24 +217,5 @@ def _copying(view: Any) -> Any:
     return lambda *args, **kwargs: view(*args, **kwargs)
 
 
-for _name in [
-    "alias",
-    "as_strided",
-    "detach",
-    "diagonal",
-    "expand",
-    "permute",
-    "select",
-    "slice",
-    "split",
-    "split_with_sizes",
-    "squeeze",
-    "t",
-    "transpose",
-    "unbind",
-    "unfold",
-    "unsqueeze",
-    "view",
-]:
-    for _overload in overloads(getattr(aten, f"{_name}_copy")):
-        rule(_overload)(_copying(getattr(aten, _name)))
+for _name in ("detach", "select", "slice", "split"):
+    rule(getattr(aten, f"{_name}_copy"))(_copying(getattr(aten, _name)))

@@ -10,6 +10,8 @@ from ..registry import rule
 from ..state import tracer
 from .common import along, aten, widened
 
+_UNFOLDED = "it multiplies every element by the inverse deviation, and again by the weight"
+
 
 def _channel_affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * along(widened(weight), 1, x.dim())
@@ -43,10 +45,10 @@ def _batch_norm(
     return result.to(x.dtype), batch_mean.to(saved_dtype), inverse.to(saved_dtype), mean, variance
 
 
-rule(aten._native_batch_norm_legit_functional)(_batch_norm)
+rule(aten._native_batch_norm_legit_functional, because=_UNFOLDED)(_batch_norm)
 
 
-@rule(aten.native_batch_norm, aten._native_batch_norm_legit.default)
+@rule(aten.native_batch_norm, aten._native_batch_norm_legit.default, because=_UNFOLDED)
 def native_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
     *results, new_mean, new_variance = _batch_norm(x, weight, bias, mean, variance, *options)
     for statistic, new in ((mean, new_mean), (variance, new_variance)):
@@ -55,29 +57,19 @@ def native_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: An
     return tuple(results)
 
 
-@rule(aten._native_batch_norm_legit.no_stats)
+@rule(aten._native_batch_norm_legit.no_stats, because=_UNFOLDED)
 def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *options: Any) -> Any:
     return native_batch_norm(x, weight, bias, None, None, *options)
 
 
-@rule(aten._native_batch_norm_legit_no_training)
-def batch_norm_for_inference(*args: Any) -> Any:
-    return native_batch_norm(*args[:5], False, *args[5:])
-
-
 def _with_reserve(op: Any, training: bool) -> None:
-    @rule(op)
+    @rule(op, because=_UNFOLDED)
     def batch_norm_and_reserve(*args: Any) -> Any:
         return *native_batch_norm(*args[:5], training, *args[5:]), torch.zeros(0, dtype=torch.uint8)
 
 
 _with_reserve(aten._batch_norm_with_update, training=True)
 _with_reserve(aten._batch_norm_no_update, training=False)
-
-
-@rule(aten.batch_norm)
-def batch_norm(x: Tensor, *args: Any) -> Tensor:
-    return x.clone() if x.numel() == 0 else aten.native_batch_norm(x, *args[:-1])[0]
 
 
 def group_norm(x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> tuple[Tensor, ...]:
@@ -90,8 +82,12 @@ def group_norm(x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> tu
     return result.to(x.dtype), *(part.view(x.shape[0], groups).to(dtype) for part in (mean, inverse))
 
 
-rule(aten.native_group_norm)(lambda x, w, b, n, c, hw, groups, eps: group_norm(x, w, b, groups, eps))
-rule(aten.group_norm)(lambda x, groups, w, b, eps, cudnn: group_norm(x, w, b, groups, eps)[0])
+rule(aten.native_group_norm, because="it merges the spatial dimensions, and fixes their dynamic sizes")(
+    lambda x, w, b, n, c, hw, groups, eps: group_norm(x, w, b, groups, eps)
+)
+rule(aten.group_norm, because="it rules out a dynamic size of 1")(
+    lambda x, groups, w, b, eps, cudnn: group_norm(x, w, b, groups, eps)[0]
+)
 
 
 @rule(aten.native_layer_norm)
@@ -107,11 +103,3 @@ def native_layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float)
     recorder, statistics = tracer().recorder, [*x.shape[:outer], *[1] * len(shape)]
     results = tuple(recorder.blank(sizes, x.dtype) for sizes in (x.shape, statistics, statistics))
     return recorder.record(aten.native_layer_norm.default, (x, list(shape), weight, bias, eps), {}, results)
-
-
-@rule(aten.rms_norm)
-def rms_norm(x: Tensor, shape: Any, weight: Tensor | None, eps: float | None) -> Tensor:
-    wide = widened(x)
-    mean_square = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
-    result = wide * (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
-    return (result if weight is None else result * widened(weight)).to(x.dtype)

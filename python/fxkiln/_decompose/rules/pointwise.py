@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ..._base.primitives import POINTWISE
-from ..._graph.specs import HALF
 from ..registry import RULES, Refusal, rule
 from ..scalars import depends_on_data
 from ..state import tracer
-from .common import aten, common_dtype, floating, prims, widened
+from .common import aten, floating, prims, widened
 
 _SIBLINGS = (
     ("Tensor", "Scalar"),
@@ -65,20 +64,20 @@ for _name in sorted(POINTWISE - {"prims.convert_element_type.default", "aten.vie
         RULES[_op] = _legal_scalars(_op)
 
 
-@rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+@rule(aten.where.self)
 def where(condition: Tensor, x: Any, y: Any) -> Any:
     x, y = as_operand(x, y), as_operand(y, x)
     dtype = torch.result_type(x, y)
     return tracer().emit(aten.where.self, condition.bool(), x.to(dtype), y.to(dtype))
 
 
-@rule(aten.masked_fill)
+@rule(aten.masked_fill, because="it rules out a dynamic size of 1")
 def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
     value = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
     return torch.where(mask, value, x)
 
 
-@rule(aten.clamp)
+@rule(aten.clamp, because="with tensors as bounds it takes eight operations for two")
 def clamp(x: Tensor, low: Any, high: Any) -> Any:
     if not any(isinstance(bound, Tensor) or depends_on_data(bound) for bound in (low, high)):
         undefined = any(isinstance(bound, float) and math.isnan(bound) for bound in (low, high))
@@ -87,49 +86,18 @@ def clamp(x: Tensor, low: Any, high: Any) -> Any:
     return x if high is None else torch.minimum(x, as_operand(high, x))
 
 
-rule(aten.clamp_min)(lambda x, low: torch.clamp(x, min=low))
-rule(aten.clamp_max)(lambda x, high: torch.clamp(x, max=high))
-rule(aten.hardtanh)(lambda x, low, high: torch.clamp(x, low, high).to(x.dtype))
-rule(aten.floor_divide)(lambda x, y: torch.div(x, y, rounding_mode="floor"))
-rule(aten.square)(lambda x: x.long() if x.dtype == torch.bool else x * x)
 rule(aten.__lshift__)(lambda x, y: torch.bitwise_left_shift(x, y))
 rule(aten.__rshift__)(lambda x, y: torch.bitwise_right_shift(x, y))
-rule(aten.sgn)(lambda x: torch.sign(x))
-rule(aten._conj, aten.conj_physical, aten._conj_physical)(lambda x: aten.alias(x))
+rule(aten._conj, aten._conj_physical)(lambda x: aten.alias(x))
+rule(aten.remainder.Scalar_Tensor, because="it widens a number read from a tensor to f64")(
+    lambda number, y: torch.remainder(as_operand(number, y), y)
+)
 rule(aten.angle)(lambda x: torch.where(x.isnan(), x, (x < 0).to(floating(x).dtype) * math.pi))
 
 
-def _number_first(packet: Any) -> None:
-    rule(packet.Scalar_Tensor)(lambda number, y: packet(as_operand(number, y), y))
-
-
-for _packet in (
-    aten.remainder,
-    aten.bitwise_and,
-    aten.bitwise_or,
-    aten.bitwise_xor,
-    aten.bitwise_left_shift,
-    aten.bitwise_right_shift,
-):
-    _number_first(_packet)
-
-
-def _promoted(*operands: Tensor) -> tuple[torch.dtype, list[Tensor]]:
-    """Their common dtype, and each in the dtype that that is computed in."""
-    dtype = common_dtype(*operands)
-    return dtype, [x.to(torch.float32 if dtype in HALF else dtype) for x in operands]
-
-
-@rule(aten.rsub)
-def rsub(x: Tensor, y: Any, alpha: Any) -> Tensor:
-    dtype = common_dtype(x, y)
-    x = x.to(dtype)
-    return torch.add(-x if alpha == 1 else widened(x) * -alpha, y).to(dtype)
-
-
-@rule(aten.ldexp.Tensor)
+@rule(aten.ldexp.Tensor, because="its power of two may overflow where the product does not")
 def ldexp(x: Tensor, exponent: Tensor) -> Any:
-    """A power of two may overflow where the product does not, so an integer is applied in three parts."""
+    """An integer exponent is applied in three parts."""
     if exponent.is_floating_point() or not x.is_floating_point():
         return NotImplemented
     result, limit = widened(x), 3000 if x.dtype == torch.float64 else 360
@@ -140,26 +108,7 @@ def ldexp(x: Tensor, exponent: Tensor) -> Any:
     return result.to(x.dtype)
 
 
-@rule(aten.round.decimals)
-def round_decimals(x: Tensor, *, decimals: int) -> Tensor:
-    scale = 10.0 ** abs(decimals)
-    wide = widened(x)
-    return ((wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale).to(x.dtype)
-
-
-@rule(aten.addcmul)
-def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
-    dtype, (x, a, b) = _promoted(x, a, b)
-    return (x + value * a * b).to(dtype)
-
-
-@rule(aten.addcdiv)
-def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Any) -> Tensor:
-    dtype, (x, a, b) = _promoted(x, a, b)
-    return (x + value * a / b).to(dtype)
-
-
-@rule(aten._local_scalar_dense, aten.item, prims.item)
+@rule(aten._local_scalar_dense, prims.item)
 def item(x: Tensor) -> Any:
     if x.numel() != 1:
         raise RuntimeError(f"a tensor with {x.numel()} elements cannot be converted to a number")
@@ -197,6 +146,6 @@ def nothing(*_: Any, **__: Any) -> None:
     return None
 
 
-@rule(aten.equal, aten.allclose, aten.is_nonzero)
+@rule(aten.equal, aten.allclose)
 def truth_value(*_: Any) -> None:
     raise Refusal("it turns tensor values into a Python bool")

@@ -91,15 +91,22 @@ def _scatter_to_winners(grad: Tensor, x: Tensor, indices: Tensor, axes: int) -> 
 
 
 def _max_pool(axes: int) -> None:
-    @rule(getattr(aten, f"max_pool{axes}d_with_indices"))
+    @rule(
+        getattr(aten, f"max_pool{axes}d_with_indices"),
+        because="it gathers the windows, and constrains dynamic sizes",
+    )
     def with_indices(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
         pool, values, tap = max_pool_taps(axes, x, *options)
         return values, pool.indices(tap)
 
-    rule(getattr(aten, f"max_pool{axes}d"))(lambda x, *options: max_pool_taps(axes, x, *options)[1])
+    rule(getattr(aten, f"max_pool{axes}d"), because="it traces the indices too, and in 1-D fixes the length")(
+        lambda x, *options: max_pool_taps(axes, x, *options)[1]
+    )
     if axes > 1:
         backward = getattr(aten, f"max_pool{axes}d_with_indices_backward")
-        rule(backward)(lambda grad, x, *rest: _scatter_to_winners(grad, x, rest[-1], axes))
+        rule(backward, because="it rules out a dynamic size of 1")(
+            lambda grad, x, *rest: _scatter_to_winners(grad, x, rest[-1], axes)
+        )
 
 
 def _average_pool(axes: int) -> None:
@@ -176,11 +183,13 @@ def _adaptive_max(x: Tensor, counts: Any) -> tuple[Tensor, Tensor]:
 
 def _adaptive_pool(axes: int) -> None:
     average = (getattr(aten, f"{prefix}adaptive_avg_pool{axes}d") for prefix in ("", "_"))
-    rule(*average)(lambda x, counts: _adaptive_average(x, per_axis(counts, axes)))
+    rule(*average, because="it constrains dynamic sizes, and restrides some results")(
+        lambda x, counts: _adaptive_average(x, per_axis(counts, axes))
+    )
     rule(getattr(aten, f"_adaptive_avg_pool{axes}d_backward"))(
         lambda grad, x: _adaptive_average_backward(grad, x, axes)
     )
-    rule(getattr(aten, f"adaptive_max_pool{axes}d"))(
+    rule(getattr(aten, f"adaptive_max_pool{axes}d"), because="it handles only bins of one size")(
         lambda x, counts: _adaptive_max(x, per_axis(counts, axes))
     )
     rule(getattr(aten, f"adaptive_max_pool{axes}d_backward"))(

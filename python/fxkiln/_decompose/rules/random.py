@@ -108,9 +108,9 @@ def kept(shape: Any, dropped: float | Tensor, key: Key | None = None) -> Tensor:
     return _bits(shape, key) >= math.floor(dropped * 2**32) - 2**31
 
 
-def _draw(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _draw(*ops: Any, because: str = "") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        @rule(*ops)
+        @rule(*ops, because=because)
         def without_generator(*args: Any, generator: Any = None, **options: Any) -> Any:
             if generator is not None:
                 raise Refusal("it draws from a torch.Generator of its own")
@@ -122,7 +122,7 @@ def _draw(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 _draw(aten.rand.default, aten.rand.generator)(uniform)
-_draw(aten.randn.default, aten.randn.generator)(gaussian)
+_draw(aten.randn.generator)(gaussian)
 _draw(aten.rand_like)(lambda x, dtype: uniform(x.shape, dtype or x.dtype))
 _draw(aten.randn_like)(lambda x, dtype: gaussian(x.shape, dtype or x.dtype))
 _draw(aten.randperm)(lambda count, dtype: _bits([count]).argsort().to(dtype or torch.int64))
@@ -141,7 +141,7 @@ def randint_like(x: Tensor, *bounds: Any, dtype: Any) -> Tensor:
     return randint(*bounds, x.shape, dtype=dtype or x.dtype)
 
 
-@_draw(aten.uniform)
+@_draw(aten.uniform, because="it needs prims.uniform, which is written with this")
 def uniform_between(x: Tensor, low: float, high: float) -> Tensor:
     return (widened(uniform(x.shape, x.dtype)) * (high - low) + low).to(x.dtype)
 
@@ -165,9 +165,9 @@ def normal_like(x: Tensor, mean: float, std: float) -> Tensor:
     return gaussian(x.shape, x.dtype) * std + mean
 
 
-@_draw(aten.bernoulli)
-def bernoulli(x: Tensor, probability: Any = None) -> Tensor:
-    return (uniform(x.shape, torch.float32) < (x if probability is None else probability)).to(x.dtype)
+@_draw(aten.bernoulli.Tensor, aten.bernoulli.p)
+def bernoulli(x: Tensor, probability: Any) -> Tensor:
+    return (uniform(x.shape, torch.float32) < probability).to(x.dtype)
 
 
 @_draw(aten.multinomial)
@@ -182,7 +182,7 @@ def multinomial(weights: Tensor, count: int, replacement: bool) -> Tensor:
     return speeds.argmax(-1) if replacement else speeds.topk(count).indices
 
 
-@rule(aten.native_dropout)
+@rule(aten.native_dropout, because="it turns the random bits into floats to compare them")
 def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False or p == 0:
         return x, torch.ones_like(x, dtype=torch.bool)
@@ -190,26 +190,26 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Ten
     return x * mask * (1 / (1 - p) if p < 1 else 0), mask
 
 
-@rule(aten.dropout)
+@rule(aten.dropout, because="outside training it copies, where eager returns its operand")
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     if not 0 <= p <= 1:
         raise RuntimeError(f"a dropout probability must lie between 0 and 1, not {p}")
     return aten.native_dropout(x, p, True)[0] if train and p else x
 
 
-@rule(aten.dropout_)
+@rule(aten.dropout_, because="outside training it still writes to its operand")
 def dropout_(x: Tensor, p: float, train: bool) -> Tensor:
     return x.copy_(dropout(x, p, train)) if train and p else x
 
 
-@rule(aten.rrelu)
+@rule(aten.rrelu, because="it needs rrelu_with_noise, which has none")
 def rrelu(x: Tensor, low: float, high: float, training: bool, generator: Any) -> Tensor:
     slope = aten.uniform(x, low, high, generator=generator) if training else (low + high) / 2
     return torch.where(x > 0, x, x * slope)
 
 
 def layers_with_dropout(op: Any, x: Tensor, hidden: Any, weights: Any, *options: Any) -> Any:
-    """A recurrent net, one layer at a time. PyTorch 2.13's own decomposition leaves the dropout out."""
+    """A recurrent net, one layer at a time."""
     has_biases, layers, p, train, bidirectional, batch_first = options
     if not (train and p and layers > 1):
         return NotImplemented
@@ -225,4 +225,6 @@ def layers_with_dropout(op: Any, x: Tensor, hidden: Any, weights: Any, *options:
 
 
 for _op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
-    rule(_op)(functools.wraps(layers_with_dropout)(functools.partial(layers_with_dropout, _op)))
+    rule(_op, because="it leaves the dropout out")(
+        functools.wraps(layers_with_dropout)(functools.partial(layers_with_dropout, _op))
+    )

@@ -11,6 +11,7 @@ from ..registry import rule
 from ..state import tracer
 from .common import aten, highest, is_known, lowest, pad_dim, positions, widened, wrap_dim
 
+_OVERFLOWS = "its variance overflows or underflows where the deviation does not"
 # The primitive is quadratic in the length.
 _LONGEST_PLAIN_SORT = 4096
 # The dtypes whose values fit the high half of an i64.
@@ -36,17 +37,17 @@ def _in_own_dtype(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     return function(_accumulating(x, None)).to(x.dtype)
 
 
-@rule(aten.sum.default, aten.sum.dim_IntList)
-def sum_(x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any) -> Tensor:
+@rule(aten.sum.dim_IntList)
+def sum_(x: Tensor, dims: Any, keepdim: bool, *, dtype: Any) -> Tensor:
     return _in_own_dtype(_accumulating(x, dtype), lambda x: _reduce(aten.sum.dim_IntList, x, dims, keepdim))
 
 
-@rule(aten.mean.default, aten.mean.dim)
-def mean(x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any) -> Tensor:
+@rule(aten.mean.dim)
+def mean(x: Tensor, dims: Any, keepdim: bool, *, dtype: Any) -> Tensor:
     return _reduce(aten.mean.dim, x.to(dtype or x.dtype), dims, keepdim)
 
 
-@rule(aten.prod.default, aten.prod.dim_int)
+@rule(aten.prod.default, aten.prod.dim_int, because="it reduces one dimension at a time")
 def prod(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any) -> Tensor:
     x = _accumulating(x, dtype)
     if dim is None or x.dim() == 0:
@@ -78,7 +79,7 @@ _position_of_extreme(aten.argmax.default)
 _position_of_extreme(aten.argmin.default)
 
 
-@rule(aten.any.default, aten.any.dim, aten.any.dims)
+@rule(aten.any.default, aten.any.dim, aten.any.dims, because="it counts in i64")
 def any_(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
     found = x.bool()
     if dims is None or dims != []:
@@ -86,10 +87,7 @@ def any_(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
 
-@rule(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true)
-def all_(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
-    holds = ~any_(~x.bool(), dims, keepdim)
-    return holds.to(torch.uint8) if x.dtype == torch.uint8 else holds
+rule(aten._is_all_true)(lambda x: x.all())
 
 
 @rule(aten.var_mean.correction)
@@ -106,10 +104,7 @@ def var_mean(x: Tensor, dims: Any, *, correction: Any, keepdim: bool) -> Any:
     )
 
 
-rule(aten.var.correction)(lambda x, dims, **options: var_mean(x, dims, **options)[0])
-
-
-@rule(aten.std_mean.correction)
+@rule(aten.std_mean.correction, because=_OVERFLOWS)
 def std_mean(x: Tensor, dims: Any, *, correction: Any, keepdim: bool) -> Any:
     """Eager keeps the variance in f64, so values whose squares would leave f32's range are scaled."""
     if x.dtype not in (torch.float32, torch.bfloat16) or is_known(x.numel() == 0) or x.dim() == 0:
@@ -121,7 +116,7 @@ def std_mean(x: Tensor, dims: Any, *, correction: Any, keepdim: bool) -> Any:
     return (variance.sqrt() / scale).to(x.dtype), (mean / scale).to(x.dtype)
 
 
-@rule(aten.std.correction)
+@rule(aten.std.correction, because=_OVERFLOWS)
 def std(x: Tensor, dims: Any, **options: Any) -> Any:
     both = std_mean(x, dims, **options)
     return both if both is NotImplemented else both[0]
@@ -144,7 +139,7 @@ def safe_softmax(x: Tensor, dim: int, dtype: Any) -> Tensor:
     return _row_wise(aten._safe_softmax.default, x.to(dtype or x.dtype), dim)
 
 
-@rule(aten._softmax_backward_data)
+@rule(aten._softmax_backward_data, because="it subtracts two products, which may both be infinite")
 def softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
     grad, output = widened(grad), widened(output)
     return (output * (grad - (grad * output).sum(dim, keepdim=True))).to(input_dtype)

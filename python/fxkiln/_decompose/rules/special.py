@@ -66,7 +66,7 @@ _lgamma_near_roots = _fit(lambda x: x.lgamma() / ((x - 1) * (x - 2)), 0.5, 3)
 _lgamma_excess = _fit(lambda t: (1 / t).lgamma() - _stirling(1 / t), 0, 1 / 3)
 
 
-@_unary(aten.lgamma, prims.lgamma)
+@_unary(prims.lgamma)
 def lgamma(x: Tensor) -> Tensor:
     y = torch.where(x < 0.5, 1 - x, x)
     value = torch.where(
@@ -79,7 +79,7 @@ def lgamma(x: Tensor) -> Tensor:
 _digamma_excess = _fit(lambda t: (1 / t).digamma() + t.log(), 0, 1 / 4)
 
 
-@_unary(aten.digamma, prims.digamma)
+@_unary(prims.digamma)
 def digamma(x: Tensor) -> Tensor:
     y = torch.where(x < 0, 1 - x, x)
     value = (y + 4).log() + _digamma_excess(1 / (y + 4)) - sum(1 / (y + k) for k in range(4))
@@ -117,7 +117,7 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any]
     return promoting
 
 
-rule(aten.special_zeta, prims.zeta)(_binary(_zeta))
+rule(prims.zeta)(_binary(_zeta))
 
 
 @rule(aten.polygamma)
@@ -145,15 +145,13 @@ def _scaled_quantile(x: Tensor, w: Tensor) -> Tensor:
     return x * torch.where(w == math.inf, math.inf, ratio)
 
 
-_unary(aten.erfinv, prims.erf_inv)(lambda x: _scaled_quantile(x, -((1 - x) * (1 + x)).log()))
-_unary(aten.special_ndtri, prims.ndtri)(
-    lambda p: math.sqrt(2) * _scaled_quantile(2 * p - 1, -(4 * p * (1 - p)).log())
-)
+_unary(prims.erf_inv)(lambda x: _scaled_quantile(x, -((1 - x) * (1 + x)).log()))
+_unary(prims.ndtri)(lambda p: math.sqrt(2) * _scaled_quantile(2 * p - 1, -(4 * p * (1 - p)).log()))
 
 _erfcx_series = _fit(lambda t: special.erfcx(3 / t - 3) / t, 0, 1)
 
 
-@_unary(aten.special_erfcx, prims.erfcx)
+@_unary(prims.erfcx)
 def erfcx(x: Tensor) -> Tensor:
     t = 3 / (x.abs() + 3)
     value = _erfcx_series(t) * t
@@ -172,12 +170,10 @@ def _scaled_bessel_i(order: int, exact: Function) -> Function:
     return scaled
 
 
-i0e = _unary(aten.special_i0e, prims.bessel_i0e)(_scaled_bessel_i(0, special.i0e))
-i1e = _unary(aten.special_i1e, prims.bessel_i1e)(_scaled_bessel_i(1, special.i1e))
-i0 = _unary(aten.i0, prims.bessel_i0, aten.special_modified_bessel_i0)(lambda x: x.abs().exp() * i0e(x))
-i1 = _unary(aten.special_i1, prims.bessel_i1, aten.special_modified_bessel_i1)(
-    lambda x: x.abs().exp() * i1e(x)
-)
+i0e = _unary(prims.bessel_i0e)(_scaled_bessel_i(0, special.i0e))
+i1e = _unary(prims.bessel_i1e)(_scaled_bessel_i(1, special.i1e))
+i0 = _unary(prims.bessel_i0, aten.special_modified_bessel_i0)(lambda x: x.abs().exp() * i0e(x))
+i1 = _unary(prims.bessel_i1, aten.special_modified_bessel_i1)(lambda x: x.abs().exp() * i1e(x))
 
 
 def _bessel_k(order: int, first_kind: Function) -> None:
@@ -214,7 +210,7 @@ def _bessel_j_and_y(order: int) -> None:
         lambda t: (exact_y(1 / t) * (1 / t).cos() - exact_j(1 / t) * (1 / t).sin()) / t.sqrt(), 0, 1 / 5
     )
 
-    @_unary(getattr(aten, f"special_bessel_j{order}"), getattr(prims, f"bessel_j{order}"))
+    @_unary(getattr(prims, f"bessel_j{order}"))
     def first_kind(x: Tensor) -> Tensor:
         if x.dtype == torch.float64:
             raise Refusal("its approximation has single precision only")
@@ -233,14 +229,14 @@ def _bessel_j_and_y(order: int) -> None:
 _bessel_j_and_y(0)
 _bessel_j_and_y(1)
 
-_unary(aten.special_spherical_bessel_j0, prims.spherical_bessel_j0)(
+_unary(prims.spherical_bessel_j0)(
     lambda x: torch.where(x == 0, 1.0, torch.where(x.isinf(), 0.0, x.sin() / x))
 )
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@rule(aten.nextafter, prims.nextafter)
+@rule(prims.nextafter)
 def nextafter(x: Tensor, y: Tensor) -> Tensor:
     dtype = torch.result_type(x, y)
     x, y, bits = x.to(dtype), y.to(dtype), _BITS[dtype.itemsize]
@@ -251,7 +247,7 @@ def nextafter(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(x.isnan() | y.isnan(), math.nan, torch.where(x == y, y, result))
 
 
-@rule(aten.frexp.Tensor, prims.frexp)
+@rule(prims.frexp)
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     wide = widened(x)
     limits = torch.finfo(wide.dtype)

@@ -13,6 +13,7 @@ from ..scalars import depends_on_data
 from ..state import tracer
 from .common import aten, is_known, resized, wrap_dim
 
+_STRIDED = "it reads through as_strided, which needs the layout in memory"
 _NO_END = 2**63 - 1
 
 
@@ -24,13 +25,13 @@ def _view(x: Tensor, op: Any, args: tuple[Any, ...], shape: Any, strides: Any, s
     )
 
 
-@rule(aten.alias, aten.detach, aten.resolve_conj, aten.resolve_neg, aten.lift)
+@rule(aten.alias, aten.detach)
 def alias(x: Tensor) -> Tensor:
     return _view(x, aten.alias.default, (), x.shape, x.stride())
 
 
-@rule(aten.detach_, aten.requires_grad_)
-def unchanged(x: Tensor, *_: Any) -> Tensor:
+@rule(aten.detach_)
+def unchanged(x: Tensor) -> Tensor:
     return x
 
 
@@ -60,23 +61,16 @@ def view(x: Tensor, shape: Any) -> Tensor:
     return result
 
 
-@rule(aten.reshape, aten._reshape_alias, aten._unsafe_view)
-def reshape(x: Tensor, shape: Any, *_: Any) -> Tensor:
+@rule(aten.reshape, aten._unsafe_view)
+def reshape(x: Tensor, shape: Any) -> Tensor:
     shape = _resolved_shape(x.shape, shape)
     return view(x if view_strides(x, shape) is not None else tracer().copy(x), shape)
 
 
-@rule(aten.flatten.using_ints)
+@rule(aten.flatten.using_ints, because="it rules out a dynamic size of 1")
 def flatten(x: Tensor, start: int, end: int) -> Tensor:
     start, end = wrap_dim(start, x.dim()), wrap_dim(end, x.dim())
     return reshape(x, [*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]])
-
-
-@rule(aten.unflatten.int)
-def unflatten(x: Tensor, dim: int, sizes: Any) -> Tensor:
-    dim = wrap_dim(dim, x.dim())
-    # Against the one dimension, since the others may be empty.
-    return view(x, resized(x.shape, dim, *_resolved_shape([x.shape[dim]], sizes)))
 
 
 @rule(aten.view.dtype)
@@ -200,7 +194,7 @@ def slice_(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
     return _view(x, aten.slice.Tensor, (dim, start, end, step), shape, strides, start * x.stride(dim))
 
 
-@rule(aten.narrow.default)
+@rule(aten.narrow.default, because="it cannot start at a value read from a tensor")
 def narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     if depends_on_data(start) and not depends_on_data(length):
         return _window(x, wrap_dim(dim, x.dim()), start, length)
@@ -241,7 +235,7 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     return _view(x, aten.unfold.default, (dim, size, step), shape, strides)
 
 
-@rule(aten.split_with_sizes, aten.unsafe_split_with_sizes, aten.split.sizes)
+@rule(aten.split_with_sizes, because=_STRIDED)
 def split_with_sizes(x: Tensor, sizes: Any, dim: int) -> list[Tensor]:
     if sum(sizes) != x.shape[dim]:
         raise RuntimeError(f"sizes {list(sizes)} do not add up to {x.shape[dim]}")
@@ -249,7 +243,7 @@ def split_with_sizes(x: Tensor, sizes: Any, dim: int) -> list[Tensor]:
     return [narrow(x, dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-@rule(aten.diagonal.default)
+@rule(aten.diagonal.default, because=_STRIDED)
 def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
     x = x.movedim((first, second), (-2, -1))
     rows, columns = x.shape[-2:]
