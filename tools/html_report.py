@@ -10,7 +10,7 @@ from .._base.errors import CallError, DeviceError, UsageError
 from .._base.files import replacing
 from .._compiler import driver
 from .._diagnose.report import page
-from .._runtime.program import Program
+from .._runtime.program import CompiledProgram
 from . import sources, terminal, values
 
 if TYPE_CHECKING:
@@ -28,9 +28,9 @@ def write(arguments: argparse.Namespace) -> int:
     for read in filter(None, (code, arguments.weights)):
         if output.exists() and os.path.exists(read) and output.samefile(read):
             raise UsageError(f"writing {output} would destroy an input of this command")
-    if source.suffix == ".vmfb" or Program.is_at(source):
+    if source.suffix == ".vmfb" or CompiledProgram.is_at(source):
         note = "A module holds neither its source nor its IR, and is not timed. Inspect its source for those."
-        contents = page.Contents(str(source), Program.read(source).manifest.report, notes=[note])
+        contents = page.Contents(str(source), CompiledProgram.read(source).manifest.report, notes=[note])
     else:
         contents = _of_source(arguments)
     with replacing(output) as file:

@@ -13,7 +13,7 @@ from fxkiln._base import machine
 from fxkiln._base.errors import DeviceError, Error
 from fxkiln._diagnose.bench.timing import Contestant, interleave
 from fxkiln._runtime import discovery
-from fxkiln._runtime.program import Program
+from fxkiln._runtime.program import CompiledProgram
 
 from . import routes
 from .modules import ModuleEntry
@@ -47,7 +47,7 @@ class Task:
 
 def find_device(module: Path, name: str | None) -> Iterator[Outcome]:
     try:
-        device = discovery.choose(name, Program.read(module).manifest.requirements)
+        device = discovery.choose(name, CompiledProgram.read(module).manifest.requirements)
     except Error as error:
         yield {"problem": str(error), "exit_status": error.exit_status}
         return
@@ -136,7 +136,7 @@ def race(task: Task, peers: Sequence[str], by_dlpack: bool) -> Iterator[Outcome]
 def _best_cpu_module(task: Task) -> Path:
     """The bundle lists them from the most demanding down."""
     for name in task.described["cpu_modules"]:
-        needs = Program.read(task.directory / name).manifest.requirements
+        needs = CompiledProgram.read(task.directory / name).manifest.requirements
         if not discovery.shortfall(discovery.devices("cpu")[0], needs):
             return task.directory / str(name)
     raise DeviceError("this processor runs none of the bundle's CPU modules")

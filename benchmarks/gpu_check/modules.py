@@ -17,7 +17,7 @@ from fxkiln._diagnose.compare import Comparison, Update, compare, compare_update
 from fxkiln._graph.eager import Reference
 from fxkiln._graph.sampling import RandomWeights, example_symbols, random_inputs
 from fxkiln._runtime import trees
-from fxkiln._runtime.program import Program
+from fxkiln._runtime.program import CompiledProgram
 from fxkiln._runtime.tensors import as_array
 
 from . import graphs, routes, trials
@@ -40,7 +40,7 @@ class ModuleEntry:
         self.signature = signature = self.graph.signature
         self.tolerance = against_eager.tolerance_for(self.graph)
         self._specs = [spec for spec in signature.inputs if spec.kind != "constant"]
-        self._samples = Program.read(path).manifest.samples["main"]
+        self._samples = CompiledProgram.read(path).manifest.samples["main"]
         drawn = [w.name for w in signature.weights if w.name not in self.graph.weights and w.role != "seed"]
         self.weights = {**self.graph.weights, **RandomWeights(signature, self._samples, drawn)}
         self.module = fxkiln.load(path, device=device, weights=self.weights, threads=threads)

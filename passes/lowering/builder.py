@@ -60,7 +60,7 @@ def element(operand: Tensor | Scalar, indices: Indices, dtype: str) -> Expr:
     return cast(operand, dtype) if isinstance(operand, Expr) else const(operand, dtype)
 
 
-class Builder:
+class LoopBuilder:
     """Adds nodes to a program. `shapes` and `dtypes` are of the results of the operation being lowered."""
 
     def __init__(self, program: Program) -> None:

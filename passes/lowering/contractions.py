@@ -9,11 +9,11 @@ from ..loops.expr import Expr, load, slot
 from ..loops.functions import combine
 from ..loops.index import ONE, Index, Var, product, unflatten
 from ..loops.nodes import Contraction, Store
-from .builder import Builder, Indices, Rule, Tensor, Unsupported, element
+from .builder import Indices, LoopBuilder, Rule, Tensor, Unsupported, element
 from .views import padded
 
 
-def _matmul(b: Builder, x: Tensor, y: Tensor, *_: object) -> Tensor:
+def _matmul(b: LoopBuilder, x: Tensor, y: Tensor, *_: object) -> Tensor:
     *batches, rows, depth = x.shape
     columns = y.shape[-1]
     dtype = dtypes.computed(b.dtype)
@@ -39,7 +39,7 @@ def _per_axis(values: Sequence[int], rank: int) -> list[int]:
 
 
 def _convolution(
-    b: Builder,
+    b: LoopBuilder,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,

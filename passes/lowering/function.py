@@ -15,7 +15,7 @@ from ..loops.expr import const
 from ..loops.index import Index, Symbol, as_index, flatten, product
 from ..loops.program import Program
 from . import contractions, indexing, pointwise, reductions, views
-from .builder import Builder, Rule, Tensor, Unsupported
+from .builder import LoopBuilder, Rule, Tensor, Unsupported
 from .sizes import parse_scalar, parse_size
 
 RULES: dict[str, Rule] = (
@@ -34,7 +34,7 @@ class _Lowering:
     def __init__(self, function: ir.Operation) -> None:
         self._function = function
         self._program = Program(torch_ir.function_name(function))
-        self._builder = Builder(self._program)
+        self._builder = LoopBuilder(self._program)
         self._values: dict[ir.Value, Any] = {}
         self._arguments: dict[int, Buffer] = {}
         self._sizes: dict[str, Index] = {}

@@ -8,12 +8,12 @@ from ..loops.domain import indices_of, variables_for
 from ..loops.expr import Expr, cast, index_value, lookup, select
 from ..loops.index import ONE, ZERO, Index, product
 from ..loops.nodes import Scatter, Store
-from .builder import Builder, Indices, Rule, Tensor, Unsupported, element, replaced
+from .builder import Indices, LoopBuilder, Rule, Tensor, Unsupported, element, replaced
 
 Position = Callable[[Indices], Index]
 
 
-def _checked(b: Builder, index: Tensor, extent: Index, wraps: bool = False) -> Position:
+def _checked(b: LoopBuilder, index: Tensor, extent: Index, wraps: bool = False) -> Position:
     if dtypes.category(index.dtype) != 1:
         raise Unsupported("its indices must be integers")
     size = index_value(extent)
@@ -31,19 +31,19 @@ def _at_least_1d(x: Tensor) -> Tensor:
     return x if x.rank else Tensor((ONE,), x.dtype, lambda _: x.at(()))
 
 
-def _embedding(b: Builder, table: Tensor, index: Tensor, *_: object) -> Tensor:
+def _embedding(b: LoopBuilder, table: Tensor, index: Tensor, *_: object) -> Tensor:
     row = _checked(b, index, table.shape[0])
     return b.map(lambda i: table.at([row(i[: index.rank]), *i[index.rank :]]))
 
 
-def _index_select(b: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor:
+def _index_select(b: LoopBuilder, x: Tensor, dim: int, index: Tensor) -> Tensor:
     x = _at_least_1d(x)
     axis = x.axis(dim)
     position = _checked(b, index, x.shape[axis])
     return b.map(lambda i: x.at(replaced(i, axis, position(i[axis : axis + 1] or [ZERO]))))
 
 
-def _gather(b: Builder, x: Tensor, dim: int, index: Tensor, *_: object) -> Tensor:
+def _gather(b: LoopBuilder, x: Tensor, dim: int, index: Tensor, *_: object) -> Tensor:
     x = _at_least_1d(x)
     axis = x.axis(dim)
     position = _checked(b, index, x.shape[axis])
@@ -53,7 +53,7 @@ def _gather(b: Builder, x: Tensor, dim: int, index: Tensor, *_: object) -> Tenso
 class _AdvancedIndex:
     """x[indices]: the indices broadcast together, and stay in place only if they are adjacent."""
 
-    def __init__(self, b: Builder, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+    def __init__(self, b: LoopBuilder, x: Tensor, indices: Sequence[Tensor | None]) -> None:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         rank = max((index.rank for index in given.values()), default=0)
         padded = [(ONE,) * (rank - index.rank) + index.shape for index in given.values()]
@@ -72,13 +72,13 @@ class _AdvancedIndex:
         return tuple(by_axis[axis] for axis in sorted(by_axis))
 
 
-def _index(b: Builder, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def _index(b: LoopBuilder, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     locate = _AdvancedIndex(b, x, indices)
     return b.map(lambda i: x.at(locate(i)))
 
 
 def _scattered(
-    b: Builder,
+    b: LoopBuilder,
     x: Tensor,
     shape: Sequence[Index],
     colliding: slice,
@@ -96,7 +96,9 @@ def _scattered(
     return b.map(lambda i: element(Tensor.of(result), i, x.dtype), x.shape)
 
 
-def _index_put(b: Builder, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, add: bool) -> Tensor:
+def _index_put(
+    b: LoopBuilder, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, add: bool
+) -> Tensor:
     locate = _AdvancedIndex(b, x, indices)
     spare = (ZERO,) * max(values.rank - len(locate.shape), 0)
 
@@ -107,7 +109,7 @@ def _index_put(b: Builder, x: Tensor, indices: Sequence[Tensor | None], values: 
 
 
 def _scatter(
-    b: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, combine: str | None = None
+    b: LoopBuilder, x: Tensor, dim: int, index: Tensor, source: Tensor, combine: str | None = None
 ) -> Tensor:
     if product(index.shape) == 0:
         return x
@@ -123,7 +125,7 @@ def _scatter(
 
 
 def _scatter_reduce(
-    b: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, kind: str, include_self: bool
+    b: LoopBuilder, x: Tensor, dim: int, index: Tensor, source: Tensor, kind: str, include_self: bool
 ) -> Tensor:
     combine = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(kind)
     if combine is None or not include_self:
@@ -131,7 +133,7 @@ def _scatter_reduce(
     return _scatter(b, x, dim, index, source, combine)
 
 
-def _assert(b: Builder, condition: Tensor, message: str) -> list[Tensor]:
+def _assert(b: LoopBuilder, condition: Tensor, message: str) -> list[Tensor]:
     b.check(condition.shape, lambda i: element(condition, i, "bool"), message)
     return []
 

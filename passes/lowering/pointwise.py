@@ -9,7 +9,7 @@ from ..loops.expr import FALSE, Expr, apply, bitcast, cast, const, select
 from ..loops.functions import combine, is_nan
 from ..loops.halves import half_from_bits, half_to_bits
 from ..loops.index import Index
-from .builder import Builder, Rule, Scalar, Tensor, element
+from .builder import LoopBuilder, Rule, Scalar, Tensor, element
 
 Operand = Tensor | Scalar
 
@@ -27,7 +27,7 @@ def _common_dtype(*operands: Operand) -> str:
 
 
 def _arithmetic(function: Callable[..., Expr]) -> Rule:
-    def rule(b: Builder, *operands: Operand) -> Tensor:
+    def rule(b: LoopBuilder, *operands: Operand) -> Tensor:
         dtype = dtypes.computed(b.dtype)
         return b.map(lambda i: function(*(element(operand, i, dtype) for operand in operands)))
 
@@ -35,7 +35,7 @@ def _arithmetic(function: Callable[..., Expr]) -> Rule:
 
 
 def _predicate(function: Callable[..., Expr], dtype: str | None = None) -> Rule:
-    def rule(b: Builder, *operands: Operand) -> Tensor:
+    def rule(b: LoopBuilder, *operands: Operand) -> Tensor:
         common = dtype or _common_dtype(*operands)
         return b.map(lambda i: cast(function(*(element(o, i, common) for o in operands)), b.dtype))
 
@@ -54,7 +54,7 @@ def _sign(x: Expr) -> Expr:
     return x if x.dtype == "bool" else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
 
 
-def _gelu(b: Builder, x: Tensor, approximate: str = "none") -> Tensor:
+def _gelu(b: LoopBuilder, x: Tensor, approximate: str = "none") -> Tensor:
     def value(v: Expr) -> Expr:
         if approximate == "tanh":
             scale = 2 * math.sqrt(2 / math.pi)
@@ -87,7 +87,7 @@ def _floor_divide(x: Expr, y: Expr) -> Expr:
 
 
 def _dividing(function: Callable[[Expr, Expr], Expr]) -> Rule:
-    def rule(b: Builder, x: Operand, y: Operand) -> Tensor:
+    def rule(b: LoopBuilder, x: Operand, y: Operand) -> Tensor:
         if not dtypes.is_float(b.dtype):
             b.check(b.shape, lambda i: element(y, i, b.dtype).differs(0), "integer division by zero")
         result: Tensor = _arithmetic(function)(b, x, y)
@@ -124,7 +124,7 @@ def _shift(name: str) -> Callable[[Expr, Expr], Expr]:
     return shift
 
 
-def _clamp(b: Builder, x: Tensor, low: Scalar | None = None, high: Scalar | None = None) -> Tensor:
+def _clamp(b: LoopBuilder, x: Tensor, low: Scalar | None = None, high: Scalar | None = None) -> Tensor:
     bounds = {name: bound for name, bound in (("max", low), ("min", high)) if bound is not None}
 
     def clamp(value: Expr, *limits: Expr) -> Expr:
@@ -136,12 +136,12 @@ def _clamp(b: Builder, x: Tensor, low: Scalar | None = None, high: Scalar | None
     return result
 
 
-def _where(b: Builder, test: Tensor, yes: Operand, no: Operand) -> Tensor:
+def _where(b: LoopBuilder, test: Tensor, yes: Operand, no: Operand) -> Tensor:
     dtype = dtypes.computed(b.dtype)
     return b.map(lambda i: select(element(test, i, "bool"), element(yes, i, dtype), element(no, i, dtype)))
 
 
-def _reinterpret(b: Builder, x: Tensor, _: int) -> Tensor:
+def _reinterpret(b: LoopBuilder, x: Tensor, _: int) -> Tensor:
     def value(v: Expr) -> Expr:
         if dtypes.is_half(x.dtype):
             v = half_to_bits(v, x.dtype)

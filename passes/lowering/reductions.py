@@ -10,7 +10,7 @@ from ..loops.expr import Expr, apply, cast, const, index_value, lookup, select
 from ..loops.functions import at_least, is_nan
 from ..loops.index import ONE, ZERO, Index, flatten, product
 from ..loops.nodes import Scan, Scatter, Softmax, Store
-from .builder import Builder, Indices, Rule, Scalar, Tensor, element, replaced
+from .builder import Indices, LoopBuilder, Rule, Scalar, Tensor, element, replaced
 
 Dims = Sequence[int] | int | None
 _LONGEST_PLAIN_MEAN = 8192
@@ -19,7 +19,7 @@ _LONGEST_PLAIN_MEAN = 8192
 class _Axes:
     """The axes of a tensor, divided into those that are reduced and those that are kept."""
 
-    def __init__(self, b: Builder, x: Tensor, dims: Dims) -> None:
+    def __init__(self, b: LoopBuilder, x: Tensor, dims: Dims) -> None:
         chosen = [dims] if isinstance(dims, int) else dims or range(x.rank)
         self._builder, self._shape = b, x.shape
         self.reduced = sorted({x.axis(dim) for dim in chosen}) if x.rank else []
@@ -60,14 +60,14 @@ class _Axes:
 
 
 def _reduction(reduction: str) -> Rule:
-    def rule(b: Builder, x: Tensor, dims: Dims, *_: object) -> Tensor:
+    def rule(b: LoopBuilder, x: Tensor, dims: Dims, *_: object) -> Tensor:
         axes = _Axes(b, x, dims)
         return axes.result(axes.reduce(reduction, b.dtype, lambda i: element(x, i, dtypes.computed(b.dtype))))
 
     return rule
 
 
-def _mean(b: Builder, x: Tensor, dims: Dims, *_: object) -> Tensor:
+def _mean(b: LoopBuilder, x: Tensor, dims: Dims, *_: object) -> Tensor:
     axes = _Axes(b, x, dims)
     total = axes.reduce("add", b.dtype, lambda i: element(x, i, dtypes.computed(b.dtype)))
     return axes.result(axes.mean(total))
@@ -98,14 +98,14 @@ def _moments(axes: _Axes, x: Tensor, correction: Scalar) -> tuple[Tensor, Tensor
     )
 
 
-def _var_mean(b: Builder, x: Tensor, dims: Dims, correction: Scalar | None, _: bool) -> list[Tensor]:
+def _var_mean(b: LoopBuilder, x: Tensor, dims: Dims, correction: Scalar | None, _: bool) -> list[Tensor]:
     axes = _Axes(b, x, dims)
     variance, mean = _moments(axes, x, 1 if correction is None else correction)
     return [axes.result(variance), axes.result(mean, 1)]
 
 
 def _layer_norm(
-    b: Builder, x: Tensor, shape: Sequence[object], weight: Tensor | None, bias: Tensor | None, eps: float
+    b: LoopBuilder, x: Tensor, shape: Sequence[object], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> list[Tensor]:
     axes = _Axes(b, x, range(x.rank - len(shape), x.rank))
     variance, mean = _moments(axes, x, 0)
@@ -120,7 +120,7 @@ def _layer_norm(
 
 
 def _position_of(reduction: str) -> Rule:
-    def rule(b: Builder, x: Tensor, dim: int | None, _: bool) -> Tensor:
+    def rule(b: LoopBuilder, x: Tensor, dim: int | None, _: bool) -> Tensor:
         axes = _Axes(b, x, dim)
         best = axes.reduce(reduction, x.dtype, x.at)
 
@@ -135,7 +135,7 @@ def _position_of(reduction: str) -> Rule:
 
 
 def _along_axis(node_type: type[Softmax] | type[Scan], option: object) -> Rule:
-    def rule(b: Builder, x: Tensor, dim: int, *_: object) -> Tensor:
+    def rule(b: LoopBuilder, x: Tensor, dim: int, *_: object) -> Tensor:
         if product(x.shape) == 0:
             return b.map(x.at)
         buffer = Buffer(x.shape or (ONE,), b.dtype)
@@ -148,7 +148,7 @@ def _along_axis(node_type: type[Softmax] | type[Scan], option: object) -> Rule:
     return rule
 
 
-def _sort(b: Builder, x: Tensor, _: object, dim: int, descending: bool) -> list[Tensor]:
+def _sort(b: LoopBuilder, x: Tensor, _: object, dim: int, descending: bool) -> list[Tensor]:
     """Each element's place is the number that precede it: quadratic in the length, but wholly parallel."""
     if x.rank == 0 or product(x.shape) == 0:
         return [x, b.map(lambda _: const(0, "i64"), x.shape, "i64")]

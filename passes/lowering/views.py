@@ -16,13 +16,13 @@ from ..loops.index import (
     total,
     unflatten,
 )
-from .builder import Builder, Indices, Rule, Scalar, Tensor, Unsupported, element, replaced
+from .builder import Indices, LoopBuilder, Rule, Scalar, Tensor, Unsupported, element, replaced
 
 # A kernel takes a limited number of buffers, so longer concatenations are built in steps.
 _WIDEST_CAT = 8
 
 
-def _reshape(b: Builder, x: Tensor, *_: object) -> Tensor:
+def _reshape(b: LoopBuilder, x: Tensor, *_: object) -> Tensor:
     shape = b.shape
     # Axes that both ends share keep their indices, which the simplifier could not always recover.
     head = tail = 0
@@ -39,12 +39,12 @@ def _reshape(b: Builder, x: Tensor, *_: object) -> Tensor:
     return b.view(at)
 
 
-def _permute(b: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
+def _permute(b: LoopBuilder, x: Tensor, dims: Sequence[int]) -> Tensor:
     axes = [x.axis(dim) for dim in dims]
     return b.view(lambda i: x.at([i[axes.index(axis)] for axis in range(x.rank)]))
 
 
-def _transpose(b: Builder, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+def _transpose(b: LoopBuilder, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
     swap = {x.axis(first): x.axis(second), x.axis(second): x.axis(first)}
     return _permute(b, x, [swap.get(axis, axis) for axis in range(x.rank)])
 
@@ -63,24 +63,26 @@ def _slice_start(start: IndexLike | None, size: Index) -> Index:
     return ZERO if start is None else minimum(maximum(_wrapped(start, size), 0), size)
 
 
-def _slice(b: Builder, x: Tensor, dim: int, start: IndexLike | None, _: object, step: IndexLike) -> Tensor:
+def _slice(
+    b: LoopBuilder, x: Tensor, dim: int, start: IndexLike | None, _: object, step: IndexLike
+) -> Tensor:
     axis = x.axis(dim)
     first = _slice_start(start, x.shape[axis])
     return b.view(lambda i: x.at(replaced(i, axis, first + i[axis] * step)))
 
 
-def _select(b: Builder, x: Tensor, dim: int, index: IndexLike) -> Tensor:
+def _select(b: LoopBuilder, x: Tensor, dim: int, index: IndexLike) -> Tensor:
     axis = x.axis(dim)
     position = _wrapped(index, x.shape[axis])
     return b.view(lambda i: x.at([*i[:axis], position, *i[axis:]]))
 
 
-def _flip(b: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
+def _flip(b: LoopBuilder, x: Tensor, dims: Sequence[int]) -> Tensor:
     axes = {x.axis(dim) for dim in dims}
     return b.view(lambda i: x.at([x.shape[a] - 1 - i[a] if a in axes else i[a] for a in range(x.rank)]))
 
 
-def _roll(b: Builder, x: Tensor, shifts: Sequence[IndexLike], dims: Sequence[int]) -> Tensor:
+def _roll(b: LoopBuilder, x: Tensor, shifts: Sequence[IndexLike], dims: Sequence[int]) -> Tensor:
     def at(i: Indices) -> Expr:
         shape, indices = (x.shape, list(i)) if dims else ((product(x.shape),), [flatten(i, x.shape)])
         for shift, dim in zip(shifts, dims or [0], strict=True):
@@ -91,20 +93,20 @@ def _roll(b: Builder, x: Tensor, shifts: Sequence[IndexLike], dims: Sequence[int
     return b.view(at)
 
 
-def _unfold(b: Builder, x: Tensor, dim: int, _: object, step: IndexLike) -> Tensor:
+def _unfold(b: LoopBuilder, x: Tensor, dim: int, _: object, step: IndexLike) -> Tensor:
     axis = x.axis(dim)
     return b.view(lambda i: x.at(replaced(i[:-1], axis, i[axis] * step + i[-1]) if x.rank else ()))
 
 
 def _as_strided(
-    b: Builder, x: Tensor, _: object, strides: Sequence[IndexLike], offset: IndexLike | None
+    b: LoopBuilder, x: Tensor, _: object, strides: Sequence[IndexLike], offset: IndexLike | None
 ) -> Tensor:
     if x.rank != 1:
         raise Unsupported("its operand must have one dimension")
     return b.view(lambda i: x.at([total(a * s for a, s in zip(i, strides, strict=True)) + (offset or 0)]))
 
 
-def _join(b: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
+def _join(b: LoopBuilder, parts: Sequence[Tensor], axis: int) -> Tensor:
     if len(parts) > _WIDEST_CAT:
         groups = [parts[start : start + _WIDEST_CAT] for start in range(0, len(parts), _WIDEST_CAT)]
         return _join(b, [_join(b, group, axis) for group in groups], axis)
@@ -122,14 +124,14 @@ def _join(b: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
     return b.map(lambda i: pick(i, parts, i[axis]), shape)
 
 
-def _cat(b: Builder, parts: Sequence[Tensor], dim: int) -> Tensor:
+def _cat(b: LoopBuilder, parts: Sequence[Tensor], dim: int) -> Tensor:
     axis = dim % len(b.shape)
     filled = [part for part in parts if part.rank == len(b.shape) and part.shape[axis] != 0]
     return Tensor(b.shape, b.dtype, _join(b, filled, axis).at) if filled else _full(b, (), 0)
 
 
 def padded(
-    b: Builder, x: Tensor, before: Sequence[IndexLike], shape: Sequence[Index], fill: Scalar
+    b: LoopBuilder, x: Tensor, before: Sequence[IndexLike], shape: Sequence[Index], fill: Scalar
 ) -> Tensor:
     def at(i: Indices) -> Expr:
         inner = [index - amount for index, amount in zip(i, before, strict=True)]
@@ -141,13 +143,13 @@ def padded(
     return b.map(at, shape, x.dtype)
 
 
-def _constant_pad(b: Builder, x: Tensor, amounts: Sequence[IndexLike], fill: Scalar) -> Tensor:
+def _constant_pad(b: LoopBuilder, x: Tensor, amounts: Sequence[IndexLike], fill: Scalar) -> Tensor:
     before = list(reversed(amounts[::2]))
     return padded(b, x, [0] * (x.rank - len(before)) + before, b.shape, fill)
 
 
 def _slice_scatter(
-    b: Builder, x: Tensor, source: Tensor, dim: int, start: IndexLike | None, _: object, step: IndexLike
+    b: LoopBuilder, x: Tensor, source: Tensor, dim: int, start: IndexLike | None, _: object, step: IndexLike
 ) -> Tensor:
     axis = x.axis(dim)
     first = _slice_start(start, x.shape[axis])
@@ -160,7 +162,7 @@ def _slice_scatter(
     return b.map(at)
 
 
-def _select_scatter(b: Builder, x: Tensor, source: Tensor, dim: int, index: IndexLike) -> Tensor:
+def _select_scatter(b: LoopBuilder, x: Tensor, source: Tensor, dim: int, index: IndexLike) -> Tensor:
     axis = x.axis(dim)
     position = _wrapped(index, x.shape[axis])
     return b.map(
@@ -170,11 +172,11 @@ def _select_scatter(b: Builder, x: Tensor, source: Tensor, dim: int, index: Inde
     )
 
 
-def _full(b: Builder, _: object, value: Scalar, *options: object) -> Tensor:
+def _full(b: LoopBuilder, _: object, value: Scalar, *options: object) -> Tensor:
     return b.map(lambda _: element(value, (), b.dtype))
 
 
-def _iota(b: Builder, _: object, start: IndexLike, step: IndexLike, *options: object) -> Tensor:
+def _iota(b: LoopBuilder, _: object, start: IndexLike, step: IndexLike, *options: object) -> Tensor:
     return b.map(lambda i: cast(index_value(i[0]) * index_value(step) + index_value(start), b.dtype))
 
 

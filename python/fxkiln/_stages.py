@@ -20,7 +20,7 @@ from ._graph.ranges import samples
 from ._runtime import discovery, saving
 from ._runtime import weights as weight_files
 from ._runtime.module import Module, device_for
-from ._runtime.program import Manifest, Program, Requirements
+from ._runtime.program import CompiledProgram, Manifest, Requirements
 from ._runtime.session import Session
 from ._runtime.tensors import is_torch
 from ._runtime.weights import Weights, WeightSet
@@ -58,7 +58,9 @@ class Lowered:
         needs = self._manifest.requirements
         needs = dataclasses.replace(needs, features=(*needs.features, *_features_enabled_by(iree_flags)))
         code = driver.generate(self._bytecode, self._target, iree_flags, cached=self._cache)
-        return Compiled(Program(code, dataclasses.replace(self._manifest, requirements=needs)), self._weights)
+        return Compiled(
+            CompiledProgram(code, dataclasses.replace(self._manifest, requirements=needs)), self._weights
+        )
 
 
 def _features_enabled_by(iree_flags: Sequence[str]) -> list[str]:
@@ -77,7 +79,7 @@ def _features_enabled_by(iree_flags: Sequence[str]) -> list[str]:
 class Compiled:
     """A finished module that is not on a device yet. It reads the graph's weights when saved or loaded."""
 
-    def __init__(self, program: Program, weights: WeightSet) -> None:
+    def __init__(self, program: CompiledProgram, weights: WeightSet) -> None:
         self._program = program
         self._weights = weights
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import fxkiln
 from fxkiln._base import machine
-from fxkiln._runtime.program import Program
+from fxkiln._runtime.program import CompiledProgram
 
 PRELUDE = """
 import os, sys, threading, time
@@ -101,10 +101,10 @@ def test_a_module_for_another_cpu_is_refused_at_load(saved):
     absent = machine.missing_features(["xop", "avx512fp16", "sme", "sve2"])
     if not absent:
         pytest.skip(f"this {platform.machine()} has every feature that the test knows")
-    program = Program.read(saved)
+    program = CompiledProgram.read(saved)
     needs = dataclasses.replace(program.manifest.requirements, features=tuple(absent))
     with saved.open("wb") as file:
-        Program(program.code, dataclasses.replace(program.manifest, requirements=needs)).write(file)
+        CompiledProgram(program.code, dataclasses.replace(program.manifest, requirements=needs)).write(file)
     with pytest.raises(fxkiln.DeviceError, match=f"lacks {absent[0]}.*\n.*--target cpu"):
         fxkiln.load(saved)
 

@@ -20,7 +20,7 @@ import fxkiln
 from fxkiln._base import dtypes
 from fxkiln._base.signature import TensorType
 from fxkiln._runtime import archive
-from fxkiln._runtime.program import FORMAT_VERSION, Program
+from fxkiln._runtime.program import FORMAT_VERSION, CompiledProgram
 from fxkiln._runtime.weights import in_memory
 
 IDS = torch.tensor([3, 0, 7])
@@ -178,7 +178,7 @@ def test_a_failed_save_keeps_both_old_files(saved, lookup_compiled, monkeypatch)
         raise OSError(28, "No space left on device")
 
     before = {path: path.read_bytes() for path in saved.parent.iterdir()}
-    monkeypatch.setattr(Program, "write", fail)
+    monkeypatch.setattr(CompiledProgram, "write", fail)
     with pytest.raises(fxkiln.Error, match="No space left"):
         lookup_compiled.save(saved)
     assert {path: path.read_bytes() for path in saved.parent.iterdir()} == before
@@ -187,7 +187,7 @@ def test_a_failed_save_keeps_both_old_files(saved, lookup_compiled, monkeypatch)
 def test_the_module_format_is_version_1_and_round_trips(saved, lookup_graph):
     assert saved.read_bytes()[-12:] == b"\x01\0\0\0fxkiln\r\n"
     assert FORMAT_VERSION == 1
-    program = Program.read(saved)
+    program = CompiledProgram.read(saved)
     assert program.manifest.entry_points == {"main": lookup_graph.signature}
     program.write(again := io.BytesIO())
     assert again.getvalue() == saved.read_bytes()
@@ -197,7 +197,10 @@ def test_the_module_format_is_version_1_and_round_trips(saved, lookup_graph):
 def test_files_of_every_released_version_still_open(version):
     """The folders hold `Lookup` as that version saved it for cpu:x86-64. Never make them again."""
     path = Path(__file__).with_name("Inputs") / f"format_{version}" / "lookup.vmfb"
-    assert [spec.name for spec in Program.read(path).manifest.entry_points["main"].inputs] == ["ids", "total"]
+    assert [spec.name for spec in CompiledProgram.read(path).manifest.entry_points["main"].inputs] == [
+        "ids",
+        "total",
+    ]
     stored = archive.index(archive.WeightFile.open(path.with_suffix(".irpa")))
     table, matrix, bias = (in_memory(stored[n]) for n in ("table.weight", "project.weight", "project.bias"))
     if platform.machine() != "x86_64":

@@ -16,7 +16,7 @@ from ..._runtime.tensors import as_array, is_torch
 from .. import sources, terminal, values
 
 if TYPE_CHECKING:
-    from ..._diagnose.trial import Builder
+    from ..._diagnose.trial import TrialCompiler
     from ..._graph.graph import Graph
 
 _LISTED = 12
@@ -56,10 +56,12 @@ def tolerance(arguments: argparse.Namespace, graph: "Graph") -> float:
     return float(arguments.tolerance)
 
 
-def builder(arguments: argparse.Namespace) -> "Builder":
-    from ..._diagnose.trial import Builder
+def builder(arguments: argparse.Namespace) -> "TrialCompiler":
+    from ..._diagnose.trial import TrialCompiler
 
-    return Builder(sources.options(arguments), arguments.iree_flags, arguments.device, arguments.threads)
+    return TrialCompiler(
+        sources.options(arguments), arguments.iree_flags, arguments.device, arguments.threads
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:

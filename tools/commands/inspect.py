@@ -10,7 +10,7 @@ from ..._base import dtypes
 from ..._base.errors import CompileError, UnsupportedOpError
 from ..._base.report import Report
 from ..._base.signature import Input, Output, Signature, Weight
-from ..._runtime.program import FORMAT_VERSION, Program
+from ..._runtime.program import FORMAT_VERSION, CompiledProgram
 from .. import sources, terminal, values
 
 _LISTED = 20
@@ -35,7 +35,9 @@ def main(arguments: argparse.Namespace) -> int:
 
         return html_report.write(arguments)
     path = Path(arguments.source)
-    facts = _of_module(path) if path.suffix == ".vmfb" or Program.is_at(path) else _of_source(arguments)
+    facts = (
+        _of_module(path) if path.suffix == ".vmfb" or CompiledProgram.is_at(path) else _of_source(arguments)
+    )
     failure = facts.pop("failure", None)
     if arguments.json:
         terminal.say_json(facts | ({"error": str(failure)} if failure else {}))
@@ -58,7 +60,7 @@ def _of_report(report: Report) -> dict[str, Any]:
 
 
 def _of_module(path: Path) -> dict[str, Any]:
-    manifest = Program.read(path).manifest
+    manifest = CompiledProgram.read(path).manifest
     return {
         "source": str(path),
         "format_version": FORMAT_VERSION,

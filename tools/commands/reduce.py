@@ -14,7 +14,7 @@ from . import check
 
 if TYPE_CHECKING:
     from ..._diagnose.reduction.failures import Failure
-    from ..._diagnose.trial import Builder
+    from ..._diagnose.trial import TrialCompiler
     from ..._graph.graph import Graph
     from ..._sources.dumps.writing.case import Case
     from ..._sources.dumps.writing.dump import Files
@@ -129,7 +129,7 @@ def _failure(
     graph: "Graph",
     operands: Sequence[Any],
     whole: "Case",
-    builder: "Builder",
+    builder: "TrialCompiler",
     tolerance: float,
 ) -> "Failure":
     from ..._diagnose import nonfinite

@@ -18,7 +18,7 @@ from ..._graph.sampling import RandomWeights
 from ..._runtime import saving, trees
 from ..._runtime import weights as weight_files
 from ..._runtime.module import Module, device_for
-from ..._runtime.program import Program
+from ..._runtime.program import CompiledProgram
 from ..._runtime.session import Session
 from ..._runtime.tensors import as_bytes
 from .. import terminal, values
@@ -44,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     path = Path(arguments.module)
-    program = Program.read(path)
+    program = CompiledProgram.read(path)
     manifest = program.manifest
     names = list(manifest.entry_points)
     name = arguments.function or (names[0] if len(names) == 1 else "main")

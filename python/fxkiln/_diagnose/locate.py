@@ -19,7 +19,7 @@ from .._graph import stepping, variants
 from .._graph.specs import DTYPE_NAMES, Origin, TensorSpec
 from .._graph.widening import Widened, widened
 from .compare import Comparison, compare
-from .trial import Builder, Judge, first_true
+from .trial import Judge, TrialCompiler, first_true
 
 DECOMPOSITION = "decompose"
 KERNELS = "generate-kernels"
@@ -42,7 +42,7 @@ class Fault:
     notes: list[str] = field(default_factory=list)
 
 
-def locate(judge: Judge, builder: Builder, *, confirm: bool = True) -> Fault:
+def locate(judge: Judge, builder: TrialCompiler, *, confirm: bool = True) -> Fault:
     """The compiled graph must be known to fail `judge`."""
     announce("locate", "run the primitives in eager")
     fault = Fault()
@@ -64,12 +64,12 @@ def _error(comparisons: Sequence[Comparison]) -> float:
     return max((each.error for each in comparisons), default=0.0)
 
 
-def _worst(judge: Judge, builder: Builder, skip: Sequence[str]) -> float:
+def _worst(judge: Judge, builder: TrialCompiler, skip: Sequence[str]) -> float:
     announce("locate", f"compile without {', '.join(skip)}")
     return _error(judge(builder.run(judge.graph, judge.values, skip)))
 
 
-def _find_pass(fault: Fault, judge: Judge, builder: Builder) -> float:
+def _find_pass(fault: Fault, judge: Judge, builder: TrialCompiler) -> float:
     """Bisects the optional passes on the whole graph. Returns the error that rounding stays below."""
     passes, errors = builder.optional_passes, {}
 
@@ -90,7 +90,7 @@ def _find_pass(fault: Fault, judge: Judge, builder: Builder) -> float:
     return judge.tolerance
 
 
-def _find_node(fault: Fault, judge: Judge, builder: Builder, limit: float) -> list[fx.Node]:
+def _find_node(fault: Fault, judge: Judge, builder: TrialCompiler, limit: float) -> list[fx.Node]:
     """Bisects the source's nodes. Returns the primitives that hold the results of the one that it blames."""
     groups = variants.source_groups(judge.graph)
     spoilt: dict[int, dict[fx.Node, Tensor]] = {}
@@ -128,7 +128,7 @@ def _most_wrong(judge: Judge, got: dict[fx.Node, Tensor]) -> tuple[fx.Node, Comp
     return max(pairs, key=lambda pair: pair[1].error)
 
 
-def _confirm(fault: Fault, judge: Judge, builder: Builder, nodes: list[fx.Node], limit: float) -> None:
+def _confirm(fault: Fault, judge: Judge, builder: TrialCompiler, nodes: list[fx.Node], limit: float) -> None:
     """The whole graph, returning only these values more, must still fail, and they must be wrong in it."""
     announce("locate", "confirm on the whole graph")
     returned = stepping.results_of(judge.graph)

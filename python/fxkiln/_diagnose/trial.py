@@ -20,7 +20,7 @@ from .compare import Comparison, Update, compare, compare_updates
 
 
 @dataclass
-class Builder:
+class TrialCompiler:
     """How the user asked for the graph to be compiled and run. `options` are those of `Graph.lower`."""
 
     options: Mapping[str, Any] = field(default_factory=dict)

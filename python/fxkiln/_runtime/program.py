@@ -67,7 +67,7 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class Program:
+class CompiledProgram:
     code: bytes = field(repr=False)
     manifest: Manifest
 
@@ -85,7 +85,7 @@ class Program:
             return file.read() == _MAGIC
 
     @staticmethod
-    def read(path: Path) -> "Program":
+    def read(path: Path) -> "CompiledProgram":
         """Reads the whole file, so that overwriting it later cannot disturb the module."""
         try:
             data = path.read_bytes()
@@ -104,6 +104,6 @@ class Program:
         if zlib.crc32(body) != checksum or not 0 < length < len(body):
             raise damaged
         try:
-            return Program(body[:-length], codec.decode(Manifest, zlib.decompress(body[-length:])))
+            return CompiledProgram(body[:-length], codec.decode(Manifest, zlib.decompress(body[-length:])))
         except (zlib.error, ValueError, TypeError) as error:
             raise damaged from error

@@ -18,7 +18,7 @@ from .._base.errors import LoadError, UsageError
 from .._base.progress import announce
 from . import archive
 from .archive import Stored, WeightFile
-from .program import Program
+from .program import CompiledProgram
 from .weights import Weights, WeightSet
 
 Checksums = dict[str, int | None]
@@ -49,8 +49,8 @@ def _checksums(stored: dict[str, Stored]) -> Checksums:
 def _named_by(module: Path) -> Checksums:
     """The weights that the module at this path was saved with, if there is one."""
     with contextlib.suppress(LoadError, OSError):
-        if Program.is_at(module):
-            return dict(Program.read(module).manifest.saved)
+        if CompiledProgram.is_at(module):
+            return dict(CompiledProgram.read(module).manifest.saved)
     return {}
 
 
@@ -62,10 +62,10 @@ def _matching(module: Path, saved: Checksums) -> Iterator[tuple[Path, dict[str, 
                 yield path, stored
 
 
-def open_saved(path: Path, checkpoint: Weights | None) -> tuple[Program, WeightSet]:
+def open_saved(path: Path, checkpoint: Weights | None) -> tuple[CompiledProgram, WeightSet]:
     """The module at `path` and its weights, even while another process saves over them."""
     while True:
-        program = Program.read(path)
+        program = CompiledProgram.read(path)
         try:
             return program, weights_for(path, program, checkpoint)
         except LoadError:
@@ -73,7 +73,7 @@ def open_saved(path: Path, checkpoint: Weights | None) -> tuple[Program, WeightS
                 raise
 
 
-def weights_for(path: Path, program: Program, checkpoint: Weights | None) -> WeightSet:
+def weights_for(path: Path, program: CompiledProgram, checkpoint: Weights | None) -> WeightSet:
     """The weights for the module at `path`: those of `checkpoint`, then those saved beside it."""
     declared, saved = program.manifest.weights, program.manifest.saved
     weights = (
@@ -91,13 +91,13 @@ def weights_for(path: Path, program: Program, checkpoint: Weights | None) -> Wei
     )
 
 
-def save(path: Path, program: Program, weights: WeightSet) -> None:
+def save(path: Path, program: CompiledProgram, weights: WeightSet) -> None:
     announce("save", str(path))
     missing = set(weights.missing)
     types = {name: weight.type for name, weight in weights.declared.items() if name not in missing}
 
     def write_module(file: BinaryIO, checksums: dict[str, int]) -> None:
-        Program(program.code, dataclasses.replace(program.manifest, saved=checksums)).write(file)
+        CompiledProgram(program.code, dataclasses.replace(program.manifest, saved=checksums)).write(file)
 
     _check_name(path)
     if stored := archive.contents_at(path):

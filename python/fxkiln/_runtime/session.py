@@ -22,7 +22,7 @@ from .device import IREE_ERRORS, Device
 from .discovery import iree_message
 from .lifetime import keep_forever
 from .opening import check_not_forked, open_device
-from .program import Program
+from .program import CompiledProgram
 from .tensors import as_bytes
 from .weights import require
 
@@ -59,7 +59,7 @@ class Session:
     """Hold `lock` around every use: the workspace and the state are shared by all entry points."""
 
     def __init__(
-        self, program: Program, device: Device, weights: Mapping[str, Stored], seed: int | None
+        self, program: CompiledProgram, device: Device, weights: Mapping[str, Stored], seed: int | None
     ) -> None:
         self.program = program
         self.device = device
@@ -174,7 +174,7 @@ def _is_worth_mapping(stored: Stored) -> bool:
 class _Parameters:
     """Gives IREE each weight in the way that keeps the least memory resident."""
 
-    def __init__(self, program: Program, device: Device, weights: Mapping[str, Stored]) -> None:
+    def __init__(self, program: CompiledProgram, device: Device, weights: Mapping[str, Stored]) -> None:
         self.index = rt.ParameterIndex()
         self._mappings: dict[WeightFile, mmap.mmap] = {}
         # IREE may drop its last reference on a worker thread, which must not free a Python buffer.

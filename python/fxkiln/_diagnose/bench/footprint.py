@@ -8,7 +8,7 @@ from pathlib import Path
 from ..._base import machine
 from ..._graph.sampling import random_inputs
 from ..._runtime.module import load
-from ..._runtime.program import Program
+from ..._runtime.program import CompiledProgram
 from ..against_eager import arguments
 
 
@@ -21,7 +21,7 @@ def peak_bytes(module: Path, threads: int, symbols: dict[str, int]) -> int | Non
 
 def _measure(path: str, threads: str, symbols: str) -> int:
     module = load(path, threads=int(threads))
-    samples = Program.read(Path(path)).manifest.samples["main"]
+    samples = CompiledProgram.read(Path(path)).manifest.samples["main"]
     module(
         *arguments(module.signature, random_inputs(module.signature, samples, symbols=json.loads(symbols)))
     )

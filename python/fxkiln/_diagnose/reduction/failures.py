@@ -20,7 +20,7 @@ from ..._sources.dumps import read_text
 from ..._sources.dumps.writing import dump
 from ..._sources.dumps.writing.case import Case
 from .. import locate, nonfinite
-from ..trial import Builder, Judge, call
+from ..trial import Judge, TrialCompiler, call
 
 _LOCATION = re.compile(r"loc\(.*?\)+|\S*/\S*|\S*:\d+(:\d+)?:?|%\w+|0x\w+|\d+")
 _FRAME = re.compile(r'File "[^"]*?([^"/]+)", line (\d+)')
@@ -47,7 +47,7 @@ def reread(case: Case) -> tuple[Graph, list[Any]]:
 class Mismatch:
     """A smaller graph must also be cured as the first was, or else any noisy intermediate would do."""
 
-    builder: Builder
+    builder: TrialCompiler
     whole: Judge
     description = "a mismatch with eager"
 
@@ -98,7 +98,7 @@ class NonFinite:
 class Raises:
     """An error from the compiler or, if `runs`, from the device."""
 
-    builder: Builder
+    builder: TrialCompiler
     error: Error
     runs: bool
     suspect = None
@@ -179,7 +179,9 @@ def fill_in(command: str, files: dump.Files) -> str:
     return re.sub(r"\{(inputs|weights)?\}", lambda mark: shlex.quote(str(paths[mark[0]])), marked)
 
 
-def of_compiling(graph: Graph, values: Sequence[Any], builder: Builder, tolerance: float) -> Failure | None:
+def of_compiling(
+    graph: Graph, values: Sequence[Any], builder: TrialCompiler, tolerance: float
+) -> Failure | None:
     """What goes wrong when `graph` is compiled, run and compared with eager."""
     try:
         compiled = builder.compile(graph, values)

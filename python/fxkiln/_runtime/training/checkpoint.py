@@ -12,7 +12,7 @@ from ..._base.files import PathLike, replacing
 from ..._base.signature import TensorType
 from .. import archive
 from ..archive import PROGRESS, Stored, WeightFile
-from ..program import Program
+from ..program import CompiledProgram
 from ..tensors import as_bytes
 from ..weights import in_memory
 from . import state_dicts
@@ -69,7 +69,7 @@ def write(path: Path, progress: Progress, types: Mapping[str, TensorType], read:
     if path.exists() and not path.is_file():
         raise UsageError(f"cannot write {path}: it is not a regular file")
     there = archive.contents_at(path)
-    if (there and PROGRESS not in there) or Program.is_at(path):
+    if (there and PROGRESS not in there) or CompiledProgram.is_at(path):
         raise UsageError(
             f"{path} holds {'weights' if there else 'a module'}, which the checkpoint would replace\n"
             "  try: save under another name"

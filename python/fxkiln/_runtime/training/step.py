@@ -13,7 +13,7 @@ from ..._base.files import PathLike
 from ..._base.report import Report
 from ..._base.signature import Signature
 from ..module import Module, load
-from ..program import Program
+from ..program import CompiledProgram
 from ..session import Session
 from . import checkpoint, state_dicts
 from .progress import Progress, settings_of
@@ -22,7 +22,7 @@ from .recipe import GRADIENT_NORM, HYPERPARAMETERS, PENDING_BATCHES, UPDATE_COUN
 _ATTACHMENT = "training"
 
 
-def with_progress(program: Program, progress: Progress) -> Program:
+def with_progress(program: CompiledProgram, progress: Progress) -> CompiledProgram:
     attachments = {**program.manifest.attachments, _ATTACHMENT: progress.encode()}
     return dataclasses.replace(
         program, manifest=dataclasses.replace(program.manifest, attachments=attachments)
