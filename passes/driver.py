@@ -12,7 +12,8 @@ from . import torch_ir
 from .rewrite import Builder, Pass, Rule
 from .step import Decline
 
-# The bindings search the disk for this module each time they meet a torch operation, and there is none.
+# IREE 3.14's bindings search the disk for this module each time they meet a torch operation, and there is
+# none.
 sys.modules.setdefault("iree.compiler.dialects.torch", types.ModuleType("torch"))
 
 

@@ -154,7 +154,8 @@ def literal_bytes(op: ir.Operation) -> tuple[bytes, bool]:
     """The elements of a torch.vtensor.literal, and whether they are one element repeated."""
     attribute: Any = op.attributes["value"]
     if str(attribute.type.element_type) == "bf16":
-        # NumPy cannot view bf16, but its bits are those of an i16 of the same spelling.
+        # IREE 3.14's bindings cannot give bf16 to NumPy, but its bits are those of an i16 of the same
+        # spelling.
         words = str(attribute).rsplit(":", 1)[0]
         if '"' not in words:
             wide = ir.Attribute.parse(

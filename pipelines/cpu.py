@@ -66,7 +66,7 @@ def iree_flags(target: Target) -> list[str]:
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-cpu={'generic' if target.processor == 'aarch64' else target.processor}",
         "--iree-llvmcpu-debug-symbols=false",
-        # Linked into one, the executables would go through LLVM on a single thread.
+        # Linked into one, IREE 3.14 would put the executables through LLVM on a single thread.
         "--iree-hal-link-executables=false",
     ]
     triple = f"--iree-llvmcpu-target-triple={target.arch}-unknown-linux-gnu"

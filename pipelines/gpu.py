@@ -33,7 +33,7 @@ _CUDA_NAMES = {
     **{"turing": "sm_75", "t4": "sm_75", "ampere": "sm_80", "a100": "sm_80", "ada": "sm_89"},
     **{"hopper": "sm_90", "h100": "sm_90", "h200": "sm_90", "b200": "sm_100"},
 }
-# IREE knows neither, and the driver translates older PTX for a newer device.
+# IREE 3.14 knows neither, and the driver translates older PTX for a newer device.
 _OLDER_PTX = {"sm_90": "sm_80", "sm_100": "sm_80"}
 _PTX_VERSIONS = {"sm_89": "+ptx78", "sm_120": "+ptx87"}
 
@@ -121,7 +121,7 @@ def iree_flags(target: Target) -> list[str]:
         # The kernels keep to the profile's limits themselves; this one only has to permit them all.
         "--iree-vulkan-target=ampere",
         "--iree-vulkan-dispatch-abi=bda",
-        # For a later SPIR-V, IREE writes that version's entry points under the header of an earlier one.
+        # For a later SPIR-V, IREE 3.14 writes that version's entry points under the header of an earlier one.
         "--iree-vulkan-target-features=spirv:v1.3,cap:Shader",
         # Reused command buffers give wrong results from the second call on.
         "--iree-hal-memoization=false",

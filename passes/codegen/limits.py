@@ -15,7 +15,7 @@ class Limits:
     counters: int = 0  # Bindings that any kernel may need for itself.
 
 
-# By IREE's name for the device. Its HAL module passes at most 32 bindings to any driver.
+# By IREE's name for the device. IREE 3.14's HAL module passes at most 32 bindings to any driver.
 LIMITS = {
     # hal/local/executable_library.h. The counters divide the work, and time it.
     "local": Limits(bindings=32, scalars=64, counters=2),

@@ -1,9 +1,9 @@
 """How the threads divide a kernel's units of work.
 
 Each workgroup takes its own run of units from the front, then helps its neighbours from the back of theirs,
-so a thread that is slow or late holds up nothing. It then spins until the others have finished: IREE puts a
-worker to sleep after 10 microseconds without work, and waking it takes longer than many a kernel.
-No result depends on that wait, so it has a limit.
+so a thread that is slow or late holds up nothing. It then spins until the others have finished: IREE 3.14
+puts a worker to sleep after 10 microseconds without work, and waking it takes longer than many a kernel. No
+result depends on that wait, so it has a limit.
 """
 
 from collections.abc import Iterator

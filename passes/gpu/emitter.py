@@ -122,7 +122,7 @@ class GpuEmitter(SharingEmitter, ABC):
             case "fmod":
                 return division.remainder(self, *expr.args)
             case name if name in _NATIVE and dtypes.is_float(expr.dtype):
-                # IREE would expand the math dialect's operations into long sequences.
+                # IREE 3.14 would expand the math dialect's operations into long sequences.
                 return self.native(name, self.alike(*map(self.value, expr.args)))
         return super()._compute(expr)
 
@@ -249,7 +249,7 @@ class GpuEmitter(SharingEmitter, ABC):
 
     @abstractmethod
     def barrier(self) -> None:
-        """Not gpu.barrier, which IREE removes where it cannot see the accesses that it orders."""
+        """Not gpu.barrier, which IREE 3.14 removes where it cannot see the accesses that it orders."""
 
     @abstractmethod
     def exchange(self, value: Value, distance: int) -> Value:

@@ -135,7 +135,7 @@ class CommandWriter(IndexWriter):
         )
 
     def wait(self, done: str, resources: Sequence[Resource]) -> list[Resource]:
-        """Blocks until `done`. IREE drops work whose resources nothing then uses, hence the barrier."""
+        """Blocks until `done`. IREE 3.14 drops work whose resources nothing then uses, hence the barrier."""
         waited, kept = self.fresh(), self.fresh()
         count, sized = len(resources), ", ".join(resource.sized for resource in resources)
         listed = ", ".join(resource.name for resource in resources)
@@ -147,7 +147,7 @@ class CommandWriter(IndexWriter):
         return self.named(f"stream.timepoint.join max({', '.join(timepoints)}) => !stream.timepoint")
 
     def fail_if(self, failed: Value, message: str) -> None:
-        # Not a status chosen by `failed`: IREE rejects one that folds to success.
+        # Not a status chosen by `failed`: IREE 3.14 rejects one that folds to success.
         with self.when(failed):
             code = self.constant(_OUT_OF_RANGE, "i32")
             self.line(f"util.status.check_ok {code}, {quoted(f'fxkiln: {message};;')}")

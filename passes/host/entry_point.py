@@ -168,7 +168,7 @@ class EntryPoint(CommandWriter):
         return grows
 
     def _grown_workspace(self, needed: Index) -> tuple[Resource, Value]:
-        """The result comes out of the branch: IREE would move a second load of the global above it."""
+        """The result comes out of the branch: IREE 3.14 would move a second load of the global above it."""
         size, kind = self.index(needed), "!stream.resource<transient>"
         old, workspace = self.named(f"util.global.load @__workspace : {kind}"), self.fresh()
         grows = operation(self, "lt", self.op("util.global.load @__workspace_size : index", "index"), size)

@@ -88,11 +88,12 @@ class Tracer(TraceState):
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        # Fake tensors log every exception of a meta kernel, including those that are handled here.
+        # PyTorch 2.13's fake tensors log every exception of a meta kernel, including those that are handled
+        # here.
         log = logging.getLogger(fake_tensor.__name__)
         was_disabled, log.disabled = log.disabled, True
         token, outer_draws = ACTIVE.set(self), DRAWS.set(self.draws)
-        # Composite kernels, such as LSTM's, would otherwise call oneDNN.
+        # PyTorch 2.13's composite kernels, such as LSTM's, would otherwise call oneDNN.
         had_mkldnn = torch._C._get_mkldnn_enabled()
         torch._C._set_mkldnn_enabled(False)
         try:
@@ -156,7 +157,8 @@ class Tracer(TraceState):
             return mutation.apply(op, functional, *with_defaults(op, args, kwargs))
         if _is_primitive(op):
             return self.emit(op, *args, **kwargs)
-        # For a composite, the table may hold a Python function whose parameters are not the schema's.
+        # For a composite, PyTorch 2.13's table may hold a Python function whose parameters are not the
+        # schema's.
         if not is_composite(op) and (decomposition := decomposition_table.get(op)) is not None:
             result = self._decompose(decomposition, op, args, kwargs, operands)
             if result is not NotImplemented:
@@ -195,7 +197,7 @@ class Tracer(TraceState):
     def _expected(self, op: Any, args: Any, kwargs: Any, operands: Any) -> Any:
         """What eager returns for a call, after its own checks of the operands.
 
-        Symbolic calls are left out: meta kernels guard on sizes to choose between back ends.
+        Symbolic calls are left out: PyTorch 2.13's meta kernels guard on sizes to choose between back ends.
         """
         for operand in operands:
             if isinstance(operand, SYMBOLIC_TYPES) or getattr(operand, "_has_symbolic_sizes_strides", False):

@@ -1,6 +1,6 @@
 """The calls of `torch.nn.functional` whose floats, such as `eps`, are read from tensors at run time.
 
-Dynamo with `dynamic=True` passes a module's floats so. PyTorch's own versions of these functions
+Dynamo with `dynamic=True` passes a module's floats so. PyTorch 2.13's own versions of these functions
 branch on such a float, or hand it to a binding that needs its value, before any rule is reached.
 """
 

@@ -1,6 +1,6 @@
 """Files of weights: writes IREE parameter archives (.irpa), and indexes those and .safetensors.
 
-IREE's own archive writer needs every tensor in memory at once, and its readers keep no element types.
+IREE 3.14's own archive writer needs every tensor in memory at once, and its readers keep no element types.
 """
 
 import contextlib

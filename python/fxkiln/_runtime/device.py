@@ -43,14 +43,14 @@ def mapped(buffer: Any, count: int, dtype: np.dtype[Any] = _BYTE) -> np.ndarray:
     """A writable flat array over a host-visible buffer, which it keeps alive."""
     if count == 0:
         return np.empty(0, dtype)
-    # Only a flat array is safe to take views of: for other ranks IREE ties the buffer's life to a view.
+    # Only a flat array is safe to take views of: for other ranks IREE 3.14 ties the buffer's life to a view.
     array: np.ndarray = buffer.map().asarray((count,), dtype)
     return array
 
 
 @functools.cache
 def _nowhere() -> Any:
-    """A buffer with no memory behind it, long enough for any view, since IREE checks that a view fits."""
+    """A buffer with no memory behind it, long enough for any view: IREE 3.14 checks that a view fits."""
     keep_forever(device := create_hal_driver("local-sync").create_default_device())
     return device.allocator.import_host_allocation(_ADDRESS_SPACE[64:], _HOST_MEMORY, _HOST_USAGE)
 
@@ -146,7 +146,7 @@ class Device:
         """The elements of `view`, flat: its own memory on the CPU, and a copy from any other device."""
         if self.is_host or count == 0:
             return mapped(view, count, dtype)
-        # IREE's direct transfer imports the destination, which Vulkan refuses unless it is page-aligned.
+        # IREE 3.14's direct transfer imports the destination, which Vulkan refuses unless it is page-aligned.
         source = view.get_buffer()
         staging, staged = self.allocate_staging(source.byte_length())
         self._copy(source, staging)

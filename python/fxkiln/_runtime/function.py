@@ -20,7 +20,7 @@ from .session import Session
 from .tensors import DLPACK_DEVICE_TYPES, DeviceTensor, to_torch
 
 REMEMBERED_SIZES = 256
-# DLPack is the quickest way to torch, but IREE's views do not tell the other types from signed integers.
+# DLPack is the quickest way to torch, but IREE 3.14's views do not tell the other types from signed integers.
 _DLPACK_DTYPES = dtypes.FLOATS | {"i8", "i16", "i32", "i64"}
 
 

@@ -167,7 +167,7 @@ class Session:
 
 
 def _is_worth_mapping(stored: Stored) -> bool:
-    """IREE copies memory that is not aligned, and the mapped pages would then stay beside the copy."""
+    """IREE 3.14 copies memory that is not aligned, and the mapped pages would then stay beside the copy."""
     return stored.length >= _MAPPED_FROM_BYTES and stored.offset % DATA_ALIGNMENT == 0
 
 
@@ -177,7 +177,7 @@ class _Parameters:
     def __init__(self, program: CompiledProgram, device: Device, weights: Mapping[str, Stored]) -> None:
         self.index = rt.ParameterIndex()
         self._mappings: dict[WeightFile, mmap.mmap] = {}
-        # IREE may drop its last reference on a worker thread, which must not free a Python buffer.
+        # IREE 3.14 may drop its last reference on a worker thread, which must not free a Python buffer.
         self._handles: list[Any] = []
         streamed = set(program.manifest.streamed)
         descriptors = functools.cache(lambda file: rt.FileHandle.wrap_fd(file.descriptor))
@@ -211,7 +211,7 @@ class _Parameters:
 
 @atexit.register
 def _wait_for_calls() -> None:
-    """A daemon thread that returns from IREE while the interpreter shuts down aborts the process."""
+    """A daemon thread that returns from IREE 3.14 while the interpreter shuts down aborts the process."""
     for session in list(_sessions):
         session.lock.acquire()
 

@@ -20,7 +20,7 @@ _THREADS = Path("/proc/self/task")
 
 
 def threaded_device(count: int) -> Any:
-    # IREE's own choice ignores the process's affinity and quota, and keeps to one NUMA node.
+    # IREE 3.14's own choice ignores the process's affinity and quota, and keeps to one NUMA node.
     # Workers do not spin between calls: with one on every core, that starves the caller.
     rt.flags.parse_flags(
         f"--task_topology_group_count={count}",

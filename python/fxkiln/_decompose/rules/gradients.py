@@ -1,4 +1,4 @@
-"""Gradients that PyTorch does not decompose, or decomposes into needless passes over memory."""
+"""Gradients that PyTorch 2.13 does not decompose, or decomposes into needless passes over memory."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""The resampling operations that PyTorch's own table lacks."""
+"""The resampling operations that PyTorch 2.13's own table lacks."""
 
 import itertools
 import math

@@ -18,7 +18,7 @@ _NO_END = 2**63 - 1
 
 
 def _view(x: Tensor, op: Any, args: tuple[Any, ...], shape: Any, strides: Any, skipped: Any = 0) -> Tensor:
-    """Records `op(x, *args)`. Its type is stated here because meta kernels guard on symbolic strides."""
+    """Records `op(x, *args)`. It states the type: PyTorch 2.13's meta kernels guard on strides."""
     recorder = tracer().recorder
     return recorder.bind_view(
         recorder.blank(shape, x.dtype, strides, x.storage_offset() + skipped), x, op, args

@@ -13,7 +13,8 @@ from .timing import Contestant
 # Lanes and independent sums: enough sums to hide the FMA's latency, few enough to stay in registers.
 _SHAPES = ((4, 12), (4, 24), (8, 12), (16, 16))
 _STEPS = 250_000
-# From eight on, IREE hands them out eight at a time, and one thread is often left with more than its share.
+# From eight on, IREE 3.14 hands them out eight at a time, and one thread is often left with more than its
+# share.
 _WORKGROUPS_PER_THREAD = 7
 _STREAMED_BYTES = 512 << 20
 

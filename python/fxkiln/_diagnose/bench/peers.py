@@ -55,7 +55,7 @@ def quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _all_buffers_persistent(model: torch.nn.Module) -> Iterator[None]:
-    """torch-mlir cannot import any other kind."""
+    """torch-mlir 20261001 cannot import any other kind."""
     hidden = {part: part._non_persistent_buffers_set for part in model.modules()}
     try:
         for part in hidden:

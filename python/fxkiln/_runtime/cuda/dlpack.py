@@ -89,7 +89,8 @@ def export(address: int, shape: tuple[int, ...], dtype: str, device_index: int, 
     return capsule
 
 
-# IREE reads the deleter whenever it drops a buffer, on any thread, so one tensor that has none lasts forever.
+# IREE 3.14 reads the deleter whenever it drops a buffer, on any thread, so one tensor that has none lasts
+# forever.
 _length = ctypes.c_int64()
 _unowned = _ManagedTensor(0, CUDA, 0, 1, _code("u8"), 8, 1, ctypes.pointer(_length))
 keep_forever(_unowned)

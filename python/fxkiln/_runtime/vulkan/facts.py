@@ -1,4 +1,4 @@
-"""Asks the Vulkan loader for the features and limits that IREE's description of a device leaves out."""
+"""Asks the Vulkan loader for the features and limits of a device that IREE 3.14 does not report."""
 
 import ctypes
 import struct

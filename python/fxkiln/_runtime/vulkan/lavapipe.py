@@ -1,6 +1,6 @@
 """Keeps a software Vulkan device from taking processors that other work needs.
 
-IREE has a thread for each queue that waits for either of two semaphores. Lavapipe serves such a wait by
+IREE 3.14 has a thread for each queue that waits for either of two semaphores. Lavapipe serves such a wait by
 polling, so those threads spin for as long as the device is open, whether or not it has work.
 """
 

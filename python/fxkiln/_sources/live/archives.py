@@ -28,7 +28,8 @@ def capture_pt2(path: str | Path) -> Graph:
                 for name in {name for program in programs for name in _unregistered_classes(program)}:
                     stand_ins.enter_context(_standing_in_for(name))
                 file.seek(0)
-                # `torch.export.load` also takes an older format, but hides why the present one failed.
+                # PyTorch 2.13's `export.load` also takes an older format, but hides why the present one
+                # failed.
                 program = load_pt2(file).exported_programs["model"] if programs else torch.export.load(file)
         except (Error, MemoryError):
             raise

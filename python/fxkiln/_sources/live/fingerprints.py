@@ -34,7 +34,7 @@ def fingerprint(
             arguments.append(f"input {position}")
             position += 1
         elif spec.kind == InputKind.CONSTANT_TENSOR:
-            # Export numbers constants in order of use, so only their contents compare.
+            # PyTorch 2.13's export numbers constants in order of use, so only their contents compare.
             arguments.append(f"weight {digest_of_values(program.constants[str(spec.target)])}")
         else:
             arguments.append(f"weight {spec.target}")

@@ -84,12 +84,13 @@ def export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, c
 
     flat = Flat()
     flat.add_module(PREFIX.rstrip("."), owner)
-    # A new object per leaf: export would take one tensor passed twice for one input.
+    # A new object per leaf: PyTorch 2.13's export would take one tensor passed twice for one input.
     examples = pytree.tree_map_only(Tensor, Tensor.detach, tuple(leaves[i] for i in varying * calls))
     hints = tuple(_hints(dynamic[index]) for index in varying * calls)
     shapes = (hints,) if any(hints) else None
     try:
-        # Without this, export assumes that no dynamic size is 1 and leaves no trace of having done so.
+        # Without this, PyTorch 2.13's export assumes that no dynamic size is 1 and leaves no trace of having
+        # done so.
         oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
         with explaining(label_of(model), names), quietly(), torch.no_grad(), oblivious:
             program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
@@ -117,7 +118,7 @@ def _names_of_symbols(names: Sequence[str], given: Sequence[Any]) -> dict[str, s
 
 
 def _hints(dims: Mapping[int | None, Any]) -> Any:
-    """Named dimensions are related and bounded afterwards: export would reject any guard on them."""
+    """Named dimensions are related and bounded later: PyTorch 2.13's export rejects any guard on them."""
     hints = {axis: Dim.DYNAMIC if hasattr(dim, "__name__") else dim for axis, dim in dims.items()}
     return hints.get(None, hints)
 

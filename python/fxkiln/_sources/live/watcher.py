@@ -17,7 +17,8 @@ _DATA: Any = Tensor.data
 class Watcher(TorchFunctionMode):
     """Gives each operation the line that called it, and refuses `backward()`.
 
-    Export's own locations name only functions called `forward`, and cost a whole traceback for each node.
+    In PyTorch 2.13, export's own locations name only functions called `forward`, and cost a whole traceback
+    for each node.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -28,7 +29,7 @@ class Watcher(TorchFunctionMode):
             )
         if torch.compiler.is_dynamo_compiling():  # As it is for the branches of a `cond`.
             return func(*args, **(kwargs or {}))
-        # Export sees neither reads of .data nor assignments to it.
+        # PyTorch 2.13's export sees neither reads of .data nor assignments to it.
         if func == _DATA.__get__:
             func, args = Tensor.detach, args[:1]
         elif func == _DATA.__set__:

@@ -99,7 +99,7 @@ def _tracing_state() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
-        # These back ends are chosen by the batch size, which would then be constrained.
+        # PyTorch 2.13 chooses these back ends by the batch size, which would then be constrained.
         torch.backends.mkldnn.flags(enabled=False),
         torch.backends.nnpack.flags(enabled=False),
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]

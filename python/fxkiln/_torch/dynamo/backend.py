@@ -40,7 +40,7 @@ def backend(
 
 
 class _Deferred:
-    """Compiles at the first call: Dynamo would wrap an earlier error in one of its own."""
+    """Compiles at the first call: PyTorch 2.13's Dynamo would wrap an earlier error in one of its own."""
 
     def __init__(self, options: Mapping[str, Any], inference: bool, module: fx.GraphModule, _: Any) -> None:
         self._boxed_call = True

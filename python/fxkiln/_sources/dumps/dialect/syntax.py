@@ -151,7 +151,7 @@ def _from_bytes(data: bytes, dtype: torch.dtype, shape: list[int]) -> torch.Tens
 
 
 def _from_text(text: str, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
-    """Booleans and bfloat16, whose bytes MLIR's bindings do not give."""
+    """Booleans and bfloat16, whose bytes IREE 3.14's bindings do not give."""
     count = torch.Size(shape).numel()
     if text.startswith('"0x'):
         data = bytes.fromhex(text[3:-1])
