@@ -11,7 +11,9 @@ from .._base.errors import UsageError
 from .._base.report import PassSummary, Report, Rewrite
 from ..passes.driver import run_pass
 from ..passes.loops.loop_pass import Log, LoopPass
+from ..passes.loops.node_rules import Violation
 from ..passes.loops.program import Program
+from ..passes.loops.verifier import verify
 from ..passes.rewrite import Emission, Lowering, Pass
 from ..passes.step import Step
 from . import backend, stages
@@ -23,23 +25,35 @@ _RECURSION_LIMIT = 20_000
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
+def allow_large_programs() -> None:
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
 class Compilation:
     """`code` is in the torch dialect, then a program for each function, and at last in the stream dialect.
 
-    `after` is the furthest stage that it has been through. Needs a current MLIR context.
+    `after` is the furthest stage that it has been through. `verifies` checks the loop IR after each pass.
+    Needs a current MLIR context.
     """
 
     def __init__(
-        self, code: ir.Module | list[Program], target: Target, options: Options, after: str | None = None
+        self,
+        code: ir.Module | list[Program],
+        target: Target,
+        options: Options,
+        after: str | None = None,
+        *,
+        verifies: bool = False,
     ) -> None:
         stages.check_skippable(options.skip, target.kind)
         self.code, self.target, self.options = code, target, options
+        self.verifies = verifies
         self.report = Report(target=target.name)
         self._passes = stages.passes_of(target.kind)
         self._done = 0 if after is None else stages.passes_until(after, target.kind)
         self._backend = backend(target, options)
-        sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        allow_large_programs()
 
     @property
     def after(self) -> str | None:
@@ -53,11 +67,21 @@ class Compilation:
         """The passes still to run, but for those that are skipped."""
         end = None if until is None else stages.passes_until(until, self.target.kind)
         skip = self.options.skip
+        if until is not None and until.removesuffix(":1") not in (
+            stages.KERNELS,
+            *stages.stages_of(self.target.kind),
+        ):
+            self.note_absent(until)
         return [s for s in self._passes[self._done : end] if s.name not in skip and s.part_of not in skip]
+
+    def note_absent(self, name: str) -> None:
+        self.report.notes.append(f"{self.target.kind} has no pass {name}: it leaves the IR as it is")
 
     def run(self, step: Step) -> None:
         """Runs any of the target's passes. One that is in the list twice counts as its next run."""
         entries = self._apply(step)
+        if self.verifies and isinstance(self.code, list):
+            _verify(self.code, step)
         if step in self._passes[self._done :]:
             self._done = self._passes.index(step, self._done) + 1
         self._record(step, entries)
@@ -94,3 +118,18 @@ class Compilation:
         report.passes.append(
             PassSummary(step.name, dict(Counter(e.rule for e in applied)), len(declined), nodes)
         )
+
+
+def _verify(programs: Sequence[Program], step: Step) -> None:
+    """A failure is no fault of the user's, so it is no fxkiln error: the worker reports it as a crash."""
+    for program in programs:
+        try:
+            verify(program)
+        except Violation as broken:
+            node = broken.node
+            place = (
+                f", in the {type(node).__name__} from {node.origins[0].location}"
+                if node and node.origins
+                else ""
+            )
+            raise Violation(f"{step.name} left @{program.name} invalid{place}: {broken}", node) from None

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from .._base.errors import UsageError
 from ..passes.step import Step
 
+LOOPS = "lower-to-loops"
 # Stands for all the passes on the loop IR, and so, as a place to stop, for the last.
 KERNELS = "generate-kernels"
 _KINDS = ("cpu", "cuda")
@@ -48,6 +49,12 @@ def optional_passes(*kinds: str) -> list[str]:
     """In the order in which they first run. With no kind, those of every target."""
     names = {step.name for kind in kinds or _KINDS for step in passes_of(kind) if step.optional}
     return [name for name in (stages_of(*kinds) if len(kinds) == 1 else all_stages()) if name in names]
+
+
+def is_portable(stage: str) -> bool:
+    """Whether only passes that every target shares have run by then."""
+    lists = [passes_of(kind)[: passes_until(stage, kind)] for kind in _KINDS]
+    return all(each == lists[0] for each in lists)
 
 
 def check_skippable(skip: Collection[str], kind: str) -> None:

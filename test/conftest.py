@@ -22,6 +22,9 @@ from fxkiln.tools import cli
 settings.register_profile("fxkiln", derandomize=True, deadline=None, database=None)
 settings.load_profile("fxkiln")
 
+# Every compile in every test, and in its child processes, verifies the loop IR after each pass.
+os.environ["FXKILN_VERIFY"] = "1"
+
 ROOT = Path(__file__).resolve().parents[1]
 
 

@@ -1,4 +1,4 @@
-"""Configures lit: `.mlir` and `.test` files hold RUN lines, and FileCheck is the `filecheck` package."""
+"""Configures lit: `.mlir`, `.loops` and `.test` files hold RUN lines. FileCheck is `filecheck`."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ parameters = globals()["lit_config"].params
 
 config.name = "fxkiln"
 config.test_format = lit.formats.ShTest()
-config.suffixes = [".mlir", ".test"]
+config.suffixes = [".mlir", ".loops", ".test"]
 config.excludes = ["Inputs", "fixtures"]
 config.test_source_root = os.path.dirname(os.path.abspath(__file__))
 root = os.path.dirname(config.test_source_root)
@@ -19,6 +19,7 @@ config.test_exec_root = parameters.get("output", os.path.join(root, "build", "li
 
 config.environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), config.environment["PATH"]])
 config.environment["FXKILN_CACHE_DIR"] = os.path.join(config.test_exec_root, "cache")
+config.environment["FXKILN_VERIFY"] = "1"
 config.environment["HOME"] = os.environ.get("HOME", tempfile.gettempdir())
 if "PYTHONPATH" in os.environ:
     config.environment["PYTHONPATH"] = os.environ["PYTHONPATH"]

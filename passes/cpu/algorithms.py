@@ -16,6 +16,8 @@ def restate(node: Contraction) -> Replacement | None:
         rule = "transposed"
     if node.batch.extent != 1 and node.batch not in node.rhs.variables:
         rows = Var("m", volume([node.batch, node.m]))
+        if rows == node.n:  # A transposed product's columns are called m, and a loop is its name and extent.
+            rows = Var("n", rows.extent)
         node.rewrite(Rewriter({node.batch: rows.index // node.m.extent, node.m: rows.index % node.m.extent}))
         node.batch, node.m, node.output_size = Var("b", ONE), rows, ()
         rule = "batches as rows"

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from ..codegen.writer import Value
 from ..loops.domain import volume
-from ..loops.expr import TRUE, Expr, Rewriter, load, walk
+from ..loops.expr import TRUE, Expr, Rewriter, load, operands_first, walk
 from ..loops.index import Index, Var, as_index, ceil_div
 from ..loops.nodes import Store
 from .elementwise_plan import TRANSPOSED_COLUMNS, TRANSPOSED_ROWS, MapPlanner
@@ -79,7 +79,7 @@ def _emit_windows(
 def _interleave(e: CpuEmitter, values: Sequence[Expr]) -> None:
     """Emits several chains of arithmetic in step, so that what they share is soon out of the registers."""
     depths = dict.fromkeys(values, 0)
-    for expr in sorted(walk(values), key=lambda expr: -expr.serial):
+    for expr in reversed(operands_first(values)):
         if expr in depths and expr.op != "guarded":
             depths |= {arg: max(depths.get(arg, 0), depths[expr] + 1) for arg in expr.args}
     for expr in sorted(depths, key=lambda expr: -depths[expr]):

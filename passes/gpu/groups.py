@@ -30,6 +30,10 @@ class Group(Node):
         return [part for member in self.members for part in member._parts()]
 
     @property
+    def members_or_self(self) -> list[Node]:
+        return self.members
+
+    @property
     def flops(self) -> int:
         return sum(member.flops for member in self.members)
 

@@ -57,6 +57,10 @@ class Windowed(Contraction):
     def tap(self, number: int) -> Expr:
         return slot(f"tap{number}", self.dtype)
 
+    @property
+    def slots(self) -> tuple[Expr, ...]:
+        return self.result, *map(self.tap, range(len(self.taps)))
+
 
 @dataclass(frozen=True)
 class _Windows:

@@ -23,9 +23,10 @@ class Buffer:
     order: tuple[int, ...] | None = None  # Axes from outermost to innermost; None until it is chosen.
     data: bytes = b""  # Of a literal.
     overwrites: Buffer | None = None  # The buffer whose memory this one takes over.
+    label: str = ""  # What a text called it.
 
     def __repr__(self) -> str:
-        return f"{self.name or self.role}{list(self.shape)}{self.dtype}"
+        return self.label or f"{self.name or self.role}{list(self.shape)}{self.dtype}"
 
     @property
     def numel(self) -> Index:

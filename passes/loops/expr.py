@@ -360,6 +360,21 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
             stack.extend(expr.children)
 
 
+def operands_first(roots: Iterable[Expr]) -> list[Expr]:
+    """Every distinct subexpression, each after its own."""
+    done: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in done:
+            for child in expr.children:
+                visit(child)
+            done[expr] = None
+
+    for root in roots:
+        visit(root)
+    return list(done)
+
+
 def positions(roots: Iterable[Expr]) -> list[Index]:
     """Every address and index that the expressions compute."""
     return [e.address if e.op == "load" else e.indices[0] for e in walk(roots) if e.indices]

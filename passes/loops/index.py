@@ -89,13 +89,30 @@ def _monomial_key(monomial: Monomial) -> str:
     return monomial[0].key if len(monomial) == 1 else "*".join([atom.key for atom in monomial])
 
 
+def _outline(monomial: Monomial) -> str:
+    """The key without the serial numbers of lookups, which depend on the order in which they were made."""
+
+    def of_atom(atom: Atom) -> str:
+        if isinstance(atom, Apply):
+            operands = [
+                " + ".join(f"{c}*{_outline(m)}" for m, c in each.terms.items()) for each in atom.operands
+            ]
+            return f"{atom.function}({', '.join(operands)})" if "lookup(" in atom.key else atom.key
+        return "lookup" if isinstance(atom, Lookup) else atom.key
+
+    return "*".join(map(of_atom, monomial))
+
+
 class Index:
     """An immutable sum of integer multiples of products of atoms."""
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         keyed = sorted([(_monomial_key(m), m, c) for m, c in terms.items() if c])
-        self.terms = {monomial: factor for _, monomial, factor in keyed}
         self.key = " + ".join([f"{c}*{key}" if key else str(c) for key, _, c in keyed]) or "0"
+        if self.key.count("lookup(") > 1:
+            # Code is emitted in the order of the terms, so a program that was parsed must have the same.
+            keyed.sort(key=lambda term: (_outline(term[1]), -term[2]))
+        self.terms = {monomial: factor for _, monomial, factor in keyed}
         self.static: int | None = None if any(self.terms) else self.terms.get((), 0)
 
     def __hash__(self) -> int:
@@ -211,10 +228,15 @@ class Index:
                 terms[each] = terms.get(each, 0) + scale * factor
         return recombine(Index(terms))
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is a number plus multiples of loops of fixed extent, so that its bounds are reached."""
+        return all(len(m) < 2 and all(isinstance(a, Var) and a.extent.static for a in m) for m in self.terms)
+
     @cached_property
     def bounds(self) -> tuple[Index, Index] | None:
         """The least and greatest value, as sizes."""
-        if all(len(m) < 2 and all(isinstance(a, Var) and a.extent.static for a in m) for m in self.terms):
+        if self.is_linear:
             reach = [c * (m[0].extent.example - 1) for m, c in self.terms.items() if m]  # type: ignore[attr-defined]
             base = self.terms.get((), 0)
             return _number(base + sum(r for r in reach if r < 0)), _number(

@@ -121,6 +121,16 @@ class Node:
     def loops(self) -> tuple[Var, ...]:
         raise NotImplementedError
 
+    @property
+    def slots(self) -> tuple[Expr, ...]:
+        """The values that its kernel supplies to its expressions."""
+        return ()
+
+    @property
+    def members_or_self(self) -> list[Node]:
+        """The nodes that its one launch runs."""
+        return [self]
+
     def rewrite(self, rewrite: Rewriter) -> None:
         for item in fields(self):
             setattr(self, item.name, _rewritten(getattr(self, item.name), rewrite))
@@ -239,6 +249,10 @@ class Product(Node):
     def result(self) -> Expr:
         return slot("result", self.dtype)
 
+    @property
+    def slots(self) -> tuple[Expr, ...]:
+        return (self.result,)
+
 
 @dataclass(eq=False)
 class Contraction(Product):
@@ -281,6 +295,10 @@ class Attention(Product):
     @property
     def dot(self) -> Expr:
         return slot("dot", self.dtype)
+
+    @property
+    def slots(self) -> tuple[Expr, ...]:
+        return self.result, self.dot
 
     @property
     def loops(self) -> tuple[Var, ...]:

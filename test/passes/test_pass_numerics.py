@@ -5,12 +5,13 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import fxkiln
 from fxkiln.pipelines import stages
 
 OPTIONAL = stages.optional_passes()
-MERGING = ("inline-maps", "fuse-nodes")
+MERGING = ("inline-maps", "inline-into-rows", "fuse-nodes")
 
 
 class Decomposed(nn.Module):
@@ -50,12 +51,85 @@ def test_every_fusion_fires_and_survives_to_the_kernels(case, assert_close):
     assert {"attention", "winograd"} <= {dispatch.kind for dispatch in module.report.dispatches}
 
 
-@pytest.mark.parametrize("skip", [OPTIONAL, OPTIONAL[0::2], OPTIONAL[1::2]])
+@pytest.mark.parametrize("skip", [OPTIONAL, OPTIONAL[0::2]])
 def test_optional_passes_can_be_left_out(case, assert_close, skip):
     graph, inputs, want = case
     module = graph.lower(skip=skip).compile().load()
     assert_close(module(*inputs), want)
     assert not {rewrite.pass_name for rewrite in module.report.fused} & set(skip)
+
+
+def pooled(x, w):
+    return F.max_pool2d(F.conv2d(x, w), 2)
+
+
+def spread(x, y):
+    """The sum is read twice, so only the fusion of its readers lets it be inlined."""
+    total, odds = x + 1, y.softmax(-1)
+    return odds * total, odds - total
+
+
+def attended(q, k):
+    return (q @ k.t()).softmax(-1) @ k
+
+
+def normalised(x):
+    variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+    return (x - mean) * torch.rsqrt(variance + 1e-5)
+
+
+def written_softmax(x):
+    powers = (x - x.amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+def random(*shapes):
+    return lambda: tuple(torch.randn(shape) for shape in shapes)
+
+
+def sparse_arguments():
+    return torch.randn(400, 19), torch.randint(-5, 5, (2, 11)), torch.randn(2, 11, 19)
+
+
+# For each optional pass, a program that it changes, and a target that has it.
+CHANGED = {
+    "fold-constants": (lambda x: (x * 1 + 0).sin(), random((5, 7)), "cpu"),
+    "simplify-layout": (lambda x: x.t().t().sin(), random((5, 7)), "cpu"),
+    "fuse-layer-norm": (normalised, random((5, 7)), "cpu"),
+    "fuse-softmax": (written_softmax, random((5, 7)), "cpu"),
+    "fuse-gelu": (lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))), random((5, 7)), "cpu"),
+    "inline-maps": (lambda x: x.exp().t() + 1, random((5, 7)), "cpu"),
+    "fuse-attention": (attended, random((5, 8), (7, 8)), "cpu"),
+    "sparse-updates": (lambda *values: sparse_step(*values), sparse_arguments, "cpu"),
+    "winograd": (lambda x, w: F.conv2d(x, w), random((1, 32, 26, 26), (32, 32, 3, 3)), "cpu"),
+    "fuse-nodes": (lambda x: (x @ x).tanh().log_softmax(-1), random((7, 7)), "cpu"),
+    "inline-into-rows": (spread, random((5, 7), (5, 7)), "cpu"),
+    "fuse-windows": (pooled, random((1, 3, 18, 18), (32, 3, 3, 3)), "vulkan"),
+    "group-kernels": (lambda x, y: (x.sin(), y.cos()), random((5, 7), (9,)), "vulkan"),
+}
+
+
+@pytest.mark.parametrize("name", OPTIONAL)
+def test_each_optional_pass_on_and_off(matches_eager, request, name):
+    function, arguments, target = CHANGED[name]
+    target = request.getfixturevalue(target) if target == "vulkan" else target
+    torch.manual_seed(0)
+    on, off = (matches_eager(function, *arguments(), target=target, skip=skip) for skip in ([], [name]))
+    assert any(summary.applied for summary in on.report.passes if summary.name == name)
+    assert name not in [summary.name for summary in off.report.passes]
+
+
+def test_a_transposed_product_with_as_many_rows_as_columns(matches_eager):
+    matches_eager(LeftWeight(), torch.randn(2, 16, 4))
+
+
+class LeftWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8, 16))
+
+    def forward(self, x):
+        return torch.bmm(self.weight.expand(2, 8, 16), x)
 
 
 def test_a_required_pass_cannot_be_left_out(case):
@@ -82,9 +156,7 @@ def step_that_keeps_the_old_table(table, tokens, gradient):
 @pytest.mark.parametrize("target", ["cpu", "vulkan"])
 @pytest.mark.parametrize("step", [sparse_step, decayed_step, step_that_keeps_the_old_table])
 def test_a_table_is_updated_only_where_its_gradient_reaches(matches_eager, request, target, step):
-    def arguments():
-        return torch.randn(400, 19), torch.randint(-5, 5, (2, 11)), torch.randn(2, 11, 19)
-
+    arguments = sparse_arguments
     target = request.getfixturevalue(target) if target == "vulkan" else target
     module = matches_eager(step, *arguments(), also=[arguments(), arguments()], target=target)
     table, tokens, gradient = arguments()

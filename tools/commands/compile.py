@@ -24,7 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compile-to",
         metavar="STAGE",
-        help=f"stop and write text instead: {', '.join(_OWN_STAGES + _IREE_STAGES)}, or the name of a pass",
+        help=f"stop and write text instead: {', '.join(_OWN_STAGES + _IREE_STAGES)}, or the name of a pass "
+        "(NAME:2 for its second run); fxkiln-opt can go on from there",
+    )
+    parser.add_argument(
+        "--origins", action="store_true", help="with --compile-to, show where each loop nest came from"
     )
 
 
@@ -39,7 +43,7 @@ def main(arguments: argparse.Namespace) -> int:
     graph = sources.read(arguments).graph
 
     if stage is not None:
-        text = _text_at(stage, graph, options, arguments.iree_flags)
+        text = _text_at(stage, graph, options, arguments)
         if output is None:
             terminal.say(text)
         else:
@@ -72,7 +76,7 @@ def _check_output(output: Path, arguments: argparse.Namespace) -> None:
                 raise UsageError(f"writing {written} would destroy an input of this command")
 
 
-def _text_at(stage: str, graph: "Graph", options: dict[str, Any], iree_flags: list[str]) -> str:
+def _text_at(stage: str, graph: "Graph", options: dict[str, Any], arguments: argparse.Namespace) -> str:
     from ... import _stages
     from ..._compiler import driver
 
@@ -82,14 +86,17 @@ def _text_at(stage: str, graph: "Graph", options: dict[str, Any], iree_flags: li
         return graph.lower(**options).mlir.strip()
     if stage in _IREE_STAGES:
         lowered = graph.lower(**options)
-        flags = [*iree_flags, f"--compile-to={stage}"]
+        flags = [*arguments.iree_flags, f"--compile-to={stage}"]
         return driver.generate(lowered._bytecode, lowered._target, flags, cached=False).decode().strip()
     imported = _stages.import_graphs({"main": graph})
     if stage == "torch":
-        return driver.text(imported).strip()
+        return driver.text(imported, locations=arguments.origins).strip()
     settings = {name: value for name, value in options.items() if name not in ("target", "cache")}
     target, resolved = _stages.resolve_target(options["target"]), _stages.resolve_options(settings)
     try:
-        return driver.text(driver.lower(imported, target, resolved, cached=False, until=stage)[0]).strip()
+        text, notes = driver.run_passes("text_after", imported, target, resolved, stage, arguments.origins)
     except UsageError as error:
         raise UsageError(f"{error}; the other stages are {', '.join(_OWN_STAGES + _IREE_STAGES)}") from error
+    for note in notes:
+        terminal.note(f"note: {note}")
+    return str(text)

@@ -1,6 +1,7 @@
 """The two compile steps, with their caching, progress and failure reports."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,16 +29,14 @@ class Findings:
     streamed: tuple[str, ...]
 
 
-def lower(
-    imported: bytes, target: Target, options: Options, *, cached: bool, until: str | None = None
-) -> tuple[bytes, Findings]:
+def lower(imported: bytes, target: Target, options: Options, *, cached: bool) -> tuple[bytes, Findings]:
     """Runs the target's passes on torch-dialect MLIR, and returns bytecode for `generate`."""
 
     def build() -> bytes:
-        lowered, report, streamed = run_passes("lower", imported, target, options, until)
+        lowered, report, streamed = run_passes("lower", imported, target, options)
         return codec.encode(Findings(report, tuple(streamed))) + b"\n" + bytes(lowered)
 
-    key = cache.key("lower", imported, codec.encode([target, options, until])) if cached else None
+    key = cache.key("lower", imported, codec.encode([target, options])) if cached else None
     findings, _, lowered = cache.fetch_or_build(key, build).partition(b"\n")
     return lowered, codec.decode(Findings, findings)
 
@@ -46,12 +45,15 @@ def run_passes(job: str, imported: bytes, target: Target, options: Options, *arg
     """Runs a job of the worker that takes `imported` through the pipeline."""
     error: Error
     try:
-        return pool.run(job, imported, target, options, *arguments, on_step=partial(announce, "lower"))
+        verifies = os.environ.get("FXKILN_VERIFY", "0") not in ("", "0")
+        return pool.run(
+            job, imported, target, options, verifies, *arguments, on_step=partial(announce, "lower")
+        )
     except pool.WorkerFailure as failure:
         error = CompileError(f"{failure}\n  stage: lower, pass: {failure.step or 'none yet'}")
     except UnsupportedOpError as refusal:
         error = refusal
-    command = [sys.executable, "-m", "fxkiln.tools.opt", "{}", "--pipeline", target.name]
+    command = [sys.executable, "-m", "fxkiln.tools.opt", "{}", "--debug", "--pipeline", target.name]
     raise _reproducible(error, imported, [*command, *_option_flags(options)])
 
 

@@ -6,17 +6,31 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from iree.compiler.ir import Module
 
+    from ..passes.loops.program import Program
+
 
 @dataclass(frozen=True)
 class Listing:
-    """`nodes` has a name for each line, counted from 0, that holds a torch operation on tensors."""
+    """`nodes` has a name for each line, counted from 0, of a torch operation on tensors or of a loop nest."""
 
     stage: str
     text: str
     nodes: dict[int, str]
 
 
-def listing(stage: str, module: "Module") -> Listing:
+def listing(stage: str, code: "Module | list[Program]") -> Listing:
+    return _of_loops(stage, code) if isinstance(code, list) else _of_mlir(stage, code)
+
+
+def _of_loops(stage: str, programs: "list[Program]") -> Listing:
+    from ..passes.loops.text.printer import lines_of
+
+    lines = [line for program in programs for line in lines_of(program)]
+    nodes = {number: node.origins[0].node for number, (_, node) in enumerate(lines) if node and node.origins}
+    return Listing(stage, "\n".join(text for text, _ in lines), nodes)
+
+
+def _of_mlir(stage: str, module: "Module") -> Listing:
     from ..passes import torch_ir
 
     text = str(module.operation.get_asm(large_elements_limit=16))

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import Error
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from iree.compiler.ir import Module
 
     from ..pipelines import Options, Target
+    from ..pipelines.compilation import Compilation
     from .listings import Listing
 
 Tell = Callable[[str], None]
@@ -48,39 +49,50 @@ def _fresh_context(job: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-@_fresh_context
-def lower(
-    tell: Tell, data: bytes, target: "Target", options: "Options", until: str | None
-) -> tuple[bytes, Report, list[str]]:
-    """The module after the pass `until` or the last, the report, and the weights read only at load."""
+def _stages(
+    tell: Tell, data: bytes, target: "Target", options: "Options", verifies: bool, until: str | None = None
+) -> Iterator["Compilation"]:
+    """The one compilation: before the first pass, and after each."""
     from ..pipelines.compilation import Compilation
 
     tell("parse")
-    compilation = Compilation(_parse(data), target, options)
+    compilation = Compilation(_parse(data), target, options, verifies=verifies)
+    yield compilation
     for step in compilation.remaining(until):
         tell(step.name)
         compilation.run(step)
-    module, report = compilation.code, compilation.report
-    attributes: Any = module.operation.attributes
-    streamed = attributes["fxkiln.streamed"] if "fxkiln.streamed" in attributes else ()  # noqa: SIM401
-    lowered = io.BytesIO()
-    module.operation.write_bytecode(lowered)
-    return lowered.getvalue(), report, [name.value for name in streamed]
+        yield compilation
 
 
 @_fresh_context
-def listings(tell: Tell, data: bytes, target: "Target", options: "Options") -> tuple[list["Listing"], Report]:
+def lower(tell: Tell, *request: Any) -> tuple[bytes, Report, list[str]]:
+    """The module after the last pass, the report, and the weights read only at load."""
+    *_, compilation = _stages(tell, *request)
+    module: Any = compilation.code
+    lowered = io.BytesIO()
+    module.operation.write_bytecode(lowered)
+    streamed = module.operation.attributes["fxkiln.streamed"]
+    return lowered.getvalue(), compilation.report, [name.value for name in streamed]
+
+
+@_fresh_context
+def text_after(tell: Tell, *arguments: Any) -> tuple[str, list[str]]:
+    """The arguments end with the stage to stop at, and whether to show origins. Also gives the notes."""
+    from ..pipelines import saved
+
+    *request, origins = arguments
+    *_, compilation = _stages(tell, *request)
+    return saved.write(compilation, origins), compilation.report.notes
+
+
+@_fresh_context
+def listings(tell: Tell, *request: Any) -> tuple[list["Listing"], Report]:
     """The module as it was imported and after each pass, and the report."""
-    from ..pipelines.compilation import Compilation
     from .listings import listing
 
-    tell("parse")
-    compilation = Compilation(_parse(data), target, options)
-    found = [listing("import", compilation.code)]
-    for step in compilation.remaining():
-        tell(step.name)
-        compilation.run(step)
-        found += [] if isinstance(compilation.code, list) else [listing(step.name, compilation.code)]
+    found = []
+    for compilation in _stages(tell, *request):
+        found.append(listing(compilation.after or "import", compilation.code))
     return found, compilation.report
 
 
