@@ -75,11 +75,11 @@ class ModuleEntry:
         start = time.perf_counter()
         results = self.module(*against_eager.arguments(self.signature, inputs))
         self.seconds = time.perf_counter() - start
-        outputs, state = trees.flatten(self.signature.output_tree, results), self.module.get_state()
+        outputs = trees.flatten(self.signature.output_tree, results)
+        state: dict[str, Any] = self.module.get_state()
         if any(torch.is_tensor(value) and value.is_cuda for value in inputs):
-            assert all(value.is_cuda for value in outputs if torch.is_tensor(value)), (
-                "a result left the device"
-            )
+            tensors = [value for value in outputs if hasattr(value, "dtype")]
+            assert all(torch.is_tensor(t) and t.is_cuda for t in tensors), "a result is not torch's on CUDA"
         return Reference(outputs, inputs, state)
 
     def compared(self, seed: int, got: Reference) -> list[Comparison]:

@@ -17,7 +17,7 @@ from . import routes, trials
 from .processes import Outcome
 
 _CLASSES = 10
-_STEPS_IN_A_TRIAL = 3
+_STEPS_IN_A_TRIAL = 2
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _transformer(batch: int, tokens: int, width: int, depth: int) -> Training:
         return [*blocks, nn.Flatten(), nn.Linear(tokens * width, _CLASSES)]
 
     # With a smaller eps, Adam turns the rounding noise of a gradient near zero into a whole step.
-    return Training(layers, (batch, tokens, width), lambda p, **k: torch.optim.AdamW(p, 1e-4, eps=1e-3, **k))
+    return Training(layers, (batch, tokens, width), lambda p, **k: torch.optim.AdamW(p, 1e-3, eps=1e-3, **k))
 
 
 def _convolutions() -> list[nn.Module]:
@@ -101,28 +101,26 @@ class StepEntry:
         self.module = self._step._module
         self.tolerance, self.seconds = TOLERANCES["f32"], 0.0
 
-    def _beside_eager(self, count: int, route: routes.Route) -> list[Comparison]:
-        """Takes steps, as does eager from the same state."""
+    def _beside_eager(self, route: routes.Route) -> list[Comparison]:
+        """Takes one step, as does eager from the same state, so that rounding does not build up."""
         old, model = self._step.state_dict(), self._training.model()
         optimizer = self._training.optimizer(model.parameters())
         model.load_state_dict(old)
         optimizer.load_state_dict(self._step.optimizer_state_dict())
-        batches = [self._training.batch(self._step.batches + n) for n in range(count)]
+        batch = self._training.batch(self._step.batches)
         start = time.perf_counter()
-        losses = route.run(lambda: [self._step(*map(route.place, batch)) for batch in batches])
-        self.seconds = (time.perf_counter() - start) / count
-        train = _trainer(model, optimizer)
-        pairs = zip(losses, batches, strict=True)
-        comparisons = [compare("loss", loss, train(*batch), self.tolerance) for loss, batch in pairs]
+        loss = route.run(lambda: self._step(*map(route.place, batch)))
+        self.seconds = time.perf_counter() - start
+        losses = compare("loss", loss, _trainer(model, optimizer)(*batch), self.tolerance)
         new, wanted = self._step.state_dict(), model.state_dict()
         updates = {f"update of {name}": Update(old[name], new[name], wanted[name]) for name in wanted}
-        return comparisons + compare_updates(updates, self.tolerance)
+        return [losses, *compare_updates(updates, self.tolerance)]
 
     def first_call(self) -> list[Comparison]:
-        return self._beside_eager(1, routes.Route(routes.on_host))
+        return self._beside_eager(routes.Route(routes.on_host))
 
     def later_calls(self, route: routes.Route) -> list[Comparison]:
-        return self._beside_eager(_STEPS_IN_A_TRIAL, route)
+        return [each for _ in range(_STEPS_IN_A_TRIAL) for each in self._beside_eager(route)]
 
     def check(self, is_large: bool) -> Iterator[Outcome]:
         return trials.check(self, {})

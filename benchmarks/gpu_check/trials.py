@@ -37,7 +37,7 @@ def check(entry: Checkable, more: Mapping[str, Trial]) -> Iterator[Outcome]:
     """After the first call, a trial that fails does not stop the others: which of them fail is a finding."""
     by_route = routes.routes(entry.module)
     obstacles = {name: route.obstacle for name, route in by_route.items() if route.obstacle}
-    trials = {
+    trials: dict[str, Trial] = {
         FIRST_CALL: entry.first_call,
         **{name: partial(entry.later_calls, route) for name, route in by_route.items()},
         **more,
