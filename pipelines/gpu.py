@@ -115,6 +115,8 @@ def iree_flags(target: Target) -> list[str]:
             "--iree-hal-target-device=cuda",
             f"--iree-cuda-target={ptx}",
             f"--iree-cuda-target-features={version}",
+            # A warp takes the targets of a jump table one after another, where comparisons can be predicated.
+            "--min-jump-table-entries=1000000",
         ]
     return [
         "--iree-hal-target-device=vulkan",
