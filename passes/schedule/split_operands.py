@@ -112,7 +112,8 @@ def _join_operands(node: Node, budget: int) -> list[Node]:
     by_dtype: defaultdict[str, list[Buffer]] = defaultdict(list)
     for buffer in dict.fromkeys(found.buffer for found in node.loads):
         by_dtype[buffer.dtype].append(buffer)
-    alike = sorted(max(by_dtype.values(), key=len), key=lambda buffer: buffer.numel.example)
+    commonest = max(by_dtype.values(), key=len)
+    alike = sorted(commonest, key=lambda buffer: buffer.numel.example)
     starts, length = {}, ZERO
     for buffer in alike[: min(_count(node) - budget + 1, budget - 1)]:
         starts[buffer], length = length, length + buffer.numel
