@@ -21,7 +21,7 @@ def launches(path: Path) -> list[tuple[str, dict[str, Totals]]]:
             found.append((line, defaultdict(Totals)))
             continue
         runs, cost, least_cost, *words = line.split()
-        totals = found[-1][1][next((word for word in words if not word.startswith("@")), "ret")]
+        totals = found[-1][1][next(word for word in words if not word.startswith("@"))]
         totals.runs += int(runs)
         totals.cost += int(cost)
         totals.least_cost += int(least_cost)

@@ -58,6 +58,7 @@ struct Instruction {
     PLAIN,
     WHOLE_WARP,  // Every living lane must get there first.
     BRANCH,
+    INDEXED_BRANCH,
     EXIT,
   };
 
@@ -65,7 +66,7 @@ struct Instruction {
   Flow flow = PLAIN;
   u32 guard_row = 0;  // None if 0.
   bool is_guard_negated = false;
-  u32 branch_target = 0;
+  std::vector<u32> branch_targets;
 
   // For the profile of one launch. The cost is in wavefronts of shared memory, or sectors of global.
   u64 runs = 0;

@@ -17,6 +17,7 @@ class KernelParser {
     parse_parameters(take_until(text, at, ')'));
     parse_directives(take_until(text, at, '{'));
     parse_body(text, at);
+    parse_statement("ret");
     resolve_branches();
     decode_statements();
   }
@@ -33,7 +34,7 @@ class KernelParser {
   struct Branch {
     size_t statement;
     int scope;
-    string label;
+    std::vector<string> labels;
   };
 
   void parse_parameters(const string& list) {
@@ -68,7 +69,8 @@ class KernelParser {
         scope = scopes[scope].parent;
         at++;
       } else if (text[word_end] == ':') {
-        scopes[scope].labels[take_until(text, at, ':')] = statements.size();
+        last_label = take_until(text, at, ':');
+        scopes[scope].labels[last_label] = statements.size();
       } else if (text.compare(at, 4, ".loc") == 0 && isspace(text[at + 4])) {
         take_until(text, at, '\n');
       } else {
@@ -81,6 +83,11 @@ class KernelParser {
     if (text.empty() || text.starts_with(".pragma")) return;
     if (text.starts_with(".reg")) return declare_registers(text);
     if (text.starts_with(".shared")) return place_shared(parse_variable(text));
+    if (text.starts_with(".branchtargets")) {
+      auto words = split(text, " \t\n,");
+      jump_tables[last_label].assign(words.begin() + 1, words.end());
+      return;
+    }
     if (text.starts_with(".local")) {
       Variable variable = parse_variable(text);
       addresses[variable.name] = variable.append_to(kernel.local_bytes);
@@ -110,7 +117,11 @@ class KernelParser {
     }
     string operands;
     while (word != words.end()) operands += *word++;
-    if (statement.opcode == "bra") return branches.push_back({statements.size() - 1, scope, operands});
+    if (statement.opcode == "bra") return branches.push_back({statements.size() - 1, scope, {operands}});
+    if (size_t comma = operands.find(','); statement.opcode == "brx" && comma != string::npos) {
+      branches.push_back({statements.size() - 1, scope, jump_tables[operands.substr(comma + 1)]});
+      operands.resize(comma);
+    }
     for (size_t start = 0; start < operands.size();) {
       char opening = operands[start];
       size_t closing = opening == '['   ? operands.find(']', start)
@@ -204,11 +215,17 @@ class KernelParser {
     fail(INVALID_PTX, "unknown name " + name);
   }
 
+  u32 position_of(const string& label, int from_scope) const {
+    for (int outer = from_scope; outer >= 0; outer = scopes[outer].parent) {
+      if (scopes[outer].labels.count(label)) return scopes[outer].labels.at(label);
+    }
+    fail(INVALID_PTX, "no label " + label);
+  }
+
   void resolve_branches() {
-    for (auto [statement, outer, label] : branches) {
-      while (outer >= 0 && !scopes[outer].labels.count(label)) outer = scopes[outer].parent;
-      if (outer < 0) fail(INVALID_PTX, "no label " + label);
-      statements[statement].instruction.branch_target = scopes[outer].labels[label];
+    for (const Branch& branch : branches) {
+      auto& targets = statements[branch.statement].instruction.branch_targets;
+      for (const string& label : branch.labels) targets.push_back(position_of(label, branch.scope));
     }
   }
 
@@ -222,7 +239,6 @@ class KernelParser {
       }
       naming_the_instruction(statement, [&] { kernel.code.push_back(decode(statement)); });
     }
-    kernel.code.emplace_back().flow = Instruction::EXIT;
   }
 
   static void naming_the_instruction(const Statement& statement, auto action) {
@@ -242,6 +258,8 @@ class KernelParser {
   std::map<u32, u32> mentions;      // By row.
   std::vector<Statement> statements;
   std::vector<Branch> branches;
+  std::map<string, std::vector<string>> jump_tables;  // By their own labels.
+  string last_label;
 };
 
 }  // namespace

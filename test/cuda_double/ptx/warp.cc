@@ -71,10 +71,9 @@ void run_group(Warp& warp, Group group) {
     if (instruction.flow == Instruction::PLAIN || instruction.flow == Instruction::WHOLE_WARP) {
       instruction.run(warp, taken);
     } else if (instruction.flow == Instruction::BRANCH && taken == warp.alive) {
-      group.position = instruction.branch_target;
+      group.position = instruction.branch_targets[0];
     } else {
-      if (instruction.flow == Instruction::EXIT) warp.alive &= ~taken;
-      for (int lane : Lanes{taken}) warp.next[lane] = instruction.branch_target;
+      instruction.run(warp, taken);
       group.lanes &= ~taken;
       break;
     }

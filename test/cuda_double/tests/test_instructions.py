@@ -62,6 +62,20 @@ def test_lanes_split_and_meet_again(run):
     assert run(body)[:32].tolist() == [max(lane ^ 1, 1) for lane in range(32)]
 
 
+def test_lanes_jump_through_a_table(run):
+    body = """
+        rem.u32 %r1, %thread, 3;
+        $table: .branchtargets
+            $second,
+            $first,
+            $second;
+        brx.idx %r1, $table;
+        $first: st.global.u32 [%own_y], 1; ret;
+        $second: st.global.u32 [%own_y], 2;
+    """
+    assert run(body, threads=6)[:6].tolist() == [2, 1, 2, 2, 1, 2]
+
+
 def test_the_profile_counts_bank_conflicts_and_sectors(run, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_DOUBLE_PROFILE", str(tmp_path / "profile"))
     run("""

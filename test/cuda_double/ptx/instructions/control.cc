@@ -3,6 +3,20 @@
 
 namespace {
 
+bool decode_branch(Statement& s) {
+  s.ignore({"uni", "idx"});
+  std::optional<Register> index;
+  if (s.opcode == "brx") index = s.single(0);
+  auto jump = [index, targets = s.instruction.branch_targets](Warp& warp, LaneMask mask) {
+    for (int lane : Lanes{mask}) {
+      u32 chosen = index ? warp.read<u32>(*index, lane) : 0;
+      require(chosen < targets.size(), LAUNCH_FAILED, "a branch beyond its table");
+      warp.next[lane] = targets[chosen];
+    }
+  };
+  return s.runs(jump, index ? Instruction::INDEXED_BRANCH : Instruction::BRANCH);
+}
+
 bool decode_barrier(Statement& s) {
   if (s.take("warp")) {
     s.ignore({"sync"});
@@ -65,11 +79,9 @@ bool decode_shuffle(Statement& s) {
 
 bool decode_control(Statement& s) {
   const std::string& op = s.opcode;
-  if (op == "bra") {
-    s.ignore({"uni"});
-    return s.does_nothing(Instruction::BRANCH);
-  }
-  if (op == "ret" || op == "exit") return s.does_nothing(Instruction::EXIT);
+  if (op == "bra" || op == "brx") return decode_branch(s);
+  if (op == "ret" || op == "exit")
+    return s.runs([](Warp& warp, LaneMask mask) { warp.alive &= ~mask; }, Instruction::EXIT);
   if (op == "trap") return s.runs([](Warp&, LaneMask) { fail(LAUNCH_FAILED, "trap"); });
   if (op == "bar" || op == "barrier") return decode_barrier(s);
   if (op == "elect") return decode_election(s);
