@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..._base.errors import UsageError
 from ..codegen.planner import unless_among, unless_multiple
 from ..loops import dtypes
 from ..loops.domain import volume
@@ -24,6 +25,8 @@ class ProductPlanner(TilePlanner[CpuProductPlan]):
     def __init__(self, node: Packed, machine: Machine) -> None:
         super().__init__(machine, node.dtype)
         self.node = node
+        if node.panel_width and (node.rhs.op != "load" or node.rhs.buffer.shape[-1:] != (node.panel_width,)):
+            raise UsageError(f"rhs must load from panels of {node.panel_width} columns, as panel_width says")
 
     def tile(self, plan: CpuProductPlan) -> Tile:
         return Tile(plan.tile_rows, plan.tile_vectors, self.instructions[plan.instruction])

@@ -44,7 +44,7 @@ def fills_device(node: Node) -> bool:
 
 def _family(node: Node, device: Device, tf32: bool) -> Hashable:
     """Nodes of one family can share a launch; None shares with nothing."""
-    if node.at_load or type(node) not in _MOST_POINTS or fills_device(node):
+    if node.at_load or node.plan is not None or type(node) not in _MOST_POINTS or fills_device(node):
         return None
     kind = multiplied_as([node.lhs, node.rhs], device, tf32) if isinstance(node, Contraction) else ""
     return None if kind == "f64" else (type(node).__name__, node.in_place, kind)

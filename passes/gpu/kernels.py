@@ -56,6 +56,8 @@ def _for_group(group: Group, members: list[Generator[GpuEmitter]]) -> Generator[
     types = {type(member) for member in group.members}
     if types not in ({Map}, {Rows}, {Contraction}):
         raise UsageError("the members of a group must be all Map, all Rows or all Contraction")
+    if any(member.plan is not None for member in group.members):
+        raise UsageError("the plan of a group's member belongs in its GroupPlan")
     planners: list[Any] = [member.planner for member in members]
 
     def emit(g: GpuEmitter, _: GroupPlanner, plan: GroupPlan) -> None:

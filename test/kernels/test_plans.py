@@ -151,3 +151,9 @@ def test_the_first_plan_is_chosen_and_generated_once_for_a_repeated_layer(planne
 
     few, many = counts(3), counts(6)
     assert many[:2] == few[:2] and many[2] > 1.8 * few[2]
+
+
+@pytest.mark.parametrize(("length", "spills"), [(40, {}), (400_003, {"spill": 1})])
+def test_rows_too_long_for_scratch_memory_are_spilled_before_emission(matches_eager, length, spills):
+    report = matches_eager(lambda x: x.softmax(1), torch.randn(17, length)).report
+    assert [each.applied for each in report.passes if each.name == "spill-rows"] == [spills]
