@@ -6,11 +6,13 @@ Mutated inputs and state are written in place. An input that no kernel reads is 
 from collections.abc import Mapping, Sequence
 
 from ..._base.errors import CompileError
+from ..._base.sizes import solvable
 from ..codegen.arithmetic import convert, operation
 from ..codegen.writer import Value, element_type
 from ..loops.buffer import Buffer
 from ..loops.index import ZERO, Index, Symbol, as_index
 from ..loops.program import Program
+from ..loops.text.expression_printer import ExpressionPrinter
 from .commands import ON, CommandWriter, Global, Place, Resource, quoted
 from .launches import Launch, Library
 from .loading import Loader
@@ -90,23 +92,21 @@ class EntryPoint(CommandWriter):
             else:
                 dimension = f"hal.buffer_view.dim<{name} : !hal.buffer_view>"
                 facts += [(size, f"{dimension}[{axis}] : index") for axis, size in enumerate(argument.shape)]
-        while any(self._solve(size, text) for size, text in facts):
-            pass
+        symbols = self._program.symbols
+        printer = ExpressionPrinter({}, {symbol: name for name, symbol in symbols.items()})
+        solved: set[str] = set()
+        for position, name in solvable([printer.index(size) for size, _ in facts], solved):
+            self._solve(symbols[name], *facts[position])
+            solved.add(name)
         for size, text in facts:
             if text.startswith("arith"):
                 differs = operation(self, "ne", self.pure(text, "index"), self.index(size))
                 self.fail_if(differs, "an integer argument does not agree with the sizes of the others")
 
-    def _solve(self, size: Index, text: str) -> bool:
-        """Finds the one unknown symbol in `size`, if that is linear in it."""
-        unknown = {a for a in size.nested_atoms() if isinstance(a, Symbol) and a not in self.known}
-        if len(unknown) != 1:
-            return False
-        (symbol,) = unknown
+    def _solve(self, symbol: Symbol, size: Index, text: str) -> None:
+        """Finds `symbol` from the value of `size`, which is linear in it, and which `text` computes."""
         rest = size.replace(lambda atom: ZERO if atom == symbol else None)
         factor = size.replace(lambda atom: as_index(1) if atom == symbol else None) - rest
-        if size != rest + factor * symbol.index:
-            return False
         actual = Symbol(f"actual.{symbol.name}", -(2**62))
         self.known[actual] = self.pure(text, "index")
         sign = -1 if factor.example < 0 else 1
@@ -118,7 +118,6 @@ class EntryPoint(CommandWriter):
         high = operation(self, "lt", self.constant(_LARGEST_SYMBOL, "i64"), wide)
         message = f"{symbol.name} must be from {least} to {_LARGEST_SYMBOL}"
         self.fail_if(operation(self, "or", low, high), message)
-        return True
 
     def leaf(self, atom: object) -> Value:
         if isinstance(atom, Symbol) and atom.name in self._program.symbols:
