@@ -8,6 +8,7 @@ import ctypes
 import os
 import struct
 from pathlib import Path
+from typing import Any
 
 _CLOSE_ON_EXEC = 1
 _SHARED_OBJECT = 3
@@ -20,7 +21,7 @@ _SYMBOL = struct.Struct("=IBBHQQ")
 _TAG = struct.Struct("=qQ")
 
 
-def install(name: str, symbol: str, function: "ctypes._CFuncPtr") -> None:
+def install(name: str, symbol: str, function: Any) -> None:
     """From now on, opening the library `name` gives one that has `function` as `symbol`."""
     # The descriptor stays open: the loader would take a later library at the same path for this one.
     # Pythons that are built for old systems, as conda's are, have no `os.memfd_create`.

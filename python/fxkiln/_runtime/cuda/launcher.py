@@ -113,7 +113,8 @@ class Launcher:
         )
 
     def _write_tables(self, layout: Layout, values: Sequence[Any]) -> None:
-        block, words = self._block.address, []
+        block = self._block.address
+        words: list[int] = []
         for slot in layout.relayed_in:
             words += (values[slot.position].address, block + slot.offset, slot.length)
         for slot in layout.relayed_out:
