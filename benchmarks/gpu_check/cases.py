@@ -120,6 +120,7 @@ ELEMENTWISE = {
     "narrow_types": Case(
         "elementwise", lambda x, y, z: (x * 3 + y, z.float() * 2, ~(x > y)), "24xi8 24xu8 24xbf16"
     ),
+    "remainders": Case("elementwise", lambda x, y: (x % y, x // y, (x * 41) % 41), "30x8xf32 8xf32"),
     "odd_lengths": Case("elementwise", lambda x, y: (~x, x * y), "1x77xbool bf16"),
     "transpose": Case("elementwise", lambda x, y: x.permute(0, 2, 1) + y, "3x20x24xf32 3x24x20xf32"),
     "join": Case(
@@ -157,10 +158,13 @@ SCATTERS = {
         "scatter", lambda x, i, y: x.scatter_reduce(0, i, y, "amax"), "40xf32 900xi64 900xf32"
     ),
     "scatter_last": Case("scatter", lambda x, i, y: x.scatter(1, i, y), "2x30xf32 2x600xi64 2x600xf32"),
+    "scatter_i64": Case("scatter", lambda x, i, y: x.index_add(0, i, y), "9x3xi64 700xi64 700x3xi64"),
+    "scatter_i8": Case("scatter", lambda x, i, y: x.index_add(0, i, y), "9x3xi8 700xi64 700x3xi8"),
     "sort": Case("scatter", lambda x: x.sort(dim=1, stable=True)[1], "4x50xf32"),
 }
 DOUBLES = {
     "rows_f64": Case("rows", lambda x: x.softmax(-1).log(), "5x300xf64"),
+    "scatter_f64": Case("scatter", lambda x, i, y: x.index_add(0, i, y), "9x3xf64 700xi64 700x3xf64"),
     "matmul_f64": Case("matmul", torch.mm, "70x33xf64 33x68xf64"),
     "attention_f64": Case("attention", _attention, "1x2x20x16xf64 1x2x40x16xf64 1x2x40x16xf64"),
 }

@@ -19,14 +19,17 @@ QUICK = {
             "scan",
             "scatter_atomic",
             "scatter_maximum",
+            "scatter_i64",
+            "scatter_i8",
+            "scatter_f64",
             "rows_f64",
         ),
         *("large_matmul_f16", "large_matmul_f32", "large_attention_f16", "matmul_dynamic_bf16"),
     ),
     "cuda:sm_75": ("matmul_unaligned_f16", "convolution_separable_f32"),
     "cuda:sm_120": ("matmul_dynamic_rows_f16",),
-    "vulkan:nvidia": ("layer_norm_f16", "scatter_atomic", "join_alike"),
-    "vulkan:portable": ("scalars", "large_matmul_f32", "attention_wide_f16"),
+    "vulkan:nvidia": ("layer_norm_f16", "scatter_atomic", "scatter_f64", "join_alike", "remainders"),
+    "vulkan:portable": ("scalars", "scatter_i64", "large_matmul_f32", "attention_wide_f16"),
 }
 
 
