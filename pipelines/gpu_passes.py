@@ -1,7 +1,13 @@
 """The passes for CUDA and Vulkan, in order."""
 
 from ..passes import emit_kernels
-from ..passes.gpu.schedule import fuse_windows, group_kernels, pack_operands, restate_products
+from ..passes.gpu.schedule import (
+    fuse_windows,
+    group_kernels,
+    pack_operands,
+    restate_products,
+    restate_scatters,
+)
 from ..passes.schedule import choose_plans, plan_updates
 from . import loop_passes, torch_passes
 
@@ -10,6 +16,7 @@ PASSES = (
     *loop_passes.SIMPLIFY,
     # Needs the layouts, and must precede the fusion of epilogues.
     restate_products.PASS,
+    restate_scatters.PASS,
     *loop_passes.FUSE,
     pack_operands.PASS,
     # Must follow pack-operands, since it chooses tiles for the operands as they then are.

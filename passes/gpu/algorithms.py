@@ -10,10 +10,9 @@ from ..loops.domain import extents_of, indices_of, volume
 from ..loops.expr import Expr, Rewriter, cast, guarded, load, nonneg, substitute
 from ..loops.index import Var, ceil_div, flatten
 from ..loops.loop_pass import Replacement
-from ..loops.nodes import Attention, Contraction, Map, Node, Product, Reduce, Scatter, Store
+from ..loops.nodes import Attention, Contraction, Map, Node, Product, Reduce, Store
 from ..schedule.phases import is_static
 from ..step import Decline
-from .collisions import without_collisions
 from .device import Device
 from .matmul_plan import ProductPlanner, operands_of, workgroups
 from .precision import is_exact_in, multiplied_as
@@ -23,8 +22,6 @@ _MOST_PARTS = 32
 
 
 def restated(node: Node, device: Device, tf32: bool) -> Replacement | Decline | None:
-    if isinstance(node, Scatter):
-        return without_collisions(node, device)
     operands = node.operands
     if isinstance(node, Attention):
         _move_scales_to_scores(node)

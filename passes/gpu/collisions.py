@@ -1,15 +1,11 @@
-"""Restates a scatter whose updates may collide, so that its work grows only with their number."""
+"""Which updates of a scatter may reach one element, and the nodes that keep such updates in lists."""
 
 from dataclasses import dataclass
 
-from ..loops import dtypes
-from ..loops.buffer import Buffer
-from ..loops.domain import extents_of, indices_of, volume
-from ..loops.expr import Expr, cast, const, index_value, load, lookup, substitute
-from ..loops.index import Var, flatten, unflatten
-from ..loops.loop_pass import Replacement
-from ..loops.nodes import Node, Scatter, Store
-from .device import Device
+from ..loops.domain import volume
+from ..loops.expr import Expr
+from ..loops.index import Var
+from ..loops.nodes import Scatter, Store
 
 # Up to this many updates to a line are applied in order, which makes a sum repeatable.
 MOST_ORDERED = 512
@@ -39,63 +35,3 @@ def has_few_collisions(node: Scatter) -> bool:
     """In every call: an example's size proves nothing."""
     count = volume(colliding_loops(node)).static
     return count is not None and count <= MOST_ORDERED
-
-
-def without_collisions(node: Scatter, device: Device) -> Replacement | None:
-    """None if the scatter can run as it is."""
-    if has_few_collisions(node):
-        return None
-    if node.combine is None:
-        return Replacement("last update wins", _last_update_wins(node))
-    if _has_atomics(node.store.buffer.dtype, node.combine, device):
-        return None
-    return Replacement("updates in lists", _through_lists(node))
-
-
-def _has_atomics(dtype: str, reduction: str, device: Device) -> bool:
-    """Those of 64 bits are optional on Vulkan. One on a narrow type would touch its neighbours' bytes."""
-    wide = {"i64": ("add", "max", "min"), "f64": ("add",)} if device.api == "cuda" else {}
-    return dtypes.SIZES[dtype] == 4 or reduction in wide.get(dtype, ())
-
-
-class _Cells:
-    """A 32-bit cell for each set of elements that the same updates reach, such as a row."""
-
-    def __init__(self, node: Scatter) -> None:
-        indices = node.store.indices
-        self.colliding = colliding_loops(node)
-        moving = [index for index in indices if not index.variables.isdisjoint(self.colliding)]
-        deciding = {*self.colliding, *(loop for index in moving for loop in index.variables)}
-        axes = [axis for axis, index in enumerate(indices) if not index.variables.isdisjoint(deciding)]
-        deciding |= {loop for axis in axes for loop in indices[axis].variables}
-        self.loops = tuple(loop for loop in node.variables if loop in deciding)
-        self.independent = tuple(loop for loop in self.loops if loop not in self.colliding)
-
-        shape = tuple(node.store.buffer.shape[axis] for axis in axes)
-        place, blank = tuple(indices[axis] for axis in axes), Buffer(shape, "i32")
-        # Only the cells that are reached, of which there may be far fewer than of all.
-        cleared = Store(blank, place, const(NO_UPDATE, "i32"))
-        self.clear = Scatter(self.loops, cleared, None, self.loops, origins=node.origins)
-        number = cast(index_value(flatten(indices_of(self.colliding), extents_of(self.colliding))), "i32")
-        self.entry = Store(Buffer(shape, "i32", overwrites=blank), place, number)
-
-
-def _last_update_wins(node: Scatter) -> list[Node]:
-    """Finds the last update to each element first, so that updates that collide all write its value."""
-    cells, store = _Cells(node), node.store
-    latest = Scatter(cells.loops, cells.entry, "max", cells.independent, origins=node.origins)
-    winner = lookup(cast(cells.entry.target, "i64"), volume(cells.colliding))
-    digits = unflatten(winner, extents_of(cells.colliding))
-    value = substitute(store.value, dict(zip(cells.colliding, digits, strict=True)))
-    written = Store(store.buffer, store.indices, value)
-    return [cells.clear, latest, Scatter(node.variables, written, None, node.variables, origins=node.origins)]
-
-
-def _through_lists(node: Scatter) -> list[Node]:
-    """Links the updates to each element, which takes only 32-bit atomics, for one thread to apply."""
-    cells, origins = _Cells(node), node.origins
-    links, here = Buffer(extents_of(cells.loops), "i32"), indices_of(cells.loops)
-    following = Store(links, here, const(NO_UPDATE, "i32"))
-    link = Link(cells.loops, cells.entry, None, cells.independent, following, origins=origins)
-    same = (node.variables, node.store, node.combine, node.independent)
-    return [cells.clear, link, Listed(*same, cells.entry.target, load(links, here), origins=origins)]

@@ -1,4 +1,4 @@
-"""Restates products, and scatters that collide, in the form that a GPU runs best.
+"""Restates products in the form that a GPU runs best.
 
 A deep product may be summed in another order. Operands of a half type are rounded, as they are in eager.
 """
