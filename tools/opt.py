@@ -87,11 +87,7 @@ def _steps(arguments: argparse.Namespace, compilation: Compilation) -> Iterator[
 
 def _explain(report: Report) -> None:
     for summary in report.passes:
-        counts = [f"{count} {rule}" for rule, count in summary.applied.items()]
-        counts += [f"{summary.declined} declined"] if summary.declined else []
-        left = "" if summary.nodes is None else f"; nests: {summary.nodes}"
-        if counts:
-            print(f"{summary.name}: {', '.join(counts)}{left}")
+        print(f"{summary.name}: {summary.describe()}")
     for rewrite in (*report.fused, *report.declined):
         outcome = f"declined: {rewrite.reason}" if rewrite.reason else f"fused: {rewrite.rule}"
         place = f" (at {rewrite.location})" if rewrite.location else ""

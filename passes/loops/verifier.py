@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from . import dtypes
 from .buffer import Buffer
-from .index import Index, product
+from .domain import same_index
+from .index import Index, flatten, product
 from .node_rules import Violation, is_size_of, verify_node
-from .nodes import Node, Rows
+from .nodes import Node, Rows, Store
 from .program import Program
 
 _GIVEN = ("input", "weight", "state", "literal")
@@ -59,12 +60,20 @@ class _Verifier:
                 self._write(buffer, node)
 
     def _own_reads(self, node: Node) -> None:
-        pending = set(node.writes)
+        """Only a stage may read what its node writes, and then only the element that an earlier one made."""
+        writes = set(node.writes)
+        made: dict[Buffer, Store] = {}
         for store in node.all_stores if isinstance(node, Rows) else [None]:
-            loads = node.loads if store is None else [found for expr in store.exprs for found in expr.loads]
-            if early := next((found.buffer for found in loads if found.buffer in pending), None):
-                raise Violation(f"{early} is read before it is written", node, store)
-            pending -= {store.buffer} if store else set()
+            for found in node.loads if store is None else [found for e in store.exprs for found in e.loads]:
+                if (buffer := found.buffer) not in writes:
+                    continue
+                if buffer not in made:
+                    raise Violation(f"{buffer} is read before it is written", node, store)
+                if not same_index(flatten(found.indices, buffer.shape), made[buffer].position):
+                    raise Violation(
+                        f"a stage reads another element of {buffer} than was just made", node, store
+                    )
+            made |= {store.buffer: store} if store else {}
 
     def _read(self, buffer: Buffer, node: Node | None, after_updates: bool = False) -> None:
         self._buffer(buffer)

@@ -10,6 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxkiln._compiler import pool
+from fxkiln.tools import opt
 
 
 @pytest.fixture
@@ -17,7 +18,13 @@ def command(command, tmp_path, monkeypatch):
     """Takes a whole line, as the reproducers print it, and keeps their files in the test's directory."""
     (temporary := tmp_path / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    return lambda line, status=0: command(*shlex.split(line.removeprefix("fxkiln ")), status=status)
+
+    def run(line, status=0):
+        if line.startswith("fxkiln-opt "):
+            return command(*shlex.split(line)[1:], status=status, program=opt.main)
+        return command(*shlex.split(line.removeprefix("fxkiln ")), status=status)
+
+    return run
 
 
 @pytest.fixture

@@ -111,6 +111,14 @@ def test_search_select_and_follow_links(command, open_report):
         r"declined\s+fuse-gelu\s+the constants are not GELU's\s+nearly_gelu", text_of(page, "#fusions")
     )
     assert re.search(r"fused\s+fuse-softmax\s.*probabilities\s+graph.txt:17", text_of(page, "#fusions"))
+    assert re.search(r"fused\s+fuse-nodes\s+epilogue", text_of(page, "#fusions"))
+    assert re.search(r"fuse-nodes\s+\d+ \w+.*; nests: \d", text_of(page, "#passes"))
+
+    page.get_by_role("link", name="IR", exact=True).click()
+    page.get_by_role("link", name="lower-to-loops").click()
+    page.fill("#search", "with Contraction")
+    page.locator(".line .owner a").first.click()
+    assert "torch.ops.aten." in text_of(page, ".line.chosen")
 
 
 def test_markup_in_any_name_shows_as_text(tmp_path, open_report):

@@ -2,6 +2,7 @@
 
 from iree.compiler import ir
 
+from fxkiln.passes.loops.text.printer import print_program
 from fxkiln.pipelines import Options, parse_target, saved
 from fxkiln.pipelines.compilation import Compilation
 
@@ -23,7 +24,11 @@ def check_every_stage(imported, target, options=None, origins=False, first="lowe
         )
         texts, parsed = {}, None
         for step in direct.remaining():
+            is_last = direct.remaining() == [step]
+            programs, before = direct.code, is_last and [print_program(each) for each in direct.code]
             direct.run(step)
+            if is_last:
+                assert [print_program(each) for each in programs] == before, "emission changed the program"
             if parsed is None and direct.after != first:
                 continue
             text = texts[direct.after] = saved.write(direct, origins)

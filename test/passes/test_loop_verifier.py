@@ -98,6 +98,7 @@ def context():
         ("most[i] =", "most[i - 1] =", 21, "an index from -1 to 2 leaves axis 0 of most"),
         # The order of reads and writes.
         ("sums[row, col] / total[row]", "y[row, col]", 18, "y is read before it is written"),
+        ("/ total[row]", "/ total[3 - row]", 18, "reads another element of total"),
         ("total[row] = sums[row, col]", "total[row] = y[row, col]", 16, "y is read before it is written"),
         ("new[i, j] = heads[i, j]", "new[i, j] = new[i, j]", 36, "new is read before it is written"),
         ("heads[m, n] = -result", "sums[m, n] = -result", 28, "sums has two writers"),

@@ -165,6 +165,8 @@ def _print(facts: Mapping[str, Any], limit: int | None) -> None:
     _section("notes", [[text] for text in (*facts.get("notes", ()), *(report.notes if report else ()))], None)
     if report is None:
         return
+    active = [each for each in report.passes if limit is None or each.applied]
+    _section("passes", [[each.name, each.describe()] for each in active], None)
     _section("fused", _counts(Counter(f"{r.pass_name}: {r.rule}" for r in report.fused)), limit, right=(0,))
     _section(
         "declined", _counts(Counter(f"{r.pass_name}: {r.reason}" for r in report.declined)), limit, right=(0,)

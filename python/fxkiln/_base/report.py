@@ -43,6 +43,12 @@ class PassSummary:
     declined: int
     nodes: int | None  # None outside the loop IR.
 
+    def describe(self) -> str:
+        counts = [f"{count} {rule}" for rule, count in self.applied.items()]
+        counts += [f"{self.declined} declined"] if self.declined else []
+        left = "" if self.nodes is None else f"nests: {self.nodes}"
+        return "; ".join(filter(None, [", ".join(counts), left])) or "-"
+
 
 @dataclass
 class Report:

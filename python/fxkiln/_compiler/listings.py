@@ -16,6 +16,7 @@ class Listing:
     stage: str
     text: str
     nodes: dict[int, str]
+    is_loops: bool = False
 
 
 def listing(stage: str, code: "Module | list[Program]") -> Listing:
@@ -27,7 +28,7 @@ def _of_loops(stage: str, programs: "list[Program]") -> Listing:
 
     lines = [line for program in programs for line in lines_of(program)]
     nodes = {number: node.origins[0].node for number, (_, node) in enumerate(lines) if node and node.origins}
-    return Listing(stage, "\n".join(text for text, _ in lines), nodes)
+    return Listing(stage, "\n".join(text for text, _ in lines), nodes, is_loops=True)
 
 
 def _of_mlir(stage: str, module: "Module") -> Listing:

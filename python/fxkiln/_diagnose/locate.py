@@ -18,11 +18,11 @@ from .._decompose.build import build_graph
 from .._graph import stepping, variants
 from .._graph.specs import DTYPE_NAMES, Origin, TensorSpec
 from .._graph.widening import Widened, widened
+from ..pipelines.stages import KERNELS
 from .compare import Comparison, compare
 from .trial import Judge, TrialCompiler, first_true
 
 DECOMPOSITION = "decompose"
-KERNELS = "generate-kernels"
 
 # An error is the fault's, not rounding's, once it is this many times that of a compile without the fault.
 _ABOVE_ROUNDING = 30

@@ -54,7 +54,7 @@ kernels.forEach((kernel, number) => {
   kernel.words = [kernel.name, kernel.kind, ...kernel.nodes.map((node) => node.words)].join("\n").toLowerCase();
   if (!kernelsByName.has(kernel.name)) kernelsByName.set(kernel.name, kernel);
 });
-const torchStages = stages.filter((stage) => stage.lines && Object.keys(stage.nodes).length);
+const torchStages = stages.filter((stage) => stage.lines && !stage.isLoops && Object.keys(stage.nodes).length);
 for (const stage of torchStages) {
   stage.lineOf = new Map(Object.entries(stage.nodes).map(([line, node]) => [node, +line + 1]));
 }
@@ -251,8 +251,9 @@ function fusionsView(view) {
     ),
   );
   const header = make("tr", {}, ["Outcome", "Pass", "Rule or reason", "Node", "Source"].map((title) => make("th", {}, title)));
-  const hint = "Operations that merely share a kernel are listed with it, under Kernels.";
-  view.replaceChildren(make("div", { id: "fusions", class: "pane" }, make("table", {}, header, rows), make("p", { class: "faint" }, hint)));
+  const passes = data.passes.map((each) => make("tr", {}, cell("", each.name), cell("", each.did)));
+  const counts = make("table", { id: "passes" }, make("tr", {}, make("th", {}, "Pass"), make("th", {}, "What it did")), passes);
+  view.replaceChildren(make("div", { id: "fusions", class: "pane" }, make("table", {}, header, rows)), make("div", { class: "pane" }, counts));
 }
 
 // IR and source. Only the lines in sight are in the document.

@@ -118,6 +118,7 @@ def _data(contents: Contents) -> dict[str, Any]:
         "kernels": _kernels(contents, nodes),
         "nodes": nodes.rows,
         "rewrites": [*map(rewrite, report.declined), *map(rewrite, report.fused)],
+        "passes": [{"name": each.name, "did": each.describe()} for each in report.passes],
         "stages": _stages(contents.listings, nodes),
         "files": [{"name": name, "lines": _clipped(lines)} for name, lines in contents.files.items()],
     }
@@ -165,7 +166,8 @@ def _stages(listings: Sequence[Listing], nodes: _Nodes) -> list[dict[str, Any]]:
             stages.append({"name": stage.stage})
             continue
         links = {line: nodes.numbers[name] for line, name in stage.nodes.items() if name in nodes.numbers}
-        stages.append({"name": stage.stage, "lines": _clipped(stage.text.split("\n")), "nodes": links})
+        lines = _clipped(stage.text.split("\n"))
+        stages.append({"name": stage.stage, "lines": lines, "nodes": links, "isLoops": stage.is_loops})
     return stages
 
 
