@@ -8,6 +8,7 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
+from dump_damage import DAMAGES
 from dump_printers import aten, dynamo
 from torch import nn
 from torch_mlir import fx
@@ -132,9 +133,9 @@ def nested_text():
     return str(torch.export.export(Nested(), (torch.randn(3, 3),)))
 
 
-@pytest.mark.parametrize("indented", [True, False])
-def test_nested_graphs(nested_text, indented, assert_close):
-    graph = read_text(nested_text if indented else "\n".join(map(str.strip, nested_text.split("\n"))))
+@pytest.mark.parametrize("damage", ["none", "no_indentation", "black", "black_narrow"])
+def test_nested_graphs(nested_text, damage, assert_close):
+    graph = read_text(DAMAGES[damage](nested_text))
     for fill in (-1.0, 0.1, 1.0):
         x = torch.full((3, 3), fill)
         assert_close(graph.evaluate([x]).outputs, Nested()(x))
@@ -476,3 +477,11 @@ def test_layers_are_rebuilt_from_their_reprs(layer, argument, assert_close):
         "input": "x".join([*map(str, argument.shape), "f32" if argument.is_floating_point() else "i64"])
     }
     assert_close(run(text, argument, weights=model.state_dict(), shapes=shapes), model(argument))
+
+
+@pytest.mark.parametrize("function", ["torch.tensor", "torch.as_tensor", "torch._refs.tensor"])
+def test_a_tensor_of_computed_values(function, assert_close):
+    text = f"""def forward(self, x: "f32[s0]"):
+        y = {function}([[x[1], x.size(0)], [0.5, x[0]]], device = device(type='cuda', index=0))
+        return y.type('torch.cuda.DoubleTensor')"""
+    assert_close(run(text, torch.tensor([7.0, 8.0, 9.0])), torch.tensor([[8, 3], [0.5, 7]]).double())

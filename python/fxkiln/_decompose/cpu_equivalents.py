@@ -19,6 +19,8 @@ def cpu_equivalent(kind: str, target: Any, args: Any, kwargs: Any) -> tuple[str,
     if kind == "call_method":
         if target in ("cuda", "pin_memory"):
             return kind, "cpu", args[:1], {}
+        if target == "type" and len(args) > 1 and isinstance(args[1], str):
+            return kind, target, (args[0], args[1].replace(".cuda.", "."), *args[2:]), kwargs
         if target in ("view", "view_as") and not changes_dtype and not kwargs:
             return kind, target.replace("view", "reshape"), args, kwargs
     elif not isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):

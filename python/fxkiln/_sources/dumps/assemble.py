@@ -77,7 +77,7 @@ def _refusal(statement: Statement) -> str | None:
         if higher_order_name(statement.target):
             return "this higher-order operation is not supported"
         if statement.target.startswith("torch.ops.onnx."):
-            return "this module holds an ONNX model; convert it with torch-mlir's ONNX pipeline first"
+            return "it is ONNX; run torch-mlir-opt --convert-torch-onnx-to-torch on the module first"
         if statement.target.startswith("<function boolean_dispatch"):
             return "a table does not say which pooling function this is; print the graph or its code instead"
         if statement.target.startswith("torch.ops.") and not statement.target.startswith(_OWN_LIBRARIES):

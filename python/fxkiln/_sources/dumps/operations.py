@@ -9,7 +9,7 @@ import torch
 
 from ..._base.errors import ReadError
 from . import targets
-from .program import OpName, Statement, map_leaves
+from .program import OpName, Statement, map_leaves, refs
 
 _LONGEST_INTEGER_BITS = 64
 _SEQUENCE_OPERATORS = (
@@ -38,6 +38,8 @@ def operation(statement: Statement, args: tuple[Any, ...]) -> tuple[Callable[...
         _check_arithmetic(function, statement)
     if function is operator.pow and args and isinstance(args[0], int | float) and args[0] < 0:
         return torch.pow, args  # FX would print it as -2 ** x again, and run that.
+    if function in (torch.tensor, torch.as_tensor) and _is_list_of_computed_values(statement.args):
+        return torch._refs.tensor, args  # The binding would read them while they are traced.
     if isinstance(function, torch._ops.OpOverload):
         # A listing prints the string "0" like the number.
         kinds = [str(argument.type) for argument in function._schema.arguments]
@@ -46,6 +48,10 @@ def operation(statement: Statement, args: tuple[Any, ...]) -> tuple[Callable[...
             for position, value in enumerate(args)
         )
     return function, args
+
+
+def _is_list_of_computed_values(args: tuple[Any, ...]) -> bool:
+    return len(args) == 1 and isinstance(args[0], list | tuple) and any(refs(args))
 
 
 def check_arguments(statement: Statement) -> None:

@@ -150,6 +150,7 @@ def canonical(spelling: str) -> str:
     spelling = re.sub(r"^(?:F|nn\.functional)\.", "torch.nn.functional.", spelling)
     spelling = re.sub(r"^torch\.(?:functional|_VF|_C\._VariableFunctions(?:Class)?)\.", "torch.", spelling)
     spelling = re.sub(r"^torch\._functorch\.(?:predispatch|vmap)\.", "torch._C._functorch.", spelling)
+    spelling = spelling.replace("torch._refs.tensor", "torch.tensor")
     return spelling.removeprefix("builtins.").replace("_operator.", "operator.")
 
 

@@ -12,7 +12,7 @@ from ..text import Document
 from ..unwrap import Unwrapped
 
 _DEFINITION = re.compile(r"\bdef\s++forward\s*+\(")
-_CLASS = re.compile(r"\bclass\s++([^\s(]{0,200}+)\s*+\((?:torch\.)?(?:nn\.|fx\.)?\w*Module\)")
+_CLASS = re.compile(r"\bclass\s++([^\s(]{0,200}+)\s*+\((?:(?:torch\.)?(?:nn\.|fx\.)?\w*Module\)|\s*+$)")
 _PRINTED_CLASS = re.compile(r"GraphModule|<lambda>|Repro|joint_helper|functionalized_joint|inner_f")
 _PRINTED_CODE = re.compile(
     r";\s*+\w++ = (?:\w++ = )*+None|torch\.ops\.|: \"?(?:[a-z]{1,2}\d{1,2}\[|Sym\()|\w : torch\.|fx_pytree\."
