@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._decompose.symbols import SYMBOLIC_TYPES
 from .failures import LIBRARIES
 
 PLAIN = (type(None), bool, int, float, str, bytes)
@@ -22,6 +23,8 @@ _INSTALLED = (
 )
 # What these packages' objects hold belongs to the process, and must not be put back.
 _OF_THE_PROCESS = frozenset({"_pytest", "asyncio", "concurrent", "fxkiln", "logging", "sympy", "threading"})
+# A symbolic number leads to the tracer's own state.
+_TRACED = (Tensor, *SYMBOLIC_TYPES)
 # One installed library's object leads to the next, and in the end to everything.
 _MOST_LIBRARY_OBJECTS_IN_A_ROW = 3
 _MODULE_PARTS = frozenset({"_buffers", "_parameters", "_modules"})
@@ -34,7 +37,7 @@ def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     while pending:
         path, value, distance = pending.popleft()
         kind = type(value)
-        if id(value) in seen or issubclass(kind, Tensor) or _package(kind) in _OF_THE_PROCESS:
+        if id(value) in seen or issubclass(kind, _TRACED) or _package(kind) in _OF_THE_PROCESS:
             continue
         seen[id(value)] = value
         is_container = issubclass(kind, dict | list | tuple | deque | nn.Module)
