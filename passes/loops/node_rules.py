@@ -36,10 +36,12 @@ def verify_node(node: Node, symbols: Collection[Symbol]) -> None:
     loops = set(_declared([getattr(node, item.name) for item in fields(node) if item.name != "origins"]))
     if problem := _problem_of_node(node, loops, symbols):
         raise Violation(problem, node)
+    declared: set[Atom | Expr] = {*loops, *node.slots, *symbols}
     can_run = all(loop.extent != 0 for loop in loops)
     for each in _parts(node):
-        visible = {*loops, *node.slots, *symbols}.difference(each.hidden)
-        problem = _problem_of_part(each, visible) or (can_run and _overrun(each.part))
+        problem = _problem_of_part(each, declared.difference(each.hidden))
+        if not problem and can_run:
+            problem = _overrun(each.part)
         if problem:
             raise Violation(problem, node, each.part)
 
@@ -94,7 +96,8 @@ def is_size_of(size: Index, symbols: Collection[Symbol]) -> bool:
 def _parts(node: Node) -> list[_Part]:
     special = _special_parts(node)
     known = {id(each.part) for each in special}
-    return [*special, *(_Part(part) for part in (*node.operands, *node.all_stores) if id(part) not in known)]
+    parts: list[Store | Expr] = [*node.operands, *node.all_stores]
+    return [*special, *(_Part(part) for part in parts if id(part) not in known)]
 
 
 def _special_parts(node: Node) -> list[_Part]:

@@ -68,7 +68,7 @@ class _Parts:
             and deviation.op == "sub"
             and deviation.args[1].variables.isdisjoint(node.reduced)
         ):
-            total = self._deviations(*deviation.args, squared=is_square)
+            total = self._deviations(deviation.args[0], deviation.args[1], squared=is_square)
         else:
             total = self._of_each(value)
         node.reduced, node.store = (self._part,), Store(node.store.buffer, node.store.indices, total)

@@ -40,7 +40,8 @@ def print_value(value: Any) -> str:
 
 def _given(value: Any) -> Iterator[tuple[Field, Any]]:
     """The fields that are not at their defaults."""
-    for field in fields_of(type(value)):
+    kind: type = type(value)
+    for field in fields_of(kind):
         if (item := getattr(value, field.name)) != field.default:
             yield field, item
 

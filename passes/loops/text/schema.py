@@ -53,6 +53,7 @@ def item_hint(hint: Any) -> Any:
 def kinds_of(base: type) -> dict[str, type]:
     """The classes that may stand where `base` is expected, among those that have been imported."""
     kinds = {} if base in _ABSTRACT else {base.__name__: base}
-    for subclass in base.__subclasses__():
+    subclasses: list[type] = base.__subclasses__()
+    for subclass in subclasses:
         kinds |= kinds_of(subclass)
     return kinds
