@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any
 
 from ..._base.errors import CompileError
@@ -10,6 +11,7 @@ from ..._base.sizes import parse
 from ..loops import functions
 from ..loops.expr import Expr, apply, cast, const, index_value, select
 from ..loops.index import Index, Symbol, as_index, ceil_div, maximum, minimum, nonnegative, product
+from .scaled_sizes import scaled
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -44,6 +46,8 @@ def _size(node: ast.expr, symbols: Mapping[str, Symbol]) -> Index | None:
         case ast.Call(func=ast.Name(id="floor" | "ceil" | "trunc" as name), args=[argument]):
             if (ratio := _quotient(argument, symbols)) and (name != "trunc" or nonnegative(ratio[0])):
                 return ceil_div(*ratio) if name == "ceil" else ratio[0] // ratio[1]
+            if (scaling := _scaling(argument, symbols)) and nonnegative(scaling[0]):
+                return scaled(*scaling, upwards=name == "ceil")
         case ast.Call(func=ast.Name(id="min" | "max" as name), args=[first, *rest]):
             result = _size(first, symbols)
             for other in (_size(argument, symbols) for argument in rest):
@@ -72,6 +76,17 @@ def _quotient(node: ast.expr, symbols: Mapping[str, Symbol]) -> tuple[Index, Ind
     if left is None or right is None or not nonnegative(right[0]):
         return None
     return left[0] * right[1], left[1] * right[0]
+
+
+def _scaling(node: ast.expr, symbols: Mapping[str, Symbol]) -> tuple[Index, Fraction] | None:
+    """A size and a positive factor, for an expression that rounds only their product."""
+    match node:
+        case (
+            ast.BinOp(left=other, op=ast.Mult() | ast.Div(), right=ast.Constant(value=float(number)))
+            | ast.BinOp(left=ast.Constant(value=float(number)), op=ast.Mult(), right=other)
+        ) if number > 0 and (ratio := _exact(other, symbols)) and (below := ratio[1].static):
+            return ratio[0], Fraction(number) ** (-1 if isinstance(node.op, ast.Div) else 1) / below
+    return None
 
 
 def _exact(node: ast.expr, symbols: Mapping[str, Symbol]) -> tuple[Index, Index] | None:

@@ -1,5 +1,6 @@
 """What capture accepts, what it records, and how it refuses."""
 
+import numpy as np
 import pytest
 import torch
 from small_programs import Holding
@@ -169,8 +170,9 @@ def test_every_unsupported_operation_is_named_with_its_line():
 
 
 def test_a_size_that_depends_on_values_is_refused():
-    with pytest.raises(fxkiln.UnsupportedOpError, match="depends on tensor values"):
+    with pytest.raises(fxkiln.UnsupportedOpError, match="depends on tensor values") as caught:
         fxkiln.compile(lambda x: x[x > 0].sum(), (randn(4),))
+    assert len(caught.value.ops) == 1
 
 
 @pytest.mark.parametrize(
@@ -183,9 +185,25 @@ def test_a_size_that_depends_on_values_is_refused():
         (lambda x: x, (randn(2).to_sparse(),), None, "sparse"),
         (lambda x: x, (randn(2),), {"y": {0: Dim("n")}}, "the arguments there are"),
         (lambda x: x, (randn(2),), ({1: Dim("n")},), "names dimension 1"),
-        (lambda x: x, (randn(9),), ({0: Dim("n", max=4)},), "does not fit"),
-        (lambda x: x if x.sum() > 0 else -x, (randn(2),), None, "could not trace"),
+        (lambda x: x, (randn(9),), ({0: Dim("n", max=4)},), r"x.shape\[0\] is 9, which does not fit"),
+        (
+            lambda x: x if x.sum() > 0 else -x,
+            (randn(2),),
+            None,
+            r"(?s)depends on tensor values\n  at \S+test_capture.py:.*torch.where",
+        ),
         (lambda x: x.logcumsumexp(0), (randn(3),), ({0: Dim("n")},), "holds only where it is 3"),
+        (
+            lambda rows: list(rows),
+            (randn(2),),
+            ({0: Dim("n")},),
+            r"(?s)rows.shape.0. is.*list.rows.*Dim.AUTO",
+        ),
+        (lambda a, b: a + b, (randn(2), randn(3)), [{0: Dim.DYNAMIC}] * 2, r"a.shape.0.*b.shape.0."),
+        (lambda x: x.numpy(), (randn(2),), None, "such as NumPy"),
+        (lambda x: x, (np.array(["a"]),), None, "argument x holds <U1"),
+        (nn.LazyLinear(2), (randn(2),), None, "call the model once"),
+        (nn.ReLU, (randn(2),), None, "is a class"),
         (lambda x: object(), (randn(2),), None, "returns a object"),
     ],
 )

@@ -20,6 +20,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from .._base.errors import UnsupportedOp, UnsupportedOpError
 from .._base.primitives import PRIMITIVES
+from .._graph.nodes import unsupported_ops
 from . import complex_numbers, mutation, rules  # noqa: F401 (importing the rules registers them)
 from .aliasing import is_view, same_shape
 from .bounds import Budget
@@ -242,11 +243,7 @@ class Tracer(TraceState):
 
     def refusal(self, name: str, reason: str) -> UnsupportedOpError:
         """The error for a call that the trace cannot get past. It lists the earlier ones too."""
-        earlier = [
-            UnsupportedOp(str(node.target), str(node.meta["fxkiln"]), node.meta["unsupported"])
-            for node in self.recorder.graph.nodes
-            if "unsupported" in node.meta
-        ]
+        earlier = unsupported_ops(self.recorder.graph)
         if self._has_unknown_sizes:  # This call most likely only stumbles over them.
             return UnsupportedOpError(earlier)
         return UnsupportedOpError([*earlier, UnsupportedOp(name, str(self.recorder.origin), reason)])

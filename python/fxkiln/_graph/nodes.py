@@ -16,6 +16,10 @@ REAL = torch.ops.fxkiln.real.default
 
 def unsupported_ops_error(graph: fx.Graph) -> UnsupportedOpError | None:
     """The error that lists each operation of `graph` with no lowering, if there is one."""
+    return UnsupportedOpError(found) if (found := unsupported_ops(graph)) else None
+
+
+def unsupported_ops(graph: fx.Graph) -> list[UnsupportedOp]:
     found: dict[UnsupportedOp, None] = {}
     for node in graph.nodes:
         if "unsupported" not in node.meta or node.target is operator.getitem:
@@ -23,6 +27,8 @@ def unsupported_ops_error(graph: fx.Graph) -> UnsupportedOpError | None:
         reason = node.meta["unsupported"]
         # An unsupported dtype or size spreads to every user; only its source is worth naming.
         inherited = reason and any(n.meta.get("unsupported") == reason for n in node.all_input_nodes)
-        if not inherited:
+        # Export asserts the range of each size that such an operation gives.
+        is_consequence = found and node.target is torch.ops.aten._assert_scalar.default
+        if not (inherited or is_consequence):
             found[UnsupportedOp(str(node.target), str(node.meta["fxkiln"]), reason)] = None
-    return UnsupportedOpError(list(found)) if found else None
+    return list(found)

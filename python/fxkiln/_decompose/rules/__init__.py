@@ -10,6 +10,7 @@ from . import (  # noqa: F401
     creation,
     gradients,
     indexing,
+    interpolation,
     linalg,
     movement,
     normalization,

@@ -1,57 +1,17 @@
-"""The resampling operations that PyTorch 2.13's own table lacks."""
+"""Sampling on a grid, where PyTorch 2.13's own table lacks it."""
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..registry import Refusal, rule
+from ..registry import rule
 from .common import along, aten, widened
 
 _NEAREST = 1
 _BORDER, _REFLECTION = 1, 2
-
-
-def _triangle(distance: Tensor) -> Tensor:
-    return (1 - distance).clamp(min=0)
-
-
-def _cubic(distance: Tensor) -> Tensor:
-    near = (1.5 * distance - 2.5) * distance * distance + 1
-    far = -0.5 * (((distance - 5) * distance + 8) * distance - 4)
-    return torch.where(distance < 1, near, torch.where(distance < 2, far, 0.0))
-
-
-def _antialiased(op: Any, kernel: Callable[[Tensor], Tensor], reach: int) -> None:
-    @rule(op)
-    def resize(x: Tensor, sizes: Any, align_corners: bool, *factors: float | None) -> Tensor:
-        """One product per axis, with a matrix that depends on sizes alone."""
-        if not x.is_floating_point():
-            raise Refusal("it is supported for floating-point images only")
-        result = widened(x)
-        for dim, count, factor in zip((-2, -1), sizes, factors, strict=True):
-            size = x.shape[dim]
-            if align_corners:
-                ratio = (size - 1) / (count - 1) if count > 1 else 0.0
-            else:
-                ratio = 1 / factor if factor else size / count
-            scale = result.new_full((), ratio)
-            stretch = scale.clamp(min=1)
-            centres = scale * (torch.arange(count, dtype=result.dtype) + 0.5)
-            taps = torch.arange(size, dtype=result.dtype).unsqueeze(1)
-            first, end = ((centres + side * stretch + 0.5).trunc() for side in (-reach, reach))
-            weights = kernel(((taps - centres + 0.5) / stretch).abs()) * ((taps >= first) & (taps < end))
-            total = weights.sum(0)
-            weights = weights / torch.where(total == 0, 1.0, total)
-            result = result @ weights if dim == -1 else weights.T @ result
-        return result.to(x.dtype)
-
-
-_antialiased(aten._upsample_bilinear2d_aa.default, _triangle, 1)
-_antialiased(aten._upsample_bicubic2d_aa.default, _cubic, 2)
 
 
 def _source_position(coordinate: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:

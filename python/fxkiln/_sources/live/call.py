@@ -50,6 +50,10 @@ class Call:
         items = list(trees.refill(self._arguments, iter(leaves)).items())
         return [value for _, value in items[: self._positional]], dict(items[self._positional :])
 
+    def name_of(self, index: int, axis: int | None) -> str:
+        """A dimension of a leaf, or the leaf itself."""
+        return self.names[index] + ("" if axis is None else f".shape[{axis}]")
+
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(self._arguments, (*args, *kwargs.values()), strict=True))
 
@@ -70,7 +74,12 @@ def _leaf(name: str, value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) or (hasattr(value, "__dlpack__") and not isinstance(value, Tensor)):
-        return as_tensor(value)
+        try:
+            return as_tensor(value)
+        except TypeError as error:
+            raise CaptureError(
+                f"argument {name} holds {value.dtype}, which is not a tensor's dtype"
+            ) from error
     if isinstance(value, Tensor):
         if value.layout != torch.strided or value.is_nested or value.is_quantized:
             raise CaptureError(

@@ -17,7 +17,7 @@ from ..._decompose.complex_numbers import as_pairs
 from ..._graph import trees
 from ..._graph.graph import Graph
 from .call import Call
-from .dynamic import DynamicCall
+from .dynamic import trace_dynamically
 from .exported import DynamicSizes, Unlifted, input_spec, unlift
 from .failures import explaining
 from .fingerprints import fingerprint
@@ -53,15 +53,30 @@ def capture(
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise CaptureError(f"the keyword arguments must be a mapping, not a {type(kwargs).__name__}")
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    _check_traceable(model)
     with explaining(label_of(model)):
         return _from_call(model, args or (), kwargs or {}, dynamic_shapes)
+
+
+def _check_traceable(model: Any) -> None:
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise CaptureError(f"{model.__name__} is a class\n  try: an instance of it, {model.__name__}(...)")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise CaptureError("a TorchScript module cannot be traced\n  try: the module that it was made from")
+    for name, tensor in (
+        [*model.named_parameters(), *model.named_buffers()] if isinstance(model, nn.Module) else ()
+    ):
+        if nn.parameter.is_lazy(tensor):
+            raise CaptureError(
+                f"{name} belongs to a lazy layer, and has no shape yet\n  try: call the model once"
+            )
 
 
 def _from_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Graph:
     if hasattr(dynamic_shapes, "dynamic_shapes"):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, tuple(args), kwargs)
     call = Call(model.forward if isinstance(model, nn.Module) else model, args, kwargs)
-    dynamic = DynamicCall(model, call, call.dynamic_dimensions(dynamic_shapes))
+    dynamic = trace_dynamically(model, call, call.dynamic_dimensions(dynamic_shapes))
     exported, label = dynamic.exported, label_of(model)
     notes = list(dict.fromkeys(exported.findings.notes))
     assigned = exported.findings.assigned

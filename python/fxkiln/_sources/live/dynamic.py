@@ -1,9 +1,13 @@
-"""Exports a call with dynamic sizes, and finds out whether the trace also holds where one of them is 1.
+"""Exports a call with dynamic sizes, and finds out whether the trace also holds at sizes that it set aside.
 
-Models and PyTorch's own kernels often ask whether a size is 1 and then do the same either way. The
-question alone would bar batches of one. So such a size is traced again at 1, and allowed if nothing differs.
+Models and PyTorch's own kernels often ask whether a size is 1, or the one that they were trained at, and then
+compute the same either way. The question alone would bar that size. So it is traced again, and allowed if
+nothing differs.
 """
 
+import ast
+import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +17,7 @@ from torch.export import Dim
 
 from ..._base.errors import CallError, CaptureError
 from ..._base.signature import Signature, Size
-from ..._base.sizes import evaluate
+from ..._base.sizes import evaluate, parse, solve_partly, symbols_in
 from .call import Call
 from .exported import DynamicSizes
 from .fingerprints import fingerprint
@@ -21,6 +25,9 @@ from .flat_model import Dimensions, Export, export, label_of
 
 # A leaf's position and an axis of it, or None for an integer.
 Place = tuple[int, int | None]
+
+_LARGEST_SPECIAL_SIZE = 4096
+_MOST_SPECIAL_SIZES = 3
 
 
 def _size_at(leaves: Any, place: Place) -> Any:
@@ -46,31 +53,54 @@ def _holds(constraint: str, values: Mapping[str, int]) -> bool:
         return False
 
 
+def _singles_out(constraint: str, relation: type[ast.cmpop]) -> bool:
+    """Whether it compares sizes with one number above 1, rather than asking what divides them."""
+    match parse(constraint):
+        case ast.Compare(ops=[op], comparators=[ast.Constant(value=int(number))]):
+            return isinstance(op, relation) and number > 1 and "%" not in constraint
+    return False
+
+
+def trace_dynamically(model: Any, call: Call, dimensions: Dimensions) -> "DynamicCall":
+    """Prefers a trace at another size if the example's own is special, and that trace covers it too."""
+    first = DynamicCall(model, call, dimensions, call.leaves)
+    if others := first.other_examples():
+        with contextlib.suppress(CaptureError):
+            second = DynamicCall(model, call, dimensions, _resized(first.leaves, others))
+            if not second.other_examples() and second.admits(first.leaves):
+                return second
+    return first
+
+
 class DynamicCall:
     """`shapes` has, per leaf, a tensor's shape, an integer's value, or nothing for a constant."""
 
-    def __init__(self, model: Any, call: Call, dimensions: Dimensions) -> None:
+    def __init__(self, model: Any, call: Call, dimensions: Dimensions, leaves: Any) -> None:
         self._model, self._call, self.dimensions = model, call, dimensions
         self._dims = {
             (index, axis): dim for index, dims in enumerate(dimensions) for axis, dim in dims.items()
         }
-        self.leaves = _resized(call.leaves, dict(self._examples_without_ones()))
+        self.leaves = _resized(leaves, dict(self._examples_without_ones(leaves)))
         self.exported = export(model, call, self.leaves, dimensions)
         self.sizes = DynamicSizes()
         self._texts: dict[Place, Size] = {}
         for place, dim in self._dims.items():
             example, traced = _size_at(self.leaves, place), _size_at(self.exported.traced, place)
-            self._texts[place] = self.sizes.declared(dim, example, traced, least=0 if place[1] is None else 1)
+            least = 0 if place[1] is None else 1
+            self._texts[place] = self.sizes.declared(call.name_of(*place), dim, example, traced, least)
         self.sizes.add_guards()
         self.shapes = [self._shape(index, leaf) for index, leaf in enumerate(self.leaves)]
-        for symbol in self.sizes.symbols.values():
-            if symbol.minimum <= 1 and symbol.example != 1:
-                self._allow_one(symbol.name)
+        specials = list(self._special_sizes())[:_MOST_SPECIAL_SIZES]
+        symbols = self.sizes.symbols.values()
+        ones = [{s.name: 1} for s in symbols if s.minimum <= 1 and s.example != 1]
+        ones, specials = ([point for point in points if self._allow(point)] for points in (ones, specials))
+        for special, one in itertools.product(specials, ones):
+            self._allow(one | special)
 
-    def _examples_without_ones(self) -> Iterator[tuple[Place, int]]:
+    def _examples_without_ones(self, leaves: Any) -> Iterator[tuple[Place, int]]:
         """A trace at size 1 would take broadcasting for granted. AUTO leaves that choice to the example."""
         for place, dim in self._dims.items():
-            root, size = getattr(dim, "root", dim), _size_at(self._call.leaves, place)
+            root, size = getattr(dim, "root", dim), _size_at(leaves, place)
             scaled = (lambda value: value) if root is dim else dim.fn
             ones = (0, scaled(1)) if place[1] is None else (scaled(1),)
             if size in ones and dim != Dim.AUTO and root.max != 1:
@@ -81,24 +111,59 @@ class DynamicCall:
             return [self._texts.get((index, axis), size) for axis, size in enumerate(leaf.shape)]
         return [self._texts[index, None]] if self.dimensions[index] else []
 
-    def _allow_one(self, name: str) -> None:
-        traced = {place: str(_size_at(self.exported.traced, place)) for place in self._texts}
-        equated = {traced[place] for place, text in self._texts.items() if text == name}
-        ones = {name} | {text for place, text in self._texts.items() if traced[place] in equated}
-        values = {s.name: 1 if s.name in ones else s.example or 1 for s in self.sizes.symbols.values()}
+    def _values(self, point: Mapping[str, int]) -> dict[str, int]:
+        """The examples, but for `point` and the symbols that the trace equated with its own."""
+        traced = {text: str(_size_at(self.exported.traced, place)) for place, text in self._texts.items()}
+        equated = {traced[name]: value for name, value in point.items() if name in traced}
+        return {
+            name: point.get(name, equated.get(traced.get(name, ""), symbol.example or 1))
+            for name, symbol in self.sizes.symbols.items()
+        }
+
+    def _special_sizes(self) -> Iterator[dict[str, int]]:
+        """For each number that the trace set aside, the least size that gives it, as of a square image."""
+        for text in self.sizes.constraints:
+            if _singles_out(text, ast.NotEq):
+                points = (dict.fromkeys(symbols_in(text), n) for n in range(2, _LARGEST_SPECIAL_SIZE))
+                yield from itertools.islice((p for p in points if _holds(f"not ({text})", p)), 1)
+
+    def other_examples(self) -> dict[Place, int]:
+        """Other sizes for those that were declared dynamic, but that the trace has tied to the example."""
+        tied = {n for text in self.sizes.constraints if _singles_out(text, ast.Eq) for n in symbols_in(text)}
+        others = {}
+        for place, dim in self._dims.items():
+            root, size, text = getattr(dim, "root", dim), _size_at(self.leaves, place), self._texts[place]
+            if dim != Dim.AUTO and (isinstance(text, int) or tied & symbols_in(text)):
+                doubled = 2 * size - (0 if root is dim else dim.fn(0))
+                others[place] = doubled if dim.max is None or doubled <= dim.max else size // 2
+        return others
+
+    def admits(self, leaves: Any) -> bool:
+        values = solve_partly([("", text, _size_at(leaves, p)) for p, text in self._texts.items()])[0]
         broken = [text for text in self.sizes.constraints if not _holds(text, values)]
-        if not broken or (probe := self._export_at(values)) is None:
-            return
+        return not broken or self._allow({name: values[name] for text in broken for name in symbols_in(text)})
+
+    def _allow(self, point: Mapping[str, int]) -> bool:
+        """Relaxes the constraints to let these symbols have these values, if a trace there is the same."""
+        values = self._values(point)
+        broken = [text for text in self.sizes.constraints if not _holds(text, values)]
+        if not broken:
+            return True
         sizes = {symbol: evaluate(text, values) for symbol, text in self.sizes.texts.items()}
-        if fingerprint(self.exported.program, sizes=sizes) != fingerprint(probe.program):
-            return
-        at_one = DynamicSizes()
+        probe = self._export_at(values)
+        if probe is None or fingerprint(self.exported.program, sizes=sizes) != fingerprint(probe.program):
+            return False
+        there, examples = DynamicSizes(), self._values({})
         for place, text in self._texts.items():
-            if isinstance(size := _size_at(probe.traced, place), torch.SymInt) or text not in ones:
-                at_one.note(str(text), size)
-        at_one.add_guards()
-        kept = [f"{name} == 1 or ({text})" if text in broken else text for text in self.sizes.constraints]
-        self.sizes.constraints = kept + [f"{name} != 1 or ({t})" for t in at_one.constraints if t not in kept]
+            size = _size_at(probe.traced, place)
+            if isinstance(size, torch.SymInt) or text not in values or values[text] == examples[text]:
+                there.note(str(text), size)
+        there.add_guards()
+        here = " and ".join(f"{name} == {value}" for name, value in point.items())
+        elsewhere = " or ".join(f"{name} != {value}" for name, value in point.items())
+        kept = [f"{here} or ({text})" if text in broken else text for text in self.sizes.constraints]
+        self.sizes.constraints = kept + [f"{elsewhere} or ({t})" for t in there.constraints if t not in kept]
+        return True
 
     def _export_at(self, values: Mapping[str, int]) -> Export | None:
         """With the sizes that differ from the example's made static."""
@@ -122,8 +187,9 @@ class DynamicCall:
             spec = signature.inputs[index]
             size = spec.value if spec.type is None else spec.type.shape[axis or 0]
             if isinstance(size, int) and dim != Dim.AUTO and (dim.max is None or dim.min != dim.max):
-                place = spec.name if axis is None else f"{spec.name}.shape[{axis}]"
+                line = self.exported.findings.fixed_at.get((index, axis), "")
                 raise CaptureError(
-                    f"{place} is declared dynamic, but the trace of {label_of(self._model)} holds only "
-                    f"where it is {size}\n  try: leave it out of dynamic_shapes, or give it Dim.AUTO"
+                    f"{self._call.name_of(index, axis)} is declared dynamic, but the trace of "
+                    f"{label_of(self._model)} holds only where it is {size}{line}\n"
+                    "  try: leave it out of dynamic_shapes, or give it Dim.AUTO"
                 )

@@ -141,7 +141,7 @@ class DynamicSizes:
     _stated: list[tuple[Size, Any]] = field(default_factory=list)
     _env: Any = None
 
-    def declared(self, dim: Any, example: int, traced: Any, least: int) -> Size:
+    def declared(self, place: str, dim: Any, example: int, traced: Any, least: int) -> Size:
         """The size for a `torch.export.Dim` that the program traced as `traced`, and its lowest value."""
         root = getattr(dim, "root", dim)
         named = hasattr(root, "__name__")
@@ -155,7 +155,7 @@ class DynamicSizes:
         )
         fits = symbol.minimum <= (example - offset) / scale <= (maximum or _UNREACHABLE)
         if not fits or (example - offset) % scale or self.symbols.setdefault(name, symbol) != symbol:
-            raise CaptureError(f"an example size of {example} does not fit the dynamic dimension {dim!r}")
+            raise CaptureError(f"{place} is {example}, which does not fit the dynamic dimension {dim!r}")
         text = name if root is dim else f"({scale}*{name} + {offset})"
         self.note(text, traced)
         return text

@@ -1,12 +1,15 @@
 """Says why a live model could not be traced, in terms of its own code and arguments."""
 
 import contextlib
+import itertools
+import linecache
 import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import FrameType
 
 import torch
 
@@ -64,13 +67,24 @@ def _translated(text: str, names: Mapping[str, str]) -> str:
 
 def place_of(error: BaseException | None) -> str:
     """The innermost line of the model's code, which may be in the exception that led to `error`."""
-    place = ""
     while error is not None:
-        for frame in traceback.extract_tb(error.__traceback__):
-            is_standard = frame.filename.startswith(_STANDARD_LIBRARY) and "-packages" not in frame.filename
-            generated = frame.filename.startswith(("<eval_with_key", "<string>", "<frozen"))
-            if not (frame.filename.startswith(LIBRARIES) or is_standard or generated):
-                place = f"\n  at {frame.filename}:{frame.lineno} in {frame.name}"
-                place += f"\n      {frame.line}" if frame.line else ""
-        error = None if place else error.__cause__ or error.__context__
-    return place
+        if place := _innermost_own(reversed(list(traceback.walk_tb(error.__traceback__)))):
+            return place
+        error = error.__cause__ or error.__context__
+    return ""
+
+
+def place_of_caller() -> str:
+    """The innermost line of the model's code that is running now."""
+    frames = traceback.walk_stack(None)
+    return _innermost_own(itertools.takewhile(lambda pair: pair[0].f_code.co_name != "run_traced", frames))
+
+
+def _innermost_own(frames: Iterable[tuple[FrameType, int]]) -> str:
+    for frame, number in frames:
+        file = frame.f_code.co_filename
+        is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+        if not (is_standard or file.startswith((*LIBRARIES, "<eval_with_key", "<string>", "<frozen"))):
+            line = linecache.getline(file, number).strip()
+            return f"\n  at {file}:{number} in {frame.f_code.co_name}" + (f"\n      {line}" if line else "")
+    return ""

@@ -1,6 +1,7 @@
 """Digests of exported programs, to tell whether two traces of a model compute the same thing."""
 
 import hashlib
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +17,13 @@ aten = torch.ops.aten
 
 # A trace leaves these out where it can see that they change nothing.
 _IDLE_AT_ONE_TYPE = {aten.alias, aten.contiguous, aten.detach, aten.expand, aten.slice, aten.to}
+# Where the value is among the arguments of the operations that `x[...] = value` becomes.
+_WRITTEN_VALUES: dict[Any, int] = {aten.copy_.default: 1, aten.fill_.Tensor: 1, aten.index_put_.default: 2}
+_REARRANGEMENTS = {
+    getattr(aten, name)
+    for name in "cat flatten permute reshape select slice squeeze transpose unsqueeze view".split()  # noqa: SIM905
+}
+_LARGEST_REARRANGED = 2**23
 # Where the body is among the arguments of an operator that only sets a mode.
 _BODY_POSITIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
@@ -56,6 +64,8 @@ class _Walk:
         self._sizes = sizes
         self._counts_updates = counts_updates
         self.updates: list[str] = []
+        # For a value that holds only elements of one weight: the weight, and which element is where.
+        self._arrangements: dict[str, tuple[str, Tensor]] = {}
 
     def results(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         env = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
@@ -65,8 +75,8 @@ class _Walk:
                 if env[node] is not None:
                     continue
             args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
-            if node.target is aten.copy_.default and isinstance(node.args[1], fx.Node):
-                args = (args[0], env[self._before_broadcast(node.args[1])])
+            if (at := _WRITTEN_VALUES.get(node.target)) and isinstance(node.args[at], fx.Node):
+                args = (*args[:at], env[self._before_broadcast(node.args[at])], *args[at + 1 :])
             if node.op == "output":
                 return args[0]
             if node.op == "get_attr":
@@ -88,7 +98,7 @@ class _Walk:
         return (node, [node]) if None in shape else (value.dtype, shape)
 
     def _before_broadcast(self, source: Any) -> Any:
-        """`x[a:b] = source` drops the leading 1s of `source` and expands it, as `copy_` itself would."""
+        """`x[a:b] = source` drops the leading 1s of `source` and expands it, as the write itself would."""
         if source.target is aten.expand.default:
             source = source.args[0]
         if source.target is aten.view.default:
@@ -105,15 +115,47 @@ class _Walk:
             results = self.results(args[at], args[at + 1 :])
             return [_digest(args[:at], result) for result in results] if at > 1 else results
         is_idle = getattr(target, "overloadpacket", None) in _IDLE_AT_ONE_TYPE
+        is_idle |= "upsample" in target.__name__ and target._overloadname == "vec" and args[-1] is None
         if is_idle and self._type(node) == self._type(node.args[0]):
             return args[0]
         is_update = hasattr(target, "_schema") and target._schema.is_mutable
         if is_update and not self._counts_updates and str(args[0]).startswith("weight"):
             return args[0]
-        digest = _digest(str(target), fx.node.map_aggregate((args, kwargs), self._plain))
-        if is_update and self._counts_updates:
+        if target is aten.fill_.Tensor:
+            target = aten.copy_.default
+        digest = _digest(len(self.updates), str(target), fx.node.map_aggregate((args, kwargs), self._plain))
+        if not is_update:
+            return self._rearranged(node, args, kwargs, digest)
+        if self._counts_updates:
             self.updates.append(digest)
+        # A write returns its target, and a trace may go on with either.
+        return args[0] if self._counts_updates else digest
+
+    def _rearranged(self, node: Any, args: Any, kwargs: Any, digest: str) -> str:
+        """`digest`, or a weight's own name where `node` has taken it apart and put it together again."""
+        if getattr(node.target, "overloadpacket", None) not in _REARRANGEMENTS:
+            return digest
+        if any(isinstance(option, str) for option in args[1:]):  # It comes from data.
+            return digest
+        is_list = isinstance(args[0], list | tuple)
+        operands = zip(node.args[0], args[0], strict=True) if is_list else [(node.args[0], args[0])]
+        parts = [self._arrangement(*operand) for operand in operands]
+        weights = {part and part[0] for part in parts}
+        if len(weights) != 1 or (weight := weights.pop()) is None or self._type(node)[0] is node:
+            return digest
+        places = [part[1] for part in parts if part]
+        places = node.target(places if is_list else places[0].contiguous(), *args[1:], **kwargs)
+        if torch.equal(places, self._arrangements[weight][1]):
+            return weight
+        self._arrangements[digest] = weight, places
         return digest
+
+    def _arrangement(self, node: fx.Node, name: str) -> tuple[str, Tensor] | None:
+        if name not in self._arrangements and name.startswith("weight"):
+            shape = self._type(node)[1]
+            if math.prod(shape) <= _LARGEST_REARRANGED:
+                self._arrangements[name] = name, torch.arange(math.prod(shape), dtype=torch.int32).view(shape)
+        return self._arrangements.get(name)
 
     def _plain(self, value: Any) -> Any:
         if not isinstance(value, fx.GraphModule):

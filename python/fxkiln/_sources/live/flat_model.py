@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._guards import SLoc
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental import _config as shape_config
@@ -21,7 +22,7 @@ from ..._base.errors import CaptureError
 from ..._base.signature import Tree
 from ..._graph import trees
 from .call import Call
-from .failures import explaining
+from .failures import explaining, place_of_caller
 from .python_state import Buffers, PythonState
 from .watcher import Watcher
 
@@ -38,6 +39,8 @@ class Findings:
     assigned: list[str] = field(default_factory=list)
     iterators: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # By leaf and axis, the model's line at which a dynamic size became fixed.
+    fixed_at: dict[tuple[int, int | None], str] = field(default_factory=dict)
 
 
 @dataclass
@@ -60,7 +63,10 @@ def export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, c
     states: list[PythonState] = []
 
     def run_traced(*given: Any) -> tuple[Any, ...]:
-        names.update(_names_of_symbols([call.names[index] for index in varying], given))
+        sizes = dict(_symbolic_sizes(dict(zip(varying, given, strict=False))))
+        names.update({str(size): call.name_of(*place) for place, size in reversed(sizes.items())})
+        for size in sizes.values():
+            size.node.shape_env._get_sloc = lambda: SLoc(place_of_caller(), None)
         states.append(state := PythonState({"": model}))
         buffers, values = Buffers(owner), iter(given)
         try:
@@ -76,6 +82,9 @@ def export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, c
                     findings.notes.append(f"calls do not change the caller's {spell_names(changed)}")
         finally:
             findings.assigned, findings.iterators = state.restore_objects(), state.iterators
+        for place, size in sizes.items():
+            if fixed := size.node.shape_env.replacements_slocs.get(size.node._expr):
+                findings.fixed_at[place] = fixed.framework_loc
         return tuple(results)
 
     class Flat(nn.Module):
@@ -109,17 +118,18 @@ def _names_of_examples(call: Call, varying: Sequence[int]) -> dict[str, str]:
     return {each.format(n): call.names[index] for n, index in enumerate(varying) for each in spellings}
 
 
-def _names_of_symbols(names: Sequence[str], given: Sequence[Any]) -> dict[str, str]:
-    places = []
-    for name, value in zip(names, given, strict=False):
-        axes = enumerate(value.shape) if isinstance(value, Tensor) else ()
-        places += [(value, name), *((size, f"{name}.shape[{axis}]") for axis, size in axes)]
-    return {str(size): place for size, place in reversed(places) if isinstance(size, torch.SymInt)}
+def _symbolic_sizes(leaves: Mapping[int, Any]) -> Iterator[tuple[tuple[int, int | None], Any]]:
+    for index, leaf in leaves.items():
+        sizes: Any = enumerate(leaf.shape) if isinstance(leaf, Tensor) else [(None, leaf)]
+        yield from (((index, axis), size) for axis, size in sizes if isinstance(size, torch.SymInt))
 
 
 def _hints(dims: Mapping[int | None, Any]) -> Any:
-    """Named dimensions are related and bounded later: PyTorch 2.13's export rejects any guard on them."""
-    hints = {axis: Dim.DYNAMIC if hasattr(dim, "__name__") else dim for axis, dim in dims.items()}
+    """Dimensions are related, bounded and checked later: PyTorch 2.13's export rejects guards on them."""
+    hints = {
+        axis: Dim.AUTO if hasattr(dim, "__name__") else Dim.AUTO(min=dim.min, max=dim.max)
+        for axis, dim in dims.items()
+    }
     return hints.get(None, hints)
 
 

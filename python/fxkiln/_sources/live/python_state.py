@@ -104,7 +104,7 @@ def _snapshots(path: str, value: Any) -> Iterator[_Saved]:
     elif issubclass(kind, list | deque):
         yield _Saved(path, lambda: list(value), functools.partial(_write_items, value))
     elif issubclass(kind, set):
-        yield _Saved(path, value.copy, lambda old: (value.clear(), value.update(old)))
+        yield _Saved(path, value.copy, lambda old: value.symmetric_difference_update(value ^ old))
     elif issubclass(kind, bytearray | array.array):
         yield _Saved(path, lambda: value[:], functools.partial(value.__setitem__, slice(None)))
     elif (state := _generator_state(value)) is not None:

@@ -74,7 +74,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     if isinstance(value, type | ModuleType):
         members = vars(value) if is_users(value) else {}
         return {name: member for name, member in members.items() if not name.startswith("__")}
-    found = {}
+    found: dict[str, Any] = {}
     for name in ("__dict__", *_slots(type(value))):
         try:
             member = object.__getattribute__(value, name)

@@ -71,4 +71,4 @@ def _declared_shape(
         dim = dims.get(axis)
         if dim is not None and not hasattr(dim, "__name__"):
             dim = Dim(f"s{len(declared.symbols)}", min=dim.min, max=dim.max)
-        yield size if dim is None else declared.declared(dim, size, size, 1)
+        yield size if dim is None else declared.declared(f"{name}.shape[{axis}]", dim, size, size, 1)

@@ -20,7 +20,7 @@ from .substitutes import SUBSTITUTES
 aten = torch.ops.aten
 
 # PyTorch's own functions whose inner calls matter too.
-_OPENED = (functional.multi_head_attention_forward, torch.autograd.grad)
+_OPENED = (functional.interpolate, functional.multi_head_attention_forward, torch.autograd.grad)
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 
 
@@ -80,7 +80,7 @@ class Calls(TorchFunctionMode):
         file, line, function = self._origins.caller()
         self._origins.move_to((file, line, function))
         result = SUBSTITUTES[func](*args, **kwargs) if func in SUBSTITUTES else None
-        result = func(*args, **kwargs) if result is None else result
+        result = func(*args, **kwargs) if result is None or result is NotImplemented else result
         if isinstance(result, Tensor) and result.grad_fn is not None:
             result.grad_fn.register_prehook(
                 lambda _: self._origins.move_to((file, line, f"gradient {function}"))

@@ -1,4 +1,4 @@
-"""Functions that are traced in place of PyTorch's. Each returns None to leave a call as it is."""
+"""Functions that are traced in place of PyTorch's. None or NotImplemented leaves a call as it is."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..._decompose.rules.interpolation import RESIZES
 from ..._decompose.rules.random import layers_with_dropout
 from .attention import attention
 from .pooling import max_pool2d
@@ -24,8 +25,7 @@ def _contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous
 
 def _recurrent(op: Any, x: Tensor, hidden: Any, weights: Any, *options: Any) -> Any:
     is_packed = isinstance(options[0], list | tuple)
-    result = NotImplemented if is_packed else layers_with_dropout(op, x, hidden, weights, *options)
-    return None if result is NotImplemented else result
+    return None if is_packed else layers_with_dropout(op, x, hidden, weights, *options)
 
 
 def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
@@ -57,6 +57,7 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     functional.scaled_dot_product_attention: attention,
     functional.max_pool2d: max_pool2d,
     Tensor.contiguous: _contiguous,
+    **RESIZES,
     **{
         op: functools.partial(_recurrent, op)
         for op in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
