@@ -48,6 +48,10 @@ def _size(node: ast.expr, symbols: Mapping[str, Symbol]) -> Index | None:
                 return ceil_div(*ratio) if name == "ceil" else ratio[0] // ratio[1]
             if (scaling := _scaling(argument, symbols)) and nonnegative(scaling[0]):
                 return scaled(*scaling, upwards=name == "ceil")
+        case ast.Call(func=ast.Name(id="round"), args=[argument]):
+            if (doubled := _doubled(argument, symbols)) is not None:
+                # A half goes to the even neighbour.
+                return (doubled[0] + 1) // 4 + ceil_div(doubled[1] - 1, 4)
         case ast.Call(func=ast.Name(id="min" | "max" as name), args=[first, *rest]):
             result = _size(first, symbols)
             for other in (_size(argument, symbols) for argument in rest):
@@ -76,6 +80,15 @@ def _quotient(node: ast.expr, symbols: Mapping[str, Symbol]) -> tuple[Index, Ind
     if left is None or right is None or not nonnegative(right[0]):
         return None
     return left[0] * right[1], left[1] * right[0]
+
+
+def _doubled(node: ast.expr, symbols: Mapping[str, Symbol]) -> tuple[Index, Index] | None:
+    """The floor and the ceiling of twice a real expression."""
+    if ratio := _quotient(node, symbols):
+        return ratio[0] * 2 // ratio[1], ceil_div(ratio[0] * 2, ratio[1])
+    if (scaling := _scaling(node, symbols)) and nonnegative(size := scaling[0]):
+        return scaled(size, 2 * scaling[1], upwards=False), scaled(size, 2 * scaling[1], upwards=True)
+    return None
 
 
 def _scaling(node: ast.expr, symbols: Mapping[str, Symbol]) -> tuple[Index, Fraction] | None:
