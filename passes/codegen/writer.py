@@ -84,7 +84,8 @@ class Writer:
         """An operation with no effect, which is written once for as long as it stays in scope."""
         if text not in self.known:
             self.known[text] = self.op(text, dtype, width)
-        return self.known[text]
+        # MLIR's integers have no sign, so the same text may have been written for another dtype.
+        return Value(self.known[text].name, dtype, width)
 
     def early(self, text: str, dtype: str, width: int | None = None) -> Value:
         """An operation in the prologue, written once."""

@@ -135,3 +135,11 @@ def test_a_large_integer_is_not_taken_for_a_large_tensor(each_target, matches_ea
 
     short, long = (torch.zeros(length, dtype=torch.int64) for length in (8, 50_000))
     matches_eager(program, short, also=[(long,)], dynamic_shapes=({0: Dim("n")},), target=each_target)
+
+
+def test_a_number_keeps_its_sign_beside_an_unsigned_one(matches_eager):
+    def program(signed, unsigned):
+        return (unsigned > 3) & (signed > 3), (signed >= 5) | (unsigned >= 5)
+
+    values = torch.arange(-32, 32)
+    matches_eager(program, values.to(torch.int8), values.to(torch.uint8))
