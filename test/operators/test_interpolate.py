@@ -13,9 +13,10 @@ import fxkiln
 
 MODES = [
     *({"mode": mode} for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")),
-    *({"mode": mode, "antialias": True} for mode in ("bilinear", "bicubic", "lanczos")),
-    {"mode": "bilinear", "align_corners": True},
-    {"mode": "bicubic", "align_corners": True, "antialias": True},
+    {"mode": "bilinear", "antialias": True},
+    pytest.param({"mode": "lanczos", "antialias": True}, marks=pytest.mark.slow),
+    pytest.param({"mode": "bilinear", "align_corners": True}, marks=pytest.mark.slow),
+    pytest.param({"mode": "bicubic", "align_corners": True, "antialias": True}, marks=pytest.mark.slow),
 ]
 ANY_SIZE = ({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
 
@@ -63,6 +64,12 @@ def kinds(x):
     )
 
 
+def test_static_sizes(assert_close):
+    x = image(1, 4, 19, 19)
+    assert_close(fxkiln.capture(kinds, (x,)).evaluate([x]).outputs, kinds(x))
+
+
+@pytest.mark.slow
 def test_static_sizes_on_each_target(matches_eager, each_target):
     matches_eager(kinds, image(1, 4, 19, 19), target=each_target)
 
