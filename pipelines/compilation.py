@@ -13,7 +13,7 @@ from ..passes.driver import run_pass
 from ..passes.loops.loop_pass import Log, LoopPass
 from ..passes.loops.node_rules import Violation
 from ..passes.loops.program import Program
-from ..passes.loops.verifier import verify
+from ..passes.loops.verifier import Sound, verify
 from ..passes.rewrite import Emission, Lowering, Pass
 from ..passes.step import Step
 from . import backend, stages
@@ -49,6 +49,7 @@ class Compilation:
         stages.check_skippable(options.skip, target.kind)
         self.code, self.target, self.options = code, target, options
         self.verifies = verifies
+        self._sound: Sound = {}
         self.report = Report(target=target.name)
         self._passes = stages.passes_of(target.kind)
         self._done = 0 if after is None else stages.passes_until(after, target.kind)
@@ -81,7 +82,7 @@ class Compilation:
         """Runs any of the target's passes. One that is in the list twice counts as its next run."""
         entries = self._apply(step)
         if self.verifies and isinstance(self.code, list):
-            _verify(self.code, step)
+            _verify(self.code, step, self._sound)
         if step in self._passes[self._done :]:
             self._done = self._passes.index(step, self._done) + 1
         self._record(step, entries)
@@ -120,11 +121,11 @@ class Compilation:
         )
 
 
-def _verify(programs: Sequence[Program], step: Step) -> None:
+def _verify(programs: Sequence[Program], step: Step, sound: Sound) -> None:
     """A failure is no fault of the user's, so it is no fxkiln error: the worker reports it as a crash."""
     for program in programs:
         try:
-            verify(program)
+            verify(program, sound)
         except Violation as broken:
             node = broken.node
             place = (

@@ -1,6 +1,7 @@
 """The rules that hold between any two passes: of buffers, and of the order in which nodes use them."""
 
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from . import dtypes
 from .buffer import Buffer
@@ -13,14 +14,18 @@ from .program import Program
 _GIVEN = ("input", "weight", "state", "literal")
 
 
-def verify(program: Program) -> None:
-    """Raises a Violation for the first rule that is broken."""
-    _Verifier(program).run()
+# For each node that kept its own rules, its fields at the time.
+Sound: TypeAlias = dict[Node, list[object]]
+
+
+def verify(program: Program, sound: Sound | None = None) -> None:
+    """Raises a Violation for the first rule that is broken. `sound` spares work from one call to the next."""
+    _Verifier(program, {} if sound is None else sound).run()
 
 
 class _Verifier:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, sound: Sound) -> None:
+        self._program, self._sound = program, sound
         self._symbols = set(program.symbols.values())
         self._producers = program.producers()
         self._checked: set[Buffer] = set()
@@ -51,10 +56,13 @@ class _Verifier:
     def _launch(self, launch: Node) -> None:
         """The members of a group run at once, so none sees what another writes."""
         for node in launch.members_or_self:
-            verify_node(node, self._symbols)
+            state = [list(value) if isinstance(value, list) else value for value in vars(node).values()]
+            if self._sound.get(node) != state:
+                verify_node(node, self._symbols)
+                self._own_reads(node)
+                self._sound[node] = state
             for buffer in node.reads:
                 self._read(buffer, node)
-            self._own_reads(node)
         for node in launch.members_or_self:
             for buffer in node.writes:
                 self._write(buffer, node)

@@ -190,10 +190,10 @@ def mistyped(value):
 )
 def test_a_program_that_no_text_could_describe(damage, reason):
     (program,) = resumed(VALID).code
-    verify(program)
+    verify(program, sound := {})
     damage(program.nodes)
     with pytest.raises(Violation, match=reason):
-        verify(program)
+        verify(program, sound)
 
 
 BREAKS_A_PASS = """
