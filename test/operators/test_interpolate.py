@@ -106,3 +106,15 @@ def test_a_training_step_resizes_as_eager_does(assert_close):
     updated = model.weight - torch.autograd.grad(want, model.weight)[0]
     step = fxkiln.compile_step(model, loss, torch.optim.SGD(model.parameters(), lr=1), x)
     assert_close((step(x), step.state_dict()["weight"]), (want, updated))
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_torch_compile_resizes_as_eager_does(dynamic, assert_close):
+    def resize(x):
+        return F.interpolate(x, scale_factor=2.05)
+
+    run = torch.compile(resize, backend="fxkiln", dynamic=dynamic, options={"fallback": False})
+    x = torch.randn(2, 2, 19, 19, requires_grad=dynamic)
+    assert_close(got := run(x), want := resize(x))
+    if dynamic:
+        assert_close(torch.autograd.grad(got.sum(), x), torch.autograd.grad(want.sum(), x))

@@ -16,6 +16,7 @@ from ..._base.errors import UnsupportedOpError, UsageError
 from ..._stages import place
 from .partition import partition
 from .region import Settings
+from .resizing import resize_as_eager_does
 
 
 class FallbackWarning(UserWarning):
@@ -30,6 +31,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """`mode` chooses among Inductor's trade-offs, and has no effect here."""
+    resize_as_eager_does(module)
     return aot_autograd(
         inference_compiler=functools.partial(_Deferred, options or {}, True),
         fw_compiler=functools.partial(_Deferred, options or {}, False),
