@@ -153,14 +153,15 @@ def _pad(x: Tensor, amounts: Any, mode: str, value: Any) -> Tensor:
 def _cross_entropy(*args: Any) -> Tensor:
     *others, smoothing = args
     sharp, smooth = (F.cross_entropy(*others, label_smoothing=share) for share in (0.0, 1.0))  # type: ignore[misc]
-    # The smooth loss is infinite where any score is masked, which no smoothing must not see.
+    # The smooth loss is infinite where any score is masked, so it is left out, not multiplied by zero.
     is_smoothed = torch.full((), smoothing > 0)
     return torch.where(is_smoothed, sharp * (1 - smoothing) + smooth * smoothing, sharp)
 
 
 @_replaces(F.huber_loss)
 def _huber_loss(x: Tensor, target: Tensor, reduction: str, delta: Any, weight: Any) -> Tensor:
-    return F.huber_loss(x / delta, target / delta, reduction, 1.0, weight) * delta * delta
+    # PyTorch 2.13's stubs lack `weight`.
+    return F.huber_loss(x / delta, target / delta, reduction, 1.0, weight) * delta * delta  # type: ignore[call-arg]
 
 
 @_replaces(F.smooth_l1_loss)

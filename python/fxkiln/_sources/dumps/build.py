@@ -180,7 +180,7 @@ def _build_layers(program: SourceProgram) -> dict[str, torch.nn.Module]:
         path
         for path, layer in layers.items()
         if re.search("Dropout|BatchNorm|InstanceNorm|RReLU", type(layer).__name__)
-        or getattr(layer, "dropout", 0)
+        or (isinstance(layer, torch.nn.RNNBase) and layer.dropout > 0)
     ]
     if modal and program.training is None:
         program.assumptions.append(f"{abridged(modal)} run in eval mode; --shape training=True overrides it")
