@@ -2,7 +2,7 @@
 
 from ..._base.errors import UsageError
 from ..codegen.planner import Generator
-from ..loops.nodes import Attention, Check, Map, Node, Rows, Scan, Scatter
+from ..loops.nodes import Attention, Check, Map, Node, Rows, Scan, Scatter, Sort
 from . import winograd
 from .attention import emit_attention
 from .attention_plan import AttentionPlanner
@@ -16,6 +16,7 @@ from .packed import Packed
 from .rows import emit_rows
 from .rows_plan import RowsPlanner
 from .serial import emit_check, emit_scan, emit_scatter
+from .sort import emit_sort
 
 
 def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
@@ -38,4 +39,6 @@ def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
             return Generator.fixed("scatter", node, emit_scatter)
         case Scan():
             return Generator.fixed("scan", node, emit_scan)
+        case Sort():
+            return Generator.fixed("sort", node, emit_sort)
     raise UsageError(f"the CPU has no kernel for a {type(node).__name__}: run the passes before choose-plans")

@@ -81,7 +81,7 @@ class CudaEmitter(GpuEmitter):
         ]
         return self.from_elements(powers)
 
-    def barrier(self) -> None:
+    def barrier(self, orders_global_memory: bool = False) -> None:
         self.line("nvvm.barrier")
 
     def exchange(self, value: Value, distance: int) -> Value:

@@ -248,7 +248,7 @@ class GpuEmitter(SharingEmitter, ABC):
         """The hardware's approximation, which gives zero in place of a subnormal."""
 
     @abstractmethod
-    def barrier(self) -> None:
+    def barrier(self, orders_global_memory: bool = False) -> None:
         """Not gpu.barrier, which IREE 3.14 removes where it cannot see the accesses that it orders."""
 
     @abstractmethod

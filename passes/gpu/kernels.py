@@ -6,7 +6,7 @@ from typing import Any
 from ..._base.errors import UsageError
 from ..codegen.backend import Site
 from ..codegen.planner import Generator
-from ..loops.nodes import Attention, Check, Contraction, Map, Node, Plan, Rows, Scan, Scatter
+from ..loops.nodes import Attention, Check, Contraction, Map, Node, Plan, Rows, Scan, Scatter, Sort
 from .attention import generate_attention
 from .attention_plan import AttentionPlanner
 from .device import Device
@@ -25,6 +25,7 @@ from .rows import generate_rows
 from .rows_plan import RowsPlanner
 from .scan import ScanPlanner, generate_scan
 from .scatter import generate_scatter
+from .sort import generate_sort
 from .windows import Windowed
 
 
@@ -49,6 +50,8 @@ def generator_for(node: Node, device: Device, tf32: bool, site: Site) -> Generat
             return Generator.fixed("check", node, partial(generate_check, site=site))
         case Scatter():
             return Generator.fixed("scatter", node, generate_scatter)
+        case Sort():
+            return Generator.fixed("sort", node, generate_sort)
     raise UsageError(f"a GPU has no kernel for a {type(node).__name__}: run the passes before choose-plans")
 
 

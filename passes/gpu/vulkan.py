@@ -80,8 +80,9 @@ class VulkanEmitter(GpuEmitter):
     def exp2(self, x: Value) -> Value:
         return self.native("exp2", [x])
 
-    def barrier(self) -> None:
-        self.line("spirv.ControlBarrier <Workgroup>, <Workgroup>, <AcquireRelease|WorkgroupMemory>")
+    def barrier(self, orders_global_memory: bool = False) -> None:
+        memory = "UniformMemory" if orders_global_memory else "WorkgroupMemory"
+        self.line(f"spirv.ControlBarrier <Workgroup>, <Workgroup>, <AcquireRelease|{memory}>")
 
     def exchange(self, value: Value, distance: int) -> Value:
         operands = f"{value}, {self.constant(distance, 'i32')} : {value.type}, i32"

@@ -8,7 +8,20 @@ from . import dtypes, operations
 from .buffer import Buffer
 from .expr import Expr, walk
 from .index import Atom, Index, Symbol, Var
-from .nodes import AlongAxis, Attention, Check, Contraction, Node, Product, Reduce, Rows, Scan, Scatter, Store
+from .nodes import (
+    AlongAxis,
+    Attention,
+    Check,
+    Contraction,
+    Node,
+    Product,
+    Reduce,
+    Rows,
+    Scan,
+    Scatter,
+    Sort,
+    Store,
+)
 
 # Their constructors leave nothing to check.
 _WELL_FORMED = ("const", "slot", "index", "nonneg", "cast", "bitcast", "round_to")
@@ -74,6 +87,8 @@ def _problem_of_node(node: Node, declared: Collection[Var], symbols: Collection[
             return "a Contraction needs a loop to sum over"
         case AlongAxis() if node.axis not in node.variables:
             return "the axis is not one of the loops"
+        case Sort() if (node.store.buffer.dtype, node.spare.buffer.dtype) != ("u64", "u64"):
+            return "a Sort works on u64"
         case Scatter() if not set(node.independent) <= set(node.variables):
             return "an independent loop is not one of the loops"
         case Rows() if any(stage.per_column and stage.reduction for stage in node.stages):

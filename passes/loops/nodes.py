@@ -207,6 +207,13 @@ class Scan(AlongAxis):
 
 
 @dataclass(eq=False)
+class Sort(AlongAxis):
+    """Puts u64 values in ascending order. The low half of each must be its place along the axis."""
+
+    spare: Store  # Of the same shape, for the kernel to work in.
+
+
+@dataclass(eq=False)
 class Reduce(Node):
     variables: tuple[Var, ...]
     reduced: tuple[Var, ...]

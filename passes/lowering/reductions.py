@@ -1,4 +1,4 @@
-"""Reductions, normalisations, scans and sorting."""
+"""Reductions, normalisations and scans."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import indices_of, variables_for
-from ..loops.expr import Expr, apply, cast, const, index_value, lookup, select
+from ..loops.expr import Expr, apply, cast, index_value, select
 from ..loops.functions import at_least, is_nan
-from ..loops.index import ONE, ZERO, Index, flatten, product
-from ..loops.nodes import Scan, Scatter, Softmax, Store
-from .builder import Indices, LoopBuilder, Rule, Scalar, Tensor, element, replaced
+from ..loops.index import ONE, ZERO, flatten, product
+from ..loops.nodes import Scan, Softmax, Store
+from .builder import Indices, LoopBuilder, Rule, Scalar, Tensor, element
 
 Dims = Sequence[int] | int | None
 _LONGEST_PLAIN_MEAN = 8192
@@ -148,31 +148,6 @@ def _along_axis(node_type: type[Softmax] | type[Scan], option: object) -> Rule:
     return rule
 
 
-def _sort(b: LoopBuilder, x: Tensor, _: object, dim: int, descending: bool) -> list[Tensor]:
-    """Each element's place is the number that precede it: quadratic in the length, but wholly parallel."""
-    if x.rank == 0 or product(x.shape) == 0:
-        return [x, b.map(lambda _: const(0, "i64"), x.shape, "i64")]
-    axis = x.axis(dim)
-    length = x.shape[axis]
-
-    def precedes(i: Indices, r: Indices) -> Expr:
-        own, other = x.at(i), x.at(replaced(i, axis, r[0]))
-        low, high = (own, other) if descending else (other, own)
-        tied = low.equals(high) | (is_nan(low) & is_nan(high))
-        earlier = index_value(r[0]) < index_value(i[axis])
-        return cast((low < high) | (is_nan(high) & ~is_nan(low)) | (tied & earlier), "i32")
-
-    place = b.reduce("add", x.shape, [length], "i32", precedes)
-    blank = b.fill(Buffer(x.shape, "i64"), lambda _: const(0, "i64"))
-    order = Buffer(x.shape, "i64", overwrites=blank)
-    variables = variables_for(x.shape)
-    own: Sequence[Index] = indices_of(variables)
-    target = replaced(own, axis, lookup(cast(place.at(own), "i64"), length))
-    b.add(Scatter(variables, Store(order, target, index_value(own[axis])), None, variables))
-    positions = Tensor.of(order)
-    return [b.map(lambda i: x.at(replaced(i, axis, lookup(positions.at(i), length)))), positions]
-
-
 RULES: dict[str, Rule] = {
     "aten.sum.dim_IntList": _reduction("add"),
     "aten.prod.dim_int": _reduction("mul"),
@@ -187,5 +162,4 @@ RULES: dict[str, Rule] = {
     "aten._safe_softmax": _along_axis(Softmax, True),
     "aten.cumsum": _along_axis(Scan, "add"),
     "aten.cumprod": _along_axis(Scan, "mul"),
-    "aten.sort.stable": _sort,
 }

@@ -12,10 +12,6 @@ from ..state import tracer
 from .common import aten, highest, is_known, lowest, pad_dim, positions, widened, wrap_dim
 
 _OVERFLOWS = "its variance overflows or underflows where the deviation does not"
-# The primitive is quadratic in the length.
-_LONGEST_PLAIN_SORT = 4096
-# The dtypes whose values fit the high half of an i64.
-_KEYED = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def all_dims(x: Tensor, dims: Any) -> list[int]:
@@ -196,44 +192,42 @@ _running_extreme(aten.cummin.default, torch.lt)
 def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
     if x.dim() == 0 or is_known(x.numel() == 0):
         return x, torch.zeros_like(x, dtype=torch.int64)
-    if isinstance(x.shape[dim], int) and x.shape[dim] > _LONGEST_PLAIN_SORT and x.dtype in _KEYED:
-        order = _order_by_groups(x.movedim(dim, -1), descending).movedim(-1, dim)
-        return x.gather(dim, order), order
     return tracer().emit(aten.sort.stable, x, stable=True, dim=wrap_dim(dim, x.dim()), descending=descending)
-
-
-def _order_by_groups(x: Tensor, descending: bool) -> Tensor:
-    """Sorts groups of about the root of the length, and finds each element's place in every group."""
-    if x.is_floating_point():
-        bits = x.float().view(torch.int32)
-        x = torch.where(x.isnan(), 2**31 - 1, torch.where(bits < 0, -(bits & (2**31 - 1)), bits))
-    length, place = x.shape[-1], positions(x, -1)
-    # With its position in the low half, every key is distinct, and the order is the stable one.
-    keys = ((~x.long() if descending else x.long()) << 32) | place
-    width = min(2 ** (length.bit_length() // 2 + 1), _LONGEST_PLAIN_SORT) - 1
-    groups = pad_dim(keys, -1, 0, -length % width, highest(torch.int64)).unflatten(-1, (-1, width))
-    below = torch.searchsorted(groups.sort()[0], keys.unsqueeze(-2).expand(*groups.shape[:-1], length))
-    return torch.zeros_like(keys).scatter(-1, below.sum(-2), place.expand(keys.shape))
 
 
 @rule(aten.topk)
 def topk(x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) -> Any:
     if x.dim() and largest and is_known(k == 1):
         return tuple(x.max(dim, keepdim=True))
-    if x.dim() and isinstance(k, int) and isinstance(x.shape[dim], int) and x.shape[dim] > 8 * max(k, 16):
-        finalists, places = _best_of_each_group(x.movedim(dim, -1), k, largest)
-        values, chosen = topk(finalists, k, -1, largest, is_sorted)
+    if (
+        x.dim()
+        and isinstance(k, int)
+        and isinstance(x.shape[dim], int)
+        and x.shape[dim] > 16 * max(k, 16)
+        and k
+    ):
+        finalists, places = _best_groups(x.movedim(dim, -1), k, largest)
+        values, chosen = (part[..., :k] for part in sort(finalists, -1, largest))
         return values.movedim(-1, dim), places.gather(-1, chosen).movedim(-1, dim)
     return tuple(part.narrow(dim, 0, k) if x.dim() else part for part in sort(x, dim, largest))
 
 
-def _best_of_each_group(x: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
-    """Sorting is quadratic in the length, so a long row is first thinned to a quarter or less."""
-    width = 4 * max(k, 16)
+def _best_groups(x: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """The elements and places of the `k` groups with the best leaders, which hold the best `k` of all."""
+    width = 2 ** ((x.shape[-1] // k).bit_length() // 2)
     last = lowest(x.dtype) if largest else math.nan if x.is_floating_point() else highest(x.dtype)
     groups = pad_dim(x, -1, 0, -x.shape[-1] % width, last).unflatten(-1, (-1, width))
-    values, places = (part[..., :k] for part in sort(groups, -1, largest))
-    return values.flatten(-2), (places + width * positions(groups, -2)).flatten(-2)
+    if largest:
+        leaders = groups.amax(-1)
+    elif x.is_floating_point():  # A NaN counts as larger than any number.
+        least = torch.where(groups.isnan(), math.inf, groups).amin(-1)
+        leaders = torch.where(groups.isnan().all(-1), math.nan, least)
+    else:
+        leaders = groups.amin(-1)
+    # In their old order, the padding stays behind all that equals it.
+    chosen = sort(sort(leaders, -1, largest)[1][..., :k])[0].unsqueeze(-1)
+    finalists = groups.gather(-2, chosen.expand(*chosen.shape[:-1], width))
+    return finalists.flatten(-2), (chosen * width + positions(finalists, -1)).flatten(-2)
 
 
 def _ranked(x: Tensor, dim: int, keepdim: bool, rank: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:

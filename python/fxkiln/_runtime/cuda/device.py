@@ -52,7 +52,10 @@ class CudaDevice(Device):
 
     def invoke(self, context: Any, function: Any, arguments: Any, results: Any) -> None:
         with self.current():
-            context.invoke(function, arguments, results)
+            try:
+                context.invoke(function, arguments, results)
+            finally:
+                del context  # Or an error's traceback could be the last to hold the module's memory.
 
     def allocate(self, capacity: int) -> tuple[int, Any]:
         with self.current():

@@ -84,15 +84,20 @@ class Launcher:
             status = np.ndarray((), np.int32, self._staged, layout.status)
             status.fill(0)
 
+        self._device.execute(self._commands(name, sizes, layout, values, is_static))
+        if layout.is_guarded and status:
+            self._invoke("__raise", int(status))
+
+    def _commands(
+        self, name: str, sizes: Hashable, layout: Layout, values: list[Any], is_static: bool
+    ) -> Any:
         key = (name, sizes, *[values[slot.position].address for slot in layout.addressed])
         if (commands := self._graphs.find(key)) is None:
             as_graph = self._graphs.deserves_one(key, is_static)
             commands = self._record(name, layout, values, as_graph)
             if as_graph:
                 self._graphs.keep(key, commands)
-        self._device.execute(commands)
-        if layout.is_guarded and status:
-            self._invoke("__raise", int(status))
+        return commands
 
     def _make_room(self, layout: Layout) -> None:
         """Graphs end with the memory that they were recorded for."""
