@@ -421,6 +421,8 @@ def _separate(value: Index, divisor: Index) -> tuple[Index, Index]:
     return total(wholes), total(rests)
 
 
+# Each stage of a kernel, and each repeated layer, divides the same few indices again.
+@lru_cache(maxsize=4096)
 def _divide(value: Index, divisor: Index) -> tuple[Index, Index]:
     if divisor == 1:
         return value, ZERO

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -53,16 +52,6 @@ class Stage:
         return replace(self, store=self.store.rewritten(rewrite))
 
 
-def _parts(value: Any) -> Iterator[Expr | Store]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _parts(item)
-    elif isinstance(value, Stage):
-        yield value.store
-    elif isinstance(value, Expr | Store):
-        yield value
-
-
 def _rewritten(value: Any, rewrite: Rewriter) -> Any:
     if isinstance(value, list):
         return [_rewritten(item, rewrite) for item in value]
@@ -86,7 +75,14 @@ class Node:
     plan: Plan | None = field(default=None, kw_only=True)
 
     def _parts(self) -> list[Expr | Store]:
-        return [part for item in fields(self) for part in _parts(getattr(self, item.name))]
+        parts: list[Expr | Store] = []
+        for value in vars(self).values():
+            if isinstance(value, (Expr, Store)):
+                parts.append(value)
+            elif isinstance(value, list):
+                items = (item.store if isinstance(item, Stage) else item for item in value)
+                parts += [item for item in items if isinstance(item, (Expr, Store))]
+        return parts
 
     @property
     def all_stores(self) -> list[Store]:
