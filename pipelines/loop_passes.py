@@ -12,6 +12,7 @@ from ..passes.schedule import (
     inline_maps,
     privatise_rows,
     round_halves,
+    slice_updates,
     sparse_updates,
     split_operands,
     split_reductions,
@@ -30,6 +31,7 @@ SIMPLIFY = (
     expand_softmax.PASS,
     inline_maps.PASS,
     sparse_updates.PASS,
+    slice_updates.PASS,
     choose_layouts.PASS,
 )
 FUSE = (

@@ -101,6 +101,7 @@ CHANGED = {
     "inline-maps": (lambda x: x.exp().t() + 1, random((5, 7)), "cpu"),
     "fuse-attention": (attended, random((5, 8), (7, 8)), "cpu"),
     "sparse-updates": (lambda *values: sparse_step(*values), sparse_arguments, "cpu"),
+    "slice-updates": (lambda x, row: x[3:4].copy_(row).sum(), random((20, 7), (7,)), "cpu"),
     "winograd": (lambda x, w: F.conv2d(x, w), random((1, 32, 26, 26), (32, 32, 3, 3)), "cpu"),
     "fuse-nodes": (lambda x: (x @ x).tanh().log_softmax(-1), random((7, 7)), "cpu"),
     "inline-into-rows": (spread, random((5, 7), (5, 7)), "cpu"),
@@ -167,3 +168,25 @@ def test_a_table_is_updated_only_where_its_gradient_reaches(matches_eager, reque
     with pytest.raises(fxkiln.CallError, match="out of range"):
         module(table, tokens, gradient)
     assert torch.equal(table, before)
+
+
+def test_a_slice_written_into_a_cache_costs_only_the_slice(matches_eager, each_target):
+    def write(cache, layers, row, past):
+        cache.narrow(1, past.shape[0], 1).copy_(row.unsqueeze(1))
+        cache[:, 3:6] += cache[:, 7:10]
+        layers[2, :, 100:102] = row.unsqueeze(1)
+        layers[1, :, 5] -= row
+        return cache[:, :12].sum(1)
+
+    def arguments(position):
+        return (
+            torch.randn(2, 400, 8),
+            torch.randn(3, 2, 400, 8).half(),
+            torch.randn(2, 8),
+            torch.ones(position),
+        )
+
+    sizes = (None, None, None, {0: torch.export.Dim("position", max=399)})
+    later = [arguments(position) for position in (5, 399)]
+    module = matches_eager(write, *arguments(20), also=later, dynamic_shapes=sizes, target=each_target)
+    assert sum(dispatch.bytes_moved for dispatch in module.report.dispatches) < arguments(2)[0].nbytes / 4
