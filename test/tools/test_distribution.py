@@ -109,4 +109,4 @@ def test_a_cmake_project_compiles_a_module_once(tmp_path):
 def test_check_fxkiln_runs_lit_through_ctest(tmp_path, monkeypatch):
     configure(ROOT, tmp_path)
     monkeypatch.setenv("LIT_FILTER", "fuse_gelu")
-    assert re.search(r"Passed *: 1 ", call("cmake", "--build", tmp_path, "--target", "check-fxkiln"))
+    assert re.search(r"Passed *: +1 ", call("cmake", "--build", tmp_path, "--target", "check-fxkiln"))
