@@ -131,7 +131,6 @@ ELEMENTWISE = {
     "join_alike": Case("elementwise", lambda x, y, z: torch.cat([x, y, z], 1), "9x16xf32 9x16xf32 9x16xf32"),
     "gather": Case("check", lambda x, i: (x[i], x[:, i]), "9x12xf32 mxi64"),
     "update": Case("check", _update, "5x16xf32 9x16xf32 5xi64"),
-    "dropout": Case("elementwise", lambda x: F.dropout(x, 0.25), "9x16xf32"),
     "pool": Case("elementwise", lambda x: F.max_pool2d(x, 3, 2, 1), "1x4x9x9xf32"),
     "hash": Case(
         "elementwise", lambda x: x + torch.arange(4096, device=x.device) * 1000003 % 8191, "4096xi64"

@@ -59,7 +59,7 @@ class ModuleEntry:
         return random_inputs(self.signature, self._samples, symbols=symbols, seed=seed)
 
     def _reference(self, seed: int) -> Reference:
-        # Only the first needs fxkiln's decompositions, which may not import under another release of PyTorch.
+        # The same draws need fxkiln's rules, which import only under the release of PyTorch that it pins.
         run = against_eager.run_reference if self._random_state else fxkiln.Graph.reference
         return run(self.graph, self.inputs(seed), self.weights)
 

@@ -206,7 +206,8 @@ def on_the_double(tmp_path_factory, cuda):
     folder = tmp_path_factory.mktemp("cuda")
     (faulty,) = sums(1)
     step = bundle.Entry("step_convolution", steps.STEPS["step_convolution"], timed=True)
-    chosen = [faulty, *entries(["gather", "update", "odd_lengths"]), step, small_model()]
+    dropout = cases.Case("elementwise", lambda x: torch.dropout(x, 0.25, True), "9x16xf32").capture()
+    chosen = [faulty, *entries(["gather", "update"]), bundle.Entry("dropout", dropout), step, small_model()]
     bundle.build(folder / "check.pyz", cuda, chosen)
 
     program = faulty.source.lower(cuda).compile()._program

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from ..registry import rule
 from .common import along, aten, positions, widened
@@ -69,9 +69,7 @@ def embedding_backward(grad: Tensor, indices: Tensor, count: Any, padding: Any, 
     indices = indices.flatten()
     used, width = indices.shape[0], grad.shape[-1]
     rows = torch.where((indices == padding).unsqueeze(1), 0, widened(grad).reshape(used, width))
-    # Looked up only here: a GPU bundle imports the rules under older PyTorch, such as 2.11, which lacks it.
-    hint = symbolic_shapes.optimization_hint
-    if not 0 < 4 * hint(used, 0) <= hint(count, 0):
+    if not 0 < 4 * optimization_hint(used, 0) <= optimization_hint(count, 0):
         return rows.new_zeros(count, width).index_put([indices], rows, True).to(grad.dtype)
     # Each row of the table points to one of its occurrences, or past them to a row of zeros.
     unused = torch.full((count,), used, dtype=torch.int32)
