@@ -1,5 +1,6 @@
 """Compile PyTorch graphs, live or dumped as text, into IREE modules, and run them without PyTorch."""
 
+import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -74,7 +75,11 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'fxkiln' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        from ._graph.exclusive import tracing_alone
+
+        # Two threads that enter PyTorch's circle of imports at different modules both fail.
+        with tracing_alone() if _HOMES[name].startswith("_torch.") else contextlib.nullcontext():
+            value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
         return value
 
 

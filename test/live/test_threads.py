@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -41,3 +42,19 @@ def test_compiling_in_threads(assert_close):
     assert nn.Module.__call__ is call
     assert not torch.compiler.is_compiling()
     captured(6)
+
+
+@pytest.mark.slow
+def test_the_first_use_may_be_in_several_threads(run_python):
+    code = """
+        import sys, torch, fxkiln
+        from concurrent.futures import ThreadPoolExecutor
+        jobs = (
+            lambda: fxkiln.capture(torch.neg, (torch.ones(2),)),
+            lambda: fxkiln.compile_step,
+            lambda: fxkiln.read(sys.argv[1]),
+        )
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            print([job.exception() for job in [pool.submit(job) for job in jobs]])
+    """
+    assert run_python(code, DUMP).strip() == str([None] * 3)
