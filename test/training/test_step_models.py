@@ -59,12 +59,36 @@ def test_on_cuda(model, optimizer, arch, cuda_as, declared_bounds):
     follows_eager(MODELS[model](), optimizer, target=cuda_as(arch))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", training.WORKLOADS)
-def test_a_benchmark_step_on_cuda(name, cuda, declared_bounds):
+def one_benchmark_step(name, target):
+    """Returns the workload, whose model has taken the step, and eager after the same one."""
     work = training.workload(name)
     eager = Eager(work, lambda model: work.optimizer(model.parameters()))
     optimizer = work.optimizer(work.model.parameters())
-    step = fxkiln.compile_step(work.model, work.loss_fn, optimizer, work.batch, target=cuda)
+    step = fxkiln.compile_step(work.model, work.loss_fn, optimizer, work.batch, target=target)
     assert float(step(*work.batch)) == pytest.approx(float(eager(*work.batch)), rel=1e-4)
+    return work, eager
+
+
+@pytest.mark.slow
+def test_the_minilm_benchmark_step_on_cuda(cuda, declared_bounds):
+    work, eager = one_benchmark_step("minilm-step", cuda)
     eager.assert_same_updates(work.model.state_dict())
+
+
+@pytest.mark.slow
+def test_the_resnet_benchmark_step_on_cuda(cuda, declared_bounds):
+    """Rounding flips ReLUs, so eager's own updates are a few percent off. That sets the scale."""
+    work, eager = one_benchmark_step("resnet18-step", cuda)
+    wide = training.workload("resnet18-step")
+    wide.model.double()
+    exact = Eager(wide, lambda model: wide.optimizer(model.parameters()))
+    exact(wide.batch[0].double(), wide.batch[1])
+
+    def worst_error(model):
+        return max(
+            (model.state_dict()[name] - value).norm() / (value - exact.start[name]).norm()
+            for name, value in exact.model.state_dict().items()
+            if value.is_floating_point()
+        )
+
+    assert worst_error(work.model) < 2 * worst_error(eager.model)

@@ -117,7 +117,9 @@ class Eager:
         }
         noise = 1e-6 * max((size.max() for size in sizes.values()), default=0)
         for name, size in sizes.items():
-            self.noisy[name] = self.noisy.get(name, False) | ((size > 0) & (size < noise))
+            # Where a whole gradient is noise, some of it cancels to zero by chance.
+            is_noise = ((size > 0) & (size < noise)) | (0 < size.max() < noise)
+            self.noisy[name] = self.noisy.get(name, False) | is_noise
 
     def assert_same_updates(self, state, tol=1e-3):
         """Compares new minus old: a step that does nothing would pass on the parameters themselves.
