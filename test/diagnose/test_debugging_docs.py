@@ -32,7 +32,7 @@ def test_walkthrough(command):
 
 
 def test_the_example_of_the_loop_ir_prints_back(command):
-    Path("a.loops").write_text(example := re.search(r"(?s)```python\n(.*?)```", page("loop-ir.md"))[1])
+    Path("a.loops").write_text(example := re.search(r"(?s)```text\n(.*?)```", page("loop-ir.md"))[1])
     assert command("fxkiln-opt a.loops").out == example
     assert "@main: kernel: rows" in command("fxkiln-opt a.loops --pipeline --explain").out
 
