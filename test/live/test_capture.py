@@ -211,3 +211,9 @@ def test_bad_requests_are_explained(model, args, shapes, message, capfd):
     with pytest.raises(fxkiln.CaptureError, match=message):
         fxkiln.capture(model, args, dynamic_shapes=shapes)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_live_model_may_unroll_further_than_a_dump(monkeypatch):
+    monkeypatch.setattr("fxkiln._decompose.bounds._STEPS", 100)
+    graph = fxkiln.capture(torch.nn.RNN(2, 2), (torch.ones(60, 2),))
+    assert graph.signature.outputs[0].type.shape == (60, 2)

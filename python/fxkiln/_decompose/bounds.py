@@ -40,7 +40,7 @@ class TooLarge(Exception):
 class Budget:
     """Counts the steps that operations are unrolled into, for a source of `nodes` nodes."""
 
-    def __init__(self, nodes: int) -> None:
+    def __init__(self, nodes: float) -> None:
         self._limit = _STEPS + _STEPS_FOR_EACH_NODE * nodes
         self._spent = 0
         self._calls_left = _CALLS + _CALLS_FOR_EACH_NODE * nodes

@@ -1,6 +1,7 @@
 """The one way from an FX graph, of torch-level or ATen calls and perhaps mutating, to a Graph."""
 
 import hashlib
+import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,7 @@ class _Source:
     weights: Sequence[WeightSpec]
     constraints: Sequence[str]
     autocast: torch.dtype | None
+    is_bounded: bool
 
 
 @tracing_alone()
@@ -70,6 +72,7 @@ def build_graph(
     source: str = "<graph>",
     assumptions: Sequence[str] = (),
     notes: Sequence[str] = (),
+    is_bounded: bool = False,
 ) -> Graph:
     """Traces `module` once, on fake tensors, into functional primitives.
 
@@ -77,9 +80,12 @@ def build_graph(
     to the other placeholders in order. `values` holds the weights that are known, and is never read here.
     A symbol without an example gets one that satisfies the equalities that the graph demands.
     `autocast` runs the whole graph under CUDA autocast to that dtype.
+    `is_bounded` limits how far operations are unrolled, for a source that is not the user's own code.
     """
     graph = module if isinstance(module, fx.Graph) else module.graph
-    described = _Source(graph.owning_module, graph, source, inputs, weights, constraints, autocast)
+    described = _Source(
+        graph.owning_module, graph, source, inputs, weights, constraints, autocast, is_bounded
+    )
     trace = _trace_with_workable_examples(described, _all_symbols(inputs, symbols))
     one_parameter_each = Tree("dict", (Tree(),) * len(inputs), tuple(spec.name for spec in inputs))
     try:
@@ -135,7 +141,9 @@ class _Trace:
         self.source = source
         self.sizes = sizes
         self.recorder = Recorder(sizes, Origin("inputs", source.label, 0))
-        self.tracer = Tracer(self.recorder, Budget(len(source.graph.nodes)))
+        self.tracer = Tracer(
+            self.recorder, Budget(len(source.graph.nodes) if source.is_bounded else math.inf)
+        )
         self.interpreter = Interpreter(self.tracer, source.label, source.autocast)
         self.added_values: dict[str, Tensor] = {}
         self._inputs: list[tuple[Any, fx.Node | None]] = []

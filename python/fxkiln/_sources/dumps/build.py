@@ -74,6 +74,7 @@ def build(program: SourceProgram, source: str, weights: Weights, shapes: Mapping
             source=source,
             assumptions=program.assumptions,
             notes=program.notes,
+            is_bounded=True,
         )
     except UnsupportedOpError as error:
         if floats := _floats_in_the_way(program, error):
