@@ -32,9 +32,11 @@ class GpuBackend:
 
     def candidates(self, node: Node) -> Iterator[Plan]:
         with _refusing(node):
-            plans = generator_for(node, self.gpu, self.tf32, Site()).planner.candidates()
+            planner = generator_for(node, self.gpu, self.tf32, Site()).planner
+            plans = planner.candidates()
             if (best := next(plans, None)) is None:
-                raise Refusal("no tile fits in the target's shared memory")
+                reasons = map(planner.objection_to, planner.proposals())
+                raise Refusal(next(reasons, "no tile fits in the target's shared memory"))
         return itertools.chain([best], plans)
 
     def check_plan(self, node: Node) -> None:

@@ -191,7 +191,7 @@ def test_every_dtype_keeps_its_type_and_values():
         for got, array in zip(module(given), arrays, strict=True):
             assert as_array(got).dtype == array.dtype
             assert got.tolist() == array.tolist() * 2
-    assert module(arrays)[-1].dtype == ml_dtypes.bfloat16
+    assert module(arrays)[list(dtypes.NUMPY).index("bf16")].dtype == ml_dtypes.bfloat16
 
 
 def test_empty_and_0d_tensors():

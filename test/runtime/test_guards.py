@@ -18,7 +18,7 @@ from fxkiln._runtime.program import CompiledProgram
 PRELUDE = """
 import os, sys, threading, time
 import numpy as np, fxkiln
-from fxkiln._runtime import host
+from fxkiln._base import machine
 module = fxkiln.load(sys.argv[1], threads=2)
 def call(ids=(1, 2), rows=None):
     return module(np.array(ids), np.zeros((rows or len(ids), 4), np.float32))
@@ -152,10 +152,10 @@ def test_weights_that_are_not_aligned_in_their_file_are_held_once(child, tmp_pat
     assert (other.stat().st_size - table.weight.nbytes) % 64
     child(
         """
-        ids, before = np.array([7, 15999]), host.peak_resident_bytes()
+        ids, before = np.array([7, 15999]), machine.peak_resident_bytes()
         negated = fxkiln.load(sys.argv[1], weights=sys.argv[1].replace(".vmfb", ".safetensors"))
         assert (negated(ids) == -module(ids)).all()
-        assert host.peak_resident_bytes() - before < 1.3 * 16000 * 1024 * 4
+        assert machine.peak_resident_bytes() - before < 1.3 * 16000 * 1024 * 4
         """,
         path,
     )
@@ -238,9 +238,9 @@ def test_contiguous_inputs_are_used_in_place_at_any_alignment(tmp_path, child):
     child(
         """
         x = np.ones((1 << 24) + 1, np.float32)
-        before = host.peak_resident_bytes()
+        before = machine.peak_resident_bytes()
         assert module(x[1:]) == module(x[:-1]) == 1 << 24
-        assert host.peak_resident_bytes() - before < x.nbytes / 4
+        assert machine.peak_resident_bytes() - before < x.nbytes / 4
         """,
         path,
     )

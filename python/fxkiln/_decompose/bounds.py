@@ -94,6 +94,9 @@ _UNROLLINGS: dict[str, Callable[..., Any]] = {
     "unbind": lambda x, dim=0: _length(x, dim),
     "split": _pieces,
     "chunk": _chunks,
+    # A transposed convolution is one plain convolution for each phase of its stride.
+    "convolution": lambda *args: math.prod(args[3]) if args[6] else 0,
+    "convolution_backward": lambda *args: math.prod(args[4]),
     "polygamma": lambda order, x: order,
     "diff": lambda x, times=1, *_: times,
     "combinations": lambda x, length=2, *_: length * length,

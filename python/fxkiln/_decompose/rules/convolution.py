@@ -79,7 +79,6 @@ def _transposed(
         phases, starts = _all_phases(x, weight, stride, groups), padding
     else:
         counts = [(sizes[a] + stride[a] - 1) // stride[a] for a in axes]
-        tracer().budget.spend(math.prod(stride))
         parts = [
             _one_phase(x, weight, phase, stride, padding, dilation, groups, counts)
             for phase in itertools.product(*map(range, stride))
