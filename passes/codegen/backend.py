@@ -27,6 +27,7 @@ class Kernel:
     scalars: tuple[Index, ...]
     grid: tuple[Index, ...]
     table: Buffer | None = None
+    features: tuple[str, ...] = ()  # What it needs that only some of the target's devices have.
 
 
 @dataclass(frozen=True)

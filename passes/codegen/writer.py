@@ -14,7 +14,7 @@ from ..loops import dtypes
 
 
 def element_type(dtype: str) -> str:
-    if dtype == "index" or dtypes.is_float(dtype):
+    if dtype == "index" or dtype.startswith("!") or dtypes.is_float(dtype):
         return dtype
     return "i1" if dtype == "bool" else f"i{dtype[1:]}"
 

@@ -8,7 +8,8 @@ from ..codegen.planner import Planner, unless_among, unless_multiple
 from ..loops import dtypes
 from ..loops.nodes import Attention
 from .device import Device
-from .engines import Engine, engine_for
+from .engine_kinds import engine_for
+from .engines import Engine
 from .epilogue import epilogue_words
 from .instructions import GpuInstruction
 from .lanes import WIDTH
@@ -53,7 +54,7 @@ class AttentionPlanner(Planner[GpuAttentionPlan]):
     def __init__(self, node: Attention, device: Device) -> None:
         self.node, self._device, self._operands = node, device, attention_operands(node)
         usable = usable_instructions([operand.value for operand in self._operands], device, tf32=False)
-        self._instructions = {each.name: each for each in usable}
+        self._instructions = {each.name: each for each in usable if each.engine != "coop"}
 
     def tiling(self, plan: GpuAttentionPlan) -> AttentionTiling:
         instruction = self._instructions[plan.instruction]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..._base.errors import UnsupportedOp, UnsupportedOpError
 from ..codegen.backend import Kernel, Site
 from ..loops.nodes import Node, Plan
+from .cooperative.emitter import CooperativeEmitter
 from .cuda import CudaEmitter
 from .device import Device, Refusal
 from .groups import Group
@@ -43,7 +44,8 @@ class GpuBackend:
         generator_for(node, self.gpu, self.tf32, Site()).planner.accepted(node.plan)
 
     def generate(self, node: Node, site: Site) -> Kernel:
-        emitter = CudaEmitter if self.gpu.api == "cuda" else VulkanEmitter
+        on_vulkan = CooperativeEmitter if engine_suffix(node.plan) == "_coop" else VulkanEmitter
+        emitter = CudaEmitter if self.gpu.api == "cuda" else on_vulkan
         g = emitter(self.gpu, site.status if node.in_place else None, is_group=isinstance(node, Group))
         with _refusing(node):
             generator = generator_for(node, self.gpu, self.tf32, site)

@@ -47,7 +47,7 @@ class GpuEmitter(SharingEmitter, ABC):
         first, self._count_so_far = self._count_so_far, self._count_so_far + count
         self.require_narrow(self._count_so_far)
         self.threads = threads
-        self.thread = self._builtin("gpu.thread_id x", threads)
+        self.thread = self._named(self.thread_number(), threads)
         is_exact = not self.is_group and 0 < (count.static or 0) <= _GRID_WIDTH
         x = self._builtin("stream.dispatch.workgroup.id[0] : index", count if is_exact else _GRID_WIDTH)
         y = ZERO if is_exact else self._builtin("stream.dispatch.workgroup.id[1] : index", _GRID_WIDTH)
@@ -58,10 +58,20 @@ class GpuEmitter(SharingEmitter, ABC):
         with self.where(runs):
             yield self.let("workgroup", number, count)
 
+    def thread_number(self) -> Value:
+        return convert(self, self.early("gpu.thread_id x", "index"), "i32")
+
     def _builtin(self, text: str, extent: IndexLike) -> Index:
+        return self._named(convert(self, self.early(text, "index"), "i32"), extent)
+
+    def _named(self, number: Value, extent: IndexLike) -> Index:
         variable = self.variable("id", extent)
-        self.known[variable] = convert(self, self.early(text, "index"), "i32")
+        self.known[variable] = number
         return variable.index
+
+    @property
+    def launch_options(self) -> str:
+        return ""
 
     def kernel(self, kind: str) -> Kernel:
         require_within(self.threads, self.device.most_threads, "threads in a workgroup")
@@ -71,7 +81,7 @@ class GpuEmitter(SharingEmitter, ABC):
         # CUDA takes an empty grid as an error.
         grid = [maximum(size, 1) for size in (minimum(count, _GRID_WIDTH), ceil_div(count, _GRID_WIDTH), ONE)]
         as_written = f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{self.threads}, 1, 1]"
-        info = f"translation_info = #iree_codegen.translation_info<{as_written}>"
+        info = f"translation_info = #iree_codegen.translation_info<{as_written}{self.launch_options}>"
         return self.finish(kind, grid, ", ".join((info, *self.attributes)))
 
     @contextmanager

@@ -11,6 +11,7 @@ from .device import Device
 from .emitter import GpuEmitter
 from .instructions import GpuInstruction
 from .lanes import WIDTH
+from .shared import Shared
 from .tiles import Placed, Tile
 
 # Half of the registers that a thread can have.
@@ -47,6 +48,10 @@ class Engine(ABC):
     def by_row(self, sums: Sequence[Value]) -> list[Sequence[Value]]:
         count = len(self.own_columns(ZERO))
         return [sums[first : first + count] for first in range(0, len(sums), count)]
+
+    def spill(self, g: GpuEmitter, memory: Shared, position: Index, pitch: int, held: Value) -> None:
+        """Stores one of the sums in shared memory whose rows are `pitch` apart."""
+        memory.store(position, held)
 
     @property
     @abstractmethod
@@ -270,12 +275,3 @@ class MmaEngine(Engine):
             ]
             for first in range(0, len(sums), 2 * count)
         ]
-
-
-_ENGINES: dict[str, type[Engine]] = {"fma": FmaEngine, "mma": MmaEngine}
-
-
-def engine_for(
-    instruction: GpuInstruction, rows: int, columns: int, down: int, across: int, slices: int = 1
-) -> Engine:
-    return _ENGINES[instruction.engine](instruction, rows, columns, down, across, slices)

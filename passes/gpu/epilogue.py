@@ -86,7 +86,7 @@ def run_stores(
         for number, vectors in held.items():
             with g.where(nonneg(number - rectangle) & nonneg(rectangle - number)):
                 for position, vector in vectors:
-                    memory.store(position, vector)
+                    engine.spill(g, memory, position, pitch, vector)
         g.barrier()
         g.each(-(-runs // g.threads), partial(finish, rectangle))
 

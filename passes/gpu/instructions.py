@@ -8,8 +8,24 @@ from ..codegen.instructions import MatrixInstruction
 
 @dataclass(frozen=True)
 class GpuInstruction(MatrixInstruction):
-    # Which engine issues it: each thread for itself, or a warp together on the tensor cores.
-    engine: Literal["fma", "mma"]
+    # Who issues it: each thread for itself, a warp on the tensor cores, or one of Vulkan's subgroups.
+    engine: Literal["fma", "mma", "coop"]
+
+
+@dataclass(frozen=True)
+class CooperativeInstruction(GpuInstruction):
+    subgroup: int  # The size that its kernels ask for.
+
+
+def cooperative_feature(operand: str, shape: tuple[int, int, int], subgroup: int) -> str:
+    """As the runtime names what a device lists."""
+    return f"cooperativeMatrix.{operand}.{'x'.join(map(str, shape))}.subgroup{subgroup}"
+
+
+def _cooperative(operand: str, shape: tuple[int, int, int], subgroup: int) -> CooperativeInstruction:
+    name, feature = "coop.m{}n{}k{}.".format(*shape) + operand, cooperative_feature(operand, shape, subgroup)
+    accumulator, packing = ("i32", 4) if operand == "i8" else ("f32", 2)
+    return CooperativeInstruction(name, operand, accumulator, shape, packing, feature, "coop", subgroup)
 
 
 # A product takes the first row that its device has and that loses nothing of its operands.
@@ -18,6 +34,9 @@ INSTRUCTIONS = (
     GpuInstruction("mma.m16n8k8.f16", "f16", "f32", (16, 8, 8), 2, "sm_75", "mma"),
     GpuInstruction("mma.m16n8k16.bf16", "bf16", "f32", (16, 8, 16), 2, "sm_80", "mma"),
     GpuInstruction("mma.m16n8k8.tf32", "tf32", "f32", (16, 8, 8), 1, "sm_80", "mma"),
+    _cooperative("f16", (16, 16, 16), 32),
+    _cooperative("bf16", (16, 16, 16), 32),
+    _cooperative("f16", (8, 8, 8), 8),
     GpuInstruction("fma.f32", "f32", "f32", (1, 1, 1), 1, "", "fma"),
     # A device without f64 refuses the operands themselves, as it does in any other kernel.
     GpuInstruction("fma.f64", "f64", "f64", (1, 1, 1), 1, "", "fma"),

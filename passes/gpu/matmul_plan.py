@@ -10,8 +10,10 @@ from ..loops.domain import extents_of, volume
 from ..loops.expr import Rewriter
 from ..loops.index import Index, Var, ceil_div, unflatten
 from ..loops.nodes import Contraction
+from .cooperative.engine import cooperative_shapes
 from .device import Device, Refusal
-from .engines import Engine, engine_for
+from .engine_kinds import engine_for
+from .engines import Engine
 from .epilogue import epilogue_words
 from .instructions import GpuInstruction
 from .planner import MemberPlanner, unless_it_fits, useful_bytes
@@ -58,6 +60,9 @@ class ProductPlanner(MemberPlanner[GpuProductPlan]):
         self._instructions, self.instruction = {each.name: each for each in usable}, usable[0]
 
     def shapes(self, instruction: GpuInstruction, are_copied: bool) -> Iterator[Shape]:
+        if instruction.engine == "coop":
+            yield from cooperative_shapes(instruction)
+            return
         if instruction.engine == "mma":
             # Operands that pass through registers leave too few for 128 sums a thread.
             yield (128, 128, 2, 2 if are_copied else 4, 1), 16, 1.0

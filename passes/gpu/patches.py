@@ -60,6 +60,6 @@ def generate_patches(g: GpuEmitter, planner: PatchPlanner, plan: GpuProductPlan)
         g.barrier()
         for row, vectors in zip(engine.own_rows(g.thread), engine.by_row(sums), strict=True):
             for column, vector in zip(engine.own_columns(g.thread), vectors, strict=True):
-                memory.store(row * pitch + column, vector)
+                engine.spill(g, memory, row * pitch + column, pitch, vector)
         for_each(node.m.extent, finish_element)
         for_each(as_index(down.windows * across.windows), finish_window)

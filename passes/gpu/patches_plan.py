@@ -18,7 +18,7 @@ class PatchPlanner(ProductPlanner):
         yield from super().shapes(instruction, are_copied)
         if instruction.engine == "mma":
             yield (128, 32, 4, 1, 1), 16, 0.55
-        elif instruction.accumulator == "f32":
+        elif instruction.name == "fma.f32":
             yield (192, 64, 16, 16, 1), 8, 0.85
             yield (256, 32, 32, 8, 1), 8, 0.75
             yield (128, 32, 16, 8, 1), 8, 0.7

@@ -5,7 +5,7 @@ Global memory is reached through device addresses, which `maxStorageBufferRange`
 
 from collections.abc import Sequence
 
-from ..codegen.arithmetic import operation
+from ..codegen.arithmetic import convert, operation
 from ..codegen.writer import Value, mlir_type, names
 from ..loops import dtypes, halves
 from ..loops.buffer import Buffer
@@ -46,6 +46,14 @@ class VulkanEmitter(GpuEmitter):
             return super().encode(value, dtype)
         # IREE 3.14 cannot ask for a rounding mode, and some drivers' own conversion rounds towards zero.
         return self.value(bitcast(halves.half_to_bits(self.wrap(value), dtype), dtype))
+
+    def pack_halves(self, pair: Sequence[Value], dtype: str) -> Value:
+        """The operands of matrix instructions are exact in `dtype`, so the rounding mode does not matter."""
+        if dtype == "f16":
+            both = convert(self, self.from_elements(pair), "f16")
+            return self.pure(f"spirv.Bitcast {both} : vector<2xf16> to i32", "i32")
+        low, high = (bitcast(self.wrap(each), "u32") for each in pair)
+        return self.bits_as(self.value(apply("shr", low, 16) | high & 0xFFFF0000), "i32")
 
     def pointer(self, address: Value, pointee: str) -> tuple[str, str]:
         kind = f"!spirv.ptr<{pointee}, PhysicalStorageBuffer>"

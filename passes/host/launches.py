@@ -33,7 +33,8 @@ class Launch:
                     key = access.buffer, bool(is_store)
                     touched[key] = touched.get(key, 0) + volume(access.variables).example
         moved = sum(min(count, b.numel.example) * dtypes.SIZES[b.dtype] for (b, _), count in touched.items())
-        return Dispatch(function, self.name, self.kernel.kind, node.origins, node.flops, moved, node.at_load)
+        kind, features = self.kernel.kind, self.kernel.features
+        return Dispatch(function, self.name, kind, node.origins, node.flops, moved, node.at_load, features)
 
 
 class Library:

@@ -32,6 +32,7 @@ class Dispatch:
     flops: int
     bytes_moved: int
     at_load: bool = False
+    features: tuple[str, ...] = ()  # What it needs that only some of the target's devices have.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Kernels on Vulkan's cooperative matrices, which a subgroup holds in a layout that only the driver knows."""
