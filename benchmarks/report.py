@@ -23,6 +23,7 @@ _GROUPS = {
     "dumps": ("Dumps", "dumped graph"),
     "training": ("Training steps", "training step"),
     "others": ("Other models", "other model"),
+    "grouped": ("Nets of grouped convolutions", "net of grouped convolutions"),
 }
 _START, _END = "<!-- written by benchmarks/run.py -->", "<!-- end of what benchmarks/run.py writes -->"
 

@@ -66,6 +66,7 @@ def _groups(dumps: Path | None) -> dict[str, list[str]]:
         "training": list(training.WORKLOADS),
         "dumps": [path.name for path in files],
         "others": list(suite.OTHER_MODELS),
+        "grouped": list(suite.GROUPED_MODELS),
         "probes": list(probes.PROBES),
     }
 

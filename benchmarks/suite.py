@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import grouped_nets
 import torch
 import transformers as hf
 from torch import Tensor, nn
@@ -16,7 +17,8 @@ class _FirstOutput(nn.Module):
         self.model = model
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model(x)[0]
+        results = self.model(x)
+        return results if isinstance(results, Tensor) else results[0]
 
 
 def _ready(model: nn.Module, x: Tensor) -> Case:
@@ -73,6 +75,25 @@ def _convnext() -> Case:
     return _ready(hf.ConvNextForImageClassification(config), torch.randn(2, 3, 224, 224))
 
 
+def _efficientnet() -> Case:
+    config = hf.EfficientNetConfig(width_coefficient=1, depth_coefficient=1, hidden_dim=1280, num_labels=1000)
+    model = hf.EfficientNetForImageClassification(config)
+    # The same mean, without a window that is larger than the image, which OpenVINO refuses.
+    model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
+    return _on_an_image(lambda: model)
+
+
+def _regnet() -> Case:
+    config = hf.RegNetConfig(
+        depths=[1, 3, 6, 6], hidden_sizes=[48, 104, 208, 440], groups_width=8, num_labels=1000
+    )
+    return _on_an_image(lambda: hf.RegNetForImageClassification(config))
+
+
+def _on_an_image(build: Callable[[], nn.Module]) -> Case:
+    return _ready(build(), torch.randn(1, 3, 224, 224))
+
+
 def llama_config(layers: int = 30) -> hf.LlamaConfig:
     """The shape of SmolLM2-135M."""
     return hf.LlamaConfig(
@@ -110,4 +131,12 @@ OTHER_MODELS: dict[str, Callable[[], Case]] = {
     "T5-small encoder, 3 x 45 tokens": _t5_encoder,
     "ResNet-50, 200 x 200": _resnet50,
     "ConvNeXt-Atto, batch 2": _convnext,
+}
+
+# Nets of depthwise and grouped convolutions, beside MobileNetV2 and ConvNeXt above.
+GROUPED_MODELS: dict[str, Callable[[], Case]] = {
+    "EfficientNet-B0": _efficientnet,
+    "RegNetY-400MF": _regnet,
+    "ShuffleNetV2": partial(_on_an_image, grouped_nets.shufflenet_v2),
+    "ResNeXt-26": partial(_on_an_image, grouped_nets.resnext26),
 }

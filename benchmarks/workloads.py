@@ -25,7 +25,7 @@ Record = dict[str, Any]
 def _workload(name: str, dumps: Path | None) -> tuple[Workload, float]:
     """With the seconds that it took to read or capture."""
     torch.manual_seed(0)
-    if factory := (suite.MODELS | suite.OTHER_MODELS).get(name):
+    if factory := (suite.MODELS | suite.OTHER_MODELS | suite.GROUPED_MODELS).get(name):
         model, arguments = factory()
         start = time.perf_counter()
         return Workload(fxkiln.capture(model, arguments), arguments, {}, model), time.perf_counter() - start
