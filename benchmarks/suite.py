@@ -76,7 +76,9 @@ def _convnext() -> Case:
 
 
 def _efficientnet() -> Case:
-    config = hf.EfficientNetConfig(width_coefficient=1, depth_coefficient=1, hidden_dim=1280, num_labels=1000)
+    config = hf.EfficientNetConfig(
+        width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, num_labels=1000
+    )
     model = hf.EfficientNetForImageClassification(config)
     # The same mean, without a window that is larger than the image, which OpenVINO refuses.
     model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
