@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 _DEFAULTS = {"cuda": "sm_80", "vulkan": "portable"}
 
 
-def _ampere_or_later(shared_kib: int, processors: int) -> Device:
-    return Device("cuda", shared_kib << 10, processors, 32, features=("sm_75", "sm_80"), async_copy=True)
+def _ampere_or_later(shared_kib: int, processors: int, *more: str) -> Device:
+    features = "sm_75", "sm_80", *more
+    return Device("cuda", shared_kib << 10, processors, 32, features=features, async_copy=True)
 
 
 # Processors are those of the T4, A100, A10, L40S, H100, B200 and RTX 5090.
@@ -24,6 +25,7 @@ CUDA = {
     "sm_86": _ampere_or_later(99, 72),
     "sm_89": _ampere_or_later(99, 142),
     "sm_90": _ampere_or_later(227, 132),
+    "sm_90a": _ampere_or_later(227, 132, "sm_90a"),
     "sm_100": _ampere_or_later(227, 148),
     "sm_120": _ampere_or_later(99, 170),
 }
@@ -33,9 +35,10 @@ _CUDA_NAMES = {
     **{"turing": "sm_75", "t4": "sm_75", "ampere": "sm_80", "a100": "sm_80", "ada": "sm_89"},
     **{"hopper": "sm_90", "h100": "sm_90", "h200": "sm_90", "b200": "sm_100"},
 }
-# IREE 3.14 knows neither, and the driver translates older PTX for a newer device.
-_OLDER_PTX = {"sm_90": "sm_80", "sm_100": "sm_80"}
-_PTX_VERSIONS = {"sm_89": "+ptx78", "sm_120": "+ptx87"}
+# IREE 3.14 knows none of these, so a module describes the device itself.
+_SELF_DECLARED = ("sm_90", "sm_90a", "sm_100")
+# tensormap.replace is older than PTX 8.6, but some drivers from before that misread its strides.
+_PTX_VERSIONS = {"sm_89": 78, "sm_90": 78, "sm_90a": 86, "sm_100": 86, "sm_120": 87}
 
 VULKAN = {
     "nvidia": Device("vulkan", 48 << 10, 72, 32),
@@ -94,10 +97,6 @@ def parse(kind: str, arch: str) -> Target:
     arch = _CUDA_NAMES.get(arch) or _CUDA_RELATIVES.get(arch, arch)
     if arch not in CUDA:
         raise UsageError(f"unknown or unsupported CUDA architecture {arch!r}; use {', '.join(CUDA)}")
-    if arch in _OLDER_PTX:
-        notes.append(
-            f"IREE has no {arch}: the module holds {_OLDER_PTX[arch]} PTX, which the driver translates"
-        )
     return Target(kind, arch, notes=tuple(notes))
 
 
@@ -107,14 +106,32 @@ def device_of(target: Target) -> Device:
     return device
 
 
+def _ptx_version(arch: str) -> str:
+    return f"+ptx{_PTX_VERSIONS.get(arch, 76)}"
+
+
+def _cuda_declaration(arch: str) -> str:
+    limits = (
+        "compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,"
+        " subgroup = shuffle|arithmetic, subgroup_size_choices = [32],"
+        " max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024,"
+        f" max_workgroup_memory_bytes = {CUDA[arch].shared_bytes},"
+        " max_workgroup_counts = [2147483647, 65535, 65535]"
+    )
+    info = f'#iree_gpu.target<arch = "{arch}", features = "{_ptx_version(arch)}", wgp = <{limits}>>'
+    executable = f'#hal.executable.target<"cuda", "cuda-nvptx-fb", {{iree_codegen.target_info = {info}}}>'
+    return f'#hal.device.target<"cuda", [{executable}]>'
+
+
 def iree_flags(target: Target) -> list[str]:
     if target.kind == "cuda":
-        ptx = _OLDER_PTX.get(target.arch, target.arch)
-        version = _PTX_VERSIONS.get(ptx, "+ptx76")
+        named = (
+            f"--iree-cuda-target={target.arch}",
+            f"--iree-cuda-target-features={_ptx_version(target.arch)}",
+        )
         return [
             "--iree-hal-target-device=cuda",
-            f"--iree-cuda-target={ptx}",
-            f"--iree-cuda-target-features={version}",
+            *(() if target.arch in _SELF_DECLARED else named),
             # A warp takes the targets of a jump table one after another, where comparisons can be predicated.
             "--min-jump-table-entries=1000000",
         ]
@@ -133,4 +150,6 @@ def iree_flags(target: Target) -> list[str]:
 def backend(target: Target, options: Options) -> "Backend":
     from ..passes.gpu.backend import GpuBackend
 
-    return GpuBackend(device_of(target), options.tf32)
+    is_declared = target.kind == "cuda" and target.arch in _SELF_DECLARED
+    declared_as = _cuda_declaration(target.arch) if is_declared else ""
+    return GpuBackend(device_of(target), options.tf32, declared_as=declared_as)

@@ -111,7 +111,7 @@ def cuda_as(cuda):
     with contextlib.ExitStack() as stack:
 
         def become(arch):
-            stack.enter_context(cuda_double.configured(arch=int(arch.removeprefix("sm_"))))
+            stack.enter_context(cuda_double.configured(arch=int(arch.removeprefix("sm_").removesuffix("a"))))
             return f"cuda:{arch}"
 
         yield become

@@ -46,6 +46,10 @@ class Backend(Protocol):
         """IREE's name for the kind of device."""
 
     @property
+    def device_attribute(self) -> str:
+        """How a module declares its device."""
+
+    @property
     def parallelism(self) -> int:
         """How many independent rows it takes to keep the device busy."""
 

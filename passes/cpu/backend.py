@@ -15,6 +15,7 @@ from .sharing import CLAIM_WORDS
 class CpuBackend:
     machine: Machine
     device = "local"
+    device_attribute = '#hal.device.alias<"local">'
     products_pad = False
     parallelism = 16
     claim_words = CLAIM_WORDS

@@ -20,12 +20,17 @@ from .vulkan import VulkanEmitter
 class GpuBackend:
     gpu: Device
     tf32: bool = False
+    declared_as: str = ""  # The attribute for a device that IREE's flags cannot name.
     products_pad = True
     claim_words = 0
 
     @property
     def device(self) -> str:
         return self.gpu.api
+
+    @property
+    def device_attribute(self) -> str:
+        return self.declared_as or f'#hal.device.alias<"{self.device}">'
 
     @property
     def parallelism(self) -> int:

@@ -13,7 +13,7 @@ from .instructions import GpuInstruction
 from .lanes import is_multiple, lane_of
 from .shared import Shared
 
-_REGISTERS = {"f32": "f", "i32": "r", "u32": "r", "i64": "l", "f64": "d"}
+_REGISTERS = {"f32": "f", "i32": "r", "u32": "r", "i64": "l", "u64": "l", "f64": "d"}
 _INTRINSICS = {"round": "rint", "abs": "fabs"}
 _ATOMICS = {
     ("add", "f32"): "add.f32",
@@ -28,15 +28,23 @@ class CudaEmitter(GpuEmitter):
     # Left to itself, ptxas spills a few registers to fit one more workgroup on a processor.
     attributes = ("nvvm.minctasm = 1 : i32",)
 
-    def _ptx(
-        self, text: str, operands: Sequence[Value], results: Sequence[str] = (), pure: bool = False
+    def ptx(
+        self,
+        text: str,
+        operands: Sequence[Value],
+        results: Sequence[str] = (),
+        pure: bool = False,
+        initial: Sequence[Value] = (),
     ) -> list[Value]:
-        """`$n` in the text numbers the results, then the operands."""
+        """`$n` in the text numbers the results, then the operands. The results start as `initial`."""
         constraints = [*(f"={_REGISTERS[r]}" for r in results), *(_REGISTERS[o.dtype] for o in operands)]
+        constraints += map(str, range(len(initial)))
+        operands = [*operands, *initial]
+        text += "" if text.endswith("}") else ";"
         effects, clobbers = ("", []) if pure else ("has_side_effects ", ["~{memory}"])
         listed = ", ".join(map(mlir_type, results))
         returned = f"!llvm.struct<({listed})>" if len(results) > 1 else listed or "()"
-        call = f'llvm.inline_asm {effects}"{text};", "{",".join(constraints + clobbers)}" {names(operands)}'
+        call = f'llvm.inline_asm {effects}"{text}", "{",".join(constraints + clobbers)}" {names(operands)}'
         call += f" : ({types(operands)}) -> {returned}"
         if not results:
             self.line(call)
@@ -45,6 +53,16 @@ class CudaEmitter(GpuEmitter):
         if len(results) == 1:
             return [whole]
         return [self.op(f"llvm.extractvalue {whole}[{n}] : {returned}", r) for n, r in enumerate(results)]
+
+    def named(self, name: str, value: Value, extent: int) -> Index:
+        """A variable that stands for an i32, which the caller promises is in [0, extent)."""
+        variable = self.variable(name, extent)
+        self.known[variable] = value
+        return variable.index
+
+    def will_write(self, buffer: Buffer) -> None:
+        """For a buffer that only PTX of the caller's own writes."""
+        self._written.add(buffer.storage)
 
     def _global(self, buffer: Buffer, offset: Value, width: int | None) -> str:
         name, memref = self.memref(buffer)
@@ -60,7 +78,7 @@ class CudaEmitter(GpuEmitter):
         if not _may_be_widened_past_end(buffer, address):
             return offsets
         # ptxas removes the copy.
-        return [self._ptx("mov.b32 $0, $1", [offset], ["i32"], pure=True)[0] for offset in offsets]
+        return [self.ptx("mov.b32 $0, $1", [offset], ["i32"], pure=True)[0] for offset in offsets]
 
     def load_global(self, buffer: Buffer, offset: Value, width: int | None) -> Value:
         text = f"{'vector' if width else 'memref'}.load {self._global(buffer, offset, width)}"
@@ -76,9 +94,7 @@ class CudaEmitter(GpuEmitter):
         return self.op(f"{call} : ({types(operands)}) -> {first.type}", first.dtype, first.width)
 
     def exp2(self, x: Value) -> Value:
-        powers = [
-            self._ptx("ex2.approx.ftz.f32 $0, $1", [e], ["f32"], pure=True)[0] for e in self.elements(x)
-        ]
+        powers = [self.ptx("ex2.approx.ftz.f32 $0, $1", [e], ["f32"], pure=True)[0] for e in self.elements(x)]
         return self.from_elements(powers)
 
     def barrier(self, orders_global_memory: bool = False) -> None:
@@ -94,20 +110,20 @@ class CudaEmitter(GpuEmitter):
 
     def native_atomic(self, reduction: str, address: Value, value: Value) -> bool:
         if name := _ATOMICS.get((reduction, value.dtype)):
-            self._ptx(f"red.global.{name} [$0], $1", [address, value])
+            self.ptx(f"red.global.{name} [$0], $1", [address, value])
         return name is not None
 
     def compare_exchange(self, address: Value, expected: Value, new: Value) -> Value:
-        return self._ptx("atom.global.cas.b32 $0, [$1], $2, $3", [address, expected, new], ["i32"])[0]
+        return self.ptx("atom.global.cas.b32 $0, [$1], $2, $3", [address, expected, new], ["i32"])[0]
 
     def swap(self, address: Value, new: Value) -> Value:
-        return self._ptx("atom.global.exch.b32 $0, [$1], $2", [address, new], ["i32"])[0]
+        return self.ptx("atom.global.exch.b32 $0, [$1], $2", [address, new], ["i32"])[0]
 
     def pack_halves(self, pair: Sequence[Value], dtype: str) -> Value:
         if dtype == "f16":
             both = convert(self, self.from_elements(pair), "f16")
             return self.pure(f"llvm.bitcast {both} : vector<2xf16> to i32", "i32")
-        return self._ptx("cvt.rn.bf16x2.f32 $0, $2, $1", pair, ["i32"], pure=True)[0]
+        return self.ptx("cvt.rn.bf16x2.f32 $0, $2, $1", pair, ["i32"], pure=True)[0]
 
     def _shared_address(self, array: Shared, position: Index) -> Value:
         base = self.base_address(array.name, array.type, "i32")
@@ -119,24 +135,24 @@ class CudaEmitter(GpuEmitter):
         operands = [self._shared_address(target, position)]
         operands.append(self.byte_address(source.buffer, self.offset(source.address, active)))
         if active is None:
-            self._ptx("cp.async.cg.shared.global [$0], [$1], 16", operands)
+            self.ptx("cp.async.cg.shared.global [$0], [$1], 16", operands)
         else:
             length = self.select(active, self.constant(16, "i32"), self.constant(0, "i32"))
-            self._ptx("cp.async.cg.shared.global [$0], [$1], 16, $2", [*operands, length])
+            self.ptx("cp.async.cg.shared.global [$0], [$1], 16, $2", [*operands, length])
 
     def commit_copies(self) -> None:
         if self.device.async_copy:
-            self._ptx("cp.async.commit_group", [])
+            self.ptx("cp.async.commit_group", [])
 
     def await_copies(self, unfinished: int) -> None:
         if self.device.async_copy:
-            self._ptx(f"cp.async.wait_group {unfinished}", [])
+            self.ptx(f"cp.async.wait_group {unfinished}", [])
 
     def load_matrices(
         self, source: Shared, row_of: Callable[[Index], Index], transposed: bool
     ) -> list[Value]:
         text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0, $1, $2, $3}}, [$4]"
-        return self._ptx(text, [self._shared_address(source, row_of(self.thread % 32))], ["i32"] * 4)
+        return self.ptx(text, [self._shared_address(source, row_of(self.thread % 32))], ["i32"] * 4)
 
     def multiply_fragments(
         self,
@@ -161,7 +177,7 @@ class CudaEmitter(GpuEmitter):
         return results
 
     def _to_tf32(self, word: Value) -> Value:
-        return self._ptx("cvt.rna.tf32.f32 $0, $1", [self.bits_as(word, "f32")], ["i32"], pure=True)[0]
+        return self.ptx("cvt.rna.tf32.f32 $0, $1", [self.bits_as(word, "f32")], ["i32"], pure=True)[0]
 
     def _mma(
         self, instruction: GpuInstruction, a: Sequence[Value], b: Sequence[Value], c: list[Value]
@@ -172,7 +188,7 @@ class CudaEmitter(GpuEmitter):
         )
         (m, n, k), kind, total = instruction.shape, instruction.operand, instruction.accumulator
         text = f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{total}.{kind}.{kind}.{total} {groups}"
-        return self._ptx(text, [*a, *b, *c], [total] * 4)
+        return self.ptx(text, [*a, *b, *c], [total] * 4)
 
 
 def _may_be_widened_past_end(buffer: Buffer, address: Index) -> bool:

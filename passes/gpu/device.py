@@ -20,7 +20,13 @@ class Device:
 
     @property
     def instructions(self) -> list[GpuInstruction]:
-        return [each for each in INSTRUCTIONS if each.feature in ("", *self.features)]
+        """Those that an Engine issues."""
+        features = ("", *self.features)
+        return [each for each in INSTRUCTIONS if each.feature in features and each.engine != "wgmma"]
+
+    def warpgroup_instruction(self, operand: str) -> GpuInstruction | None:
+        rows = (each for each in INSTRUCTIONS if each.engine == "wgmma" and each.feature in self.features)
+        return next((each for each in rows if each.operand == operand), None)
 
 
 class Refusal(Exception):

@@ -8,8 +8,8 @@ from ..codegen.instructions import MatrixInstruction
 
 @dataclass(frozen=True)
 class GpuInstruction(MatrixInstruction):
-    # Who issues it: each thread for itself, a warp on the tensor cores, or one of Vulkan's subgroups.
-    engine: Literal["fma", "mma", "coop"]
+    # Who issues it: each thread for itself, a warp, one of Vulkan's subgroups, or four warps together.
+    engine: Literal["fma", "mma", "coop", "wgmma"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ def _cooperative(operand: str, shape: tuple[int, int, int], subgroup: int) -> Co
 
 # A product takes the first row that its device has and that loses nothing of its operands.
 INSTRUCTIONS = (
+    GpuInstruction("wgmma.m64k16.f16", "f16", "f32", (64, 8, 16), 2, "sm_90a", "wgmma"),
+    GpuInstruction("wgmma.m64k16.bf16", "bf16", "f32", (64, 8, 16), 2, "sm_90a", "wgmma"),
     GpuInstruction("mma.m16n8k16.f16", "f16", "f32", (16, 8, 16), 2, "sm_80", "mma"),
     GpuInstruction("mma.m16n8k8.f16", "f16", "f32", (16, 8, 8), 2, "sm_75", "mma"),
     GpuInstruction("mma.m16n8k16.bf16", "bf16", "f32", (16, 8, 16), 2, "sm_80", "mma"),

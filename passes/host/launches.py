@@ -77,8 +77,10 @@ class Library:
             self._generated[likeness.key] = self.backend.generate(node, site), list(likeness.buffers)
         kernel, originals = self._generated[likeness.key]
         own = dict(zip(originals, likeness.buffers, strict=True))
+        # What the node does not name is the kernel's own working memory.
+        own |= {b: b if b is kernel.table else replace(b) for b in kernel.buffers if b not in own}
         written = frozenset(own[buffer] for buffer in kernel.written if buffer in own)
-        buffers = tuple(buffer if buffer is kernel.table else own[buffer] for buffer in kernel.buffers)
+        buffers = tuple(own[buffer] for buffer in kernel.buffers)
         return replace(kernel, buffers=buffers, written=written)
 
     def _next_executable(self) -> int:

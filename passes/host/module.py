@@ -50,7 +50,7 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     counters |= {library.claims: (claims, 0)} if claims else {}
 
     lines = [
-        f'util.global private {DEVICE} = #hal.device.alias<"{backend.device}"> : !hal.device',
+        f"util.global private {DEVICE} = {backend.device_attribute} : !hal.device",
         *(f"util.global private @{name} : index" for name in library.fixed_counts.values()),
         *(stored.declaration for stored in (*own, *loader.globals)),
         library.text,

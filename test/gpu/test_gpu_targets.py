@@ -1,11 +1,12 @@
 """The names of GPU targets, and which devices may run each."""
 
 import pytest
+import torch
 
 import fxkiln
 from fxkiln._runtime import discovery
 from fxkiln._runtime.program import Requirements
-from fxkiln.pipelines import gpu, iree_flags, parse_target
+from fxkiln.pipelines import gpu, parse_target
 
 MOBILE = """vendor_id: 0x13b5
 features: shaderFloat16=yes shaderInt8=yes shaderInt64=yes maxComputeSharedMemorySize=32768
@@ -20,11 +21,20 @@ def choose(monkeypatch, report, name):
     return discovery.choose(None, Requirements(target.name, target.kind, target.arch, target.features))
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
-def test_older_ptx_is_reported(arch):
-    target = parse_target(f"cuda:{arch}")
-    assert "--iree-cuda-target=sm_80" in iree_flags(target)
-    assert "holds sm_80 PTX" in target.notes[0]
+@pytest.mark.parametrize("arch", ["sm_90", "sm_90a", "sm_100"])
+def test_a_module_declares_its_own_architecture(cuda_as, arch, tmp_path):
+    x = torch.arange(5.0)
+    fxkiln.capture(lambda x: x * 2, (x,)).lower(cuda_as(arch)).compile().save(tmp_path / "m.vmfb")
+    assert f".target {arch}\n".encode() in (tmp_path / "m.vmfb").read_bytes()
+    assert torch.equal(fxkiln.load(tmp_path / "m.vmfb")(x), x * 2)
+
+
+@pytest.mark.parametrize("capability", ["8.9", "9.0", "10.0", "12.0"])
+def test_only_hopper_runs_its_own_instructions(capability):
+    entry = {"name": "A GPU", "device_id": 1}
+    device = discovery.describe("cuda", 0, entry, f"- gpu-compute-capability: {capability}")
+    lacks = discovery.shortfall(device, Requirements("cuda:sm_90a", "cuda", "sm_90a"))
+    assert lacks == ["the instructions that only compute capability 9.0 has"] * (capability != "9.0")
 
 
 def test_other_names():

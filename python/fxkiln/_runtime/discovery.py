@@ -143,6 +143,8 @@ def shortfall(device: DeviceInfo, needs: Requirements) -> list[str]:
         )
     if device.kind == "cuda":
         have, need = (re.search(r"sm_(\d+)", name) for name in (device.target, needs.target))
+        if have and need and needs.target.endswith("a") and have[1] != need[1]:
+            return [f"the instructions that only compute capability {int(need[1]) / 10} has"]
         too_old = have and need and int(have[1]) < int(need[1])
         return [f"compute capability {int(need[1]) / 10}"] if need and too_old else []
     return [feature for feature in needs.features if _lacks(device.facts, feature)]
