@@ -34,6 +34,8 @@ def swap_operands(node: Contraction) -> None:
 def orient(node: Contraction) -> None:
     """Once the epilogue is known: lets the lanes run the way that the results are stored."""
     target = node.stores[0].target
+    if node.starts is not None:
+        return  # Only rows can be in groups.
     if volume(node.k).example >= 1024 and not any(runs_along(node.lhs, v) for v in (node.m, node.k[-1])):
         return  # Gathering a deep operand would cost more than scattering the results.
     if not node.rhs.is_constant and runs_along(target, node.m) and not runs_along(target, node.n):

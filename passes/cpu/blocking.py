@@ -117,6 +117,8 @@ class Blocking:
             and (node.copies_rhs or node.m.extent.example <= min(node.n.extent.example, MOST_ROWS))
             and self._rhs_bytes // columns <= fits
         )
+        if node.starts is not None:  # A group with more rows than most should still read its matrix once.
+            return replace(plan, by_columns=by_columns)
         if by_columns or (self._rhs_bytes <= fits and (columns == 1 or not node.copies_rhs)):
             tiles = ceil_div(node.m.extent, plan.tile_rows).example
             blocks = -(-_FINE_UNITS // (node.batch.extent.example * columns))

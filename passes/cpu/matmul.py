@@ -21,11 +21,12 @@ from .packed import Packed, flat_depth, row_and_step
 from .packing import pack_panels, slack
 from .plans import CpuProductPlan
 from .prefetch import Prefetcher
+from .row_groups import shared_groups
 from .tile import Operand, Tile, each_tile, multiply
 
 
 def emit_matmul(e: CpuEmitter, planner: ProductPlanner, plan: CpuProductPlan) -> None:
-    _MatmulKernel(e, planner.node, plan, planner.tile(plan)).emit()
+    _MatmulKernel(e, planner.node, plan, planner.tile(plan)).emit(planner.whole)
 
 
 class _MatmulKernel:
@@ -41,7 +42,7 @@ class _MatmulKernel:
         self._held = e.scratch(1, "i64"), e.scratch(1, "i64")
         self._rows = self._columns = ZERO
 
-    def emit(self) -> None:
+    def emit(self, whole: Packed) -> None:
         e, node, plan = self._e, self._node, self._plan
         # One row at a time, the product is bound by memory, not by arithmetic.
         cycles = volume([node.batch, node.n, *node.k]) * (node.m.extent + 8) // (2 * self._tile.lanes)
@@ -49,7 +50,11 @@ class _MatmulKernel:
         units = [node.batch, *(reversed(blocks) if plan.by_columns else blocks)]
         for held in self._held:
             e.store(held, ZERO, e.constant(-1, "i64"))
-        with e.shared_run(units, cycles):
+        with (
+            e.shared_run(units, cycles)
+            if whole.starts is None
+            else shared_groups(e, whole, plan.block_rows, self._row_block, self._column_block, cycles)
+        ):
             self._rows = e.block(self._row_block.index, plan.block_rows, node.m.extent)
             self._columns = e.block(self._column_block.index, plan.block_columns, node.n.extent)
             lhs = self._copy_lhs() if plan.lhs_copy else node.lhs
@@ -69,7 +74,14 @@ class _MatmulKernel:
     @contextmanager
     def _unless_held(self, held: Buffer, block: Var) -> Iterator[None]:
         e = self._e
-        wanted = e.value(index_value(self._node.batch.index * block.extent + block.index))
+        batch = self._node.batch
+        is_grouped = self._node.starts is not None  # Then the number of blocks differs between batches.
+        number = (
+            block.index * batch.extent + batch.index
+            if is_grouped
+            else batch.index * block.extent + block.index
+        )
+        wanted = e.value(index_value(number))
         with e.when(operation(e, "ne", e.load(held, ZERO), wanted)):
             e.store(held, ZERO, wanted)
             yield

@@ -13,6 +13,7 @@ from .machine import Machine
 from .packed import Packed
 from .planner import TilePlanner
 from .plans import CpuProductPlan
+from .row_groups import one_group
 from .tile import Tile, ranked_tiles
 
 # An epilogue of more instructions than this would be too long to repeat for each register.
@@ -24,7 +25,7 @@ class ProductPlanner(TilePlanner[CpuProductPlan]):
 
     def __init__(self, node: Packed, machine: Machine) -> None:
         super().__init__(machine, node.dtype)
-        self.node = node
+        self.whole, self.node = node, one_group(node)
         if node.panel_width and (node.rhs.op != "load" or node.rhs.buffer.shape[-1:] != (node.panel_width,)):
             raise UsageError(f"rhs must load from panels of {node.panel_width} columns, as panel_width says")
 

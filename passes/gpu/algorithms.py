@@ -71,7 +71,7 @@ def _split_depth(node: Contraction, device: Device, tf32: bool) -> Replacement |
     busy = math.prod(size.example for size in workgroups(node, plan.rows, plan.columns))
     depth = volume(node.k)
     parts = min(2 * device.processors // max(busy, 1), depth.example // _SHORTEST_PART, _MOST_PARTS)
-    if depth.example < 4 * _SHORTEST_PART or node.at_load:
+    if depth.example < 4 * _SHORTEST_PART or node.at_load or node.starts is not None:
         return None
     if parts < 4:
         return Decline("it is deep, but has enough tiles to keep the device busy")

@@ -15,6 +15,7 @@ from ..loops.nodes import Product
 from .emitter import GpuEmitter
 from .engines import Engine
 from .lanes import WIDTH, is_multiple
+from .row_groups import own_rows
 from .shared import Shared
 from .tiles import Operand
 
@@ -53,6 +54,8 @@ def run_stores(
     pitch, across = pitch_of(engine, columns), engine.columns // columns
     along_n = Operand(node.stores[0].target, node.m, node.n).along_k
     width = WIDTH if is_multiple((node.n if along_n else node.m).extent, WIDTH) else 1
+    owns, is_grouped = own_rows(g, node, batch)
+    width = 1 if is_grouped and not along_n else width
     runs_in_line, runs = (columns if along_n else rows) // width, rows * columns // width
 
     # A rectangle is made of whole blocks, so a sum falls in the same one for every thread.
@@ -73,7 +76,7 @@ def run_stores(
         row, column = (line, element) if along_n else (element, line)
         m = first_row + rectangle // across * rows + row
         n = first_column + rectangle % across * columns + column
-        with g.where(nonneg(runs - 1 - run) & nonneg(node.m.extent - 1 - m) & nonneg(node.n.extent - 1 - n)):
+        with g.where(nonneg(runs - 1 - run) & owns(m) & nonneg(node.n.extent - 1 - n)):
             parts = [total((row + part * rows) * pitch + column) for part in range(engine.slices)]
             g.known[node.result] = reduce(partial(g.combine, "add"), parts)
             m = vector_at(g, m, node.m.extent, 1 if along_n else width)

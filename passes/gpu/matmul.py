@@ -1,7 +1,7 @@
 """Matrix products and convolutions: tiles of both operands stream through shared memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..codegen.writer import Value
@@ -13,6 +13,7 @@ from .emitter import GpuEmitter
 from .epilogue import run_stores
 from .matmul_plan import ProductPlanner, Tiling, operands_of, workgroups
 from .plans import GpuProductPlan
+from .row_groups import tile_of_group
 from .shared import Shared
 from .tiles import Operand, Placed
 
@@ -39,12 +40,15 @@ def summed_tile(
     batches, down, across = workgroups(node, *engine.shape)
     for size in (node.m.extent, node.n.extent, volume(node.k)):
         g.require_narrow(size)
-    with g.workgroups(batches * down * across, engine.threads) as workgroup:
+    with g.workgroups(batches * down * across, engine.threads) as workgroup, ExitStack() as stack:
         # The shorter axis runs fastest, so the larger operand passes through the cache once.
         if down.example < across.example:
             batch, column, row = unflatten(workgroup, [batches, across, down])
         else:
             batch, row, column = unflatten(workgroup, [batches, down, across])
+        if node.starts is not None:
+            batch, row = stack.enter_context(tile_of_group(g, node, row, engine.rows))
+            batches, down = node.batch.extent, ceil_div(node.m.extent, engine.rows)
         batch = g.let("batch", batch, batches)
         firsts = g.let("row", row, down) * engine.rows, g.let("column", column, across) * engine.columns
         operands = [Operand(substitute(o.value, {node.batch: batch}), o.row, o.k) for o in operands_of(node)]

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..codegen.planner import unless_among, unless_multiple
+from ..codegen.row_groups import slot_count
 from ..loops import dtypes
 from ..loops.domain import extents_of, volume
 from ..loops.expr import Rewriter
-from ..loops.index import Index, Var, ceil_div, unflatten
+from ..loops.index import ONE, Index, Var, ceil_div, unflatten
 from ..loops.nodes import Contraction
 from .cooperative.engine import cooperative_shapes
 from .device import Device, Refusal
@@ -41,6 +42,8 @@ class Tiling:
 
 
 def workgroups(node: Contraction, rows: int, columns: int) -> tuple[Index, Index, Index]:
+    if node.starts is not None:
+        return ONE, slot_count(node, rows), ceil_div(node.n.extent, columns)
     return node.batch.extent, ceil_div(node.m.extent, rows), ceil_div(node.n.extent, columns)
 
 

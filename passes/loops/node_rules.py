@@ -85,6 +85,8 @@ def _problem_of_node(node: Node, declared: Collection[Var], symbols: Collection[
             return f"there is no element type {node.operand_dtype!r}"
         case Contraction(k=()):
             return "a Contraction needs a loop to sum over"
+        case Contraction(starts=Expr()) if node.batch.extent.static is None:
+            return "the number of groups cannot be dynamic"
         case AlongAxis() if node.axis not in node.variables:
             return "the axis is not one of the loops"
         case Sort() if (node.store.buffer.dtype, node.spare.buffer.dtype) != ("u64", "u64"):
@@ -129,10 +131,12 @@ def _special_parts(node: Node) -> list[_Part]:
                 if not stage.per_column
             ]
         case Contraction():
+            group = [] if node.starts is None else [node.batch]
             return [
-                _Part(node.lhs, [node.n, *node.slots], node.dtype),
+                *(_Part(s, [*node.loops[1:], *node.slots], "i64") for s in [node.starts] if s is not None),
+                _Part(node.lhs, [*group, node.n, *node.slots], node.dtype),
                 _Part(node.rhs, [node.m, *node.slots], node.dtype),
-                *(_Part(store, node.k) for store in node.stores),
+                *(_Part(store, [*group, *node.k]) for store in node.stores),
             ]
         case Attention():
             m, n, key, depth = node.m, node.n, node.key, node.depth

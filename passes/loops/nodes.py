@@ -268,6 +268,9 @@ class Contraction(Product):
         Index, ...
     ] = ()  # Of a unit-stride convolution: m is (image, *this), k (*taps, channel).
     is_convolution: bool = field(default=False, kw_only=True)  # Or a step of one. It names the kernel.
+    # An i64 of `batch`, ascending from 0. If there is one, a batch computes only the rows from its start to
+    # the next one's, and `lhs` and the stores do not depend on the batch.
+    starts: Expr | None = field(default=None, kw_only=True)
 
     @property
     def loops(self) -> tuple[Var, ...]:
@@ -275,7 +278,7 @@ class Contraction(Product):
 
     @property
     def flops(self) -> int:
-        return 2 * volume(self.loops).example
+        return 2 * volume(self.loops[self.starts is not None :]).example
 
 
 @dataclass(eq=False)

@@ -14,13 +14,13 @@ from ..loops.domain import indices_of, same_index, variables_for
 from ..loops.expr import const
 from ..loops.index import Index, Symbol, as_index, flatten, product
 from ..loops.program import Program
-from . import contractions, indexing, pointwise, reductions, sorting, views
+from . import contractions, grouped, indexing, pointwise, reductions, sorting, views
 from .builder import LoopBuilder, Rule, Tensor, Unsupported
 from .sizes import parse_scalar, parse_size
 
 RULES: dict[str, Rule] = (
     views.RULES | pointwise.RULES | reductions.RULES | sorting.RULES | indexing.RULES | contractions.RULES
-)
+) | grouped.RULES
 # Handled here, not by a rule: they make values that are not tensors, or make no code.
 STRUCTURAL = frozenset({"prim.ListConstruct", "vtensor.literal", "fxkiln.size", "fxkiln.real", "func.return"})
 _UNCHECKED_VIEWS = 4

@@ -28,7 +28,7 @@ def fuse_attention(program: Program, backend: Backend, log: Log) -> None:
 
 
 def _is_matmul(node: Node | None) -> bool:
-    return isinstance(node, Contraction) and len(node.k) == 1 and not node.at_load
+    return isinstance(node, Contraction) and len(node.k) == 1 and not node.at_load and node.starts is None
 
 
 def _source(value: Expr, producers: Mapping[Buffer, Node], kind: type[Node]) -> Expr | None:

@@ -18,7 +18,7 @@ def restate_products(program: Program, backend: CpuBackend, log: Log) -> None:
 
 
 def _restated(node: Node) -> Replacement | Decline | None:
-    if not isinstance(node, Contraction):
+    if not isinstance(node, Contraction) or node.starts is not None:
         return None
     if node.at_load:
         return Decline("it runs only once, at load")

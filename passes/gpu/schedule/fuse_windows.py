@@ -17,7 +17,7 @@ def fuse_windows(program: Program, backend: GpuBackend, log: Log) -> None:
     budget = operand_budget(program, backend.device)
     replaced: dict[Node, list[Node]] = {}
     for node in program.nodes:
-        if type(node) is not Contraction or len(node.stores) != 1 or node.at_load:
+        if type(node) is not Contraction or len(node.stores) != 1 or node.at_load or node.starts is not None:
             continue
         (between,) = node.writes
         reader, *others = readers[between] or [node]

@@ -40,7 +40,7 @@ def _place(name: str, hint: Any) -> Place:
     item = item_hint(hint)
     if item is Store:
         return "stores"
-    if item is Expr or name in REMARKS:
+    if item in (Expr, Expr | None) or name in REMARKS:
         return "named"
     return "blocks" if typing.get_origin(hint) is list and dataclasses.is_dataclass(item) else "header"
 

@@ -25,7 +25,7 @@ from . import complex_numbers, mutation, rules  # noqa: F401 (importing the rule
 from .aliasing import is_view, same_shape
 from .bounds import Budget
 from .recorder import Recorder
-from .registry import RULES, Refusal
+from .registry import NAMED_RULES, RULES, Refusal
 from .scalars import depends_on_data
 from .state import ACTIVE, DRAWS, TraceState, leaves
 from .symbols import SYMBOLIC_TYPES
@@ -147,7 +147,7 @@ class Tracer(TraceState):
         operands = list(leaves([args, list(kwargs.values())]))
         if complex_numbers.involved(op, operands):
             return self._lower_complex(op, args, kwargs)
-        if (rule := RULES.get(op)) is not None:
+        if (rule := RULES.get(op) or NAMED_RULES.get(op.name())) is not None:
             positional, named = with_defaults(op, args, kwargs)
             result = self._decompose(rule, op, positional, named, operands)
             if result is not NotImplemented:

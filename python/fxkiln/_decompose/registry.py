@@ -13,6 +13,8 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
+# For the operations of other libraries, which do not exist until those are imported.
+NAMED_RULES: dict[str, Callable[..., Any]] = {}
 REASONS: dict[Any, str] = {}
 
 

@@ -10,8 +10,19 @@ from .._base.errors import UnsupportedOp, UnsupportedOpError
 _LIBRARY = torch.library.Library("fxkiln", "DEF")
 _LIBRARY.define("size(str expression) -> SymInt")
 _LIBRARY.define("real(str expression) -> float")
+_LIBRARY.define("grouped_mm(Tensor rows, Tensor matrices, Tensor starts) -> Tensor")
+GROUPED_MM = torch.ops.fxkiln.grouped_mm.default
 SIZE = torch.ops.fxkiln.size.default
 REAL = torch.ops.fxkiln.real.default
+
+
+def _grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+    """The rows from `starts[g]` to the next start, or to the end, are multiplied by `matrices[g]`."""
+    groups = rows.tensor_split(starts[1:].tolist())
+    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
+
+
+_LIBRARY.impl("grouped_mm", _grouped_mm, "CPU")
 
 
 def unsupported_ops_error(graph: fx.Graph) -> UnsupportedOpError | None:

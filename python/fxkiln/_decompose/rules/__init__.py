@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     convolution,
     creation,
     gradients,
+    grouped,
     indexing,
     interpolation,
     linalg,
