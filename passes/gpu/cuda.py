@@ -40,7 +40,7 @@ class CudaEmitter(GpuEmitter):
         constraints = [*(f"={_REGISTERS[r]}" for r in results), *(_REGISTERS[o.dtype] for o in operands)]
         constraints += map(str, range(len(initial)))
         operands = [*operands, *initial]
-        text += "" if text.endswith("}") else ";"
+        text += "" if text.startswith("{") else ";"
         effects, clobbers = ("", []) if pure else ("has_side_effects ", ["~{memory}"])
         listed = ", ".join(map(mlir_type, results))
         returned = f"!llvm.struct<({listed})>" if len(results) > 1 else listed or "()"
