@@ -10,7 +10,7 @@ from iree.compiler import ir
 from .._base.errors import UsageError
 from .._base.report import PassSummary, Report, Rewrite
 from ..passes.driver import run_pass
-from ..passes.loops.loop_pass import Log, LoopPass
+from ..passes.loops.loop_pass import Log, LoopPass, PrecisionPass
 from ..passes.loops.node_rules import Violation
 from ..passes.loops.program import Program
 from ..passes.loops.verifier import Sound, verify
@@ -96,6 +96,11 @@ class Compilation:
                 logs = [Log(step.name, program.name) for program in code]
                 for program, log in zip(code, logs, strict=True):
                     step.run(program, self._backend, log)
+                return [entry for log in logs for entry in log.entries]
+            if isinstance(step, PrecisionPass):
+                logs = [Log(step.name, program.name) for program in code]
+                if self.options.precision is not None:
+                    step.run(code, self.options.precision, self.options.keep_f32, logs, self.report)
                 return [entry for log in logs for entry in log.entries]
             if not isinstance(step, Emission):
                 raise UsageError(f"{step.name} takes the torch dialect, and this is the loop IR")

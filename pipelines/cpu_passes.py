@@ -1,7 +1,7 @@
 """The passes for a CPU, in order."""
 
 from ..passes import emit_kernels
-from ..passes.cpu.schedule import pack_operands, restate_products, spill_rows, winograd
+from ..passes.cpu.schedule import pack_operands, restate_products, round_operands, spill_rows, winograd
 from ..passes.schedule import choose_plans, plan_updates
 from . import loop_passes, torch_passes
 
@@ -13,6 +13,7 @@ PASSES = (
     restate_products.PASS,
     *loop_passes.FUSE,
     pack_operands.PASS,
+    round_operands.PASS,
     plan_updates.PASS,
     spill_rows.PASS,
     choose_plans.PASS,

@@ -7,6 +7,7 @@ from ..passes.gpu.schedule import (
     pack_operands,
     restate_products,
     restate_scatters,
+    round_operands,
 )
 from ..passes.schedule import choose_plans, plan_updates
 from . import loop_passes, torch_passes
@@ -14,7 +15,8 @@ from . import loop_passes, torch_passes
 PASSES = (
     *torch_passes.PASSES,
     *loop_passes.SIMPLIFY,
-    # Needs the layouts, and must precede the fusion of epilogues.
+    # These need the layouts, and must precede the fusion of epilogues.
+    round_operands.PASS,
     restate_products.PASS,
     restate_scatters.PASS,
     *loop_passes.FUSE,

@@ -1,6 +1,6 @@
 """The passes on the loop IR that every target shares: those before its own, and those between them."""
 
-from ..passes import lower_to_loops
+from ..passes import lower_to_loops, narrow_weights
 from ..passes.schedule import (
     choose_layouts,
     expand_softmax,
@@ -21,8 +21,9 @@ from ..passes.schedule import (
 
 SIMPLIFY = (
     lower_to_loops.PASS,
-    # Must precede all fusion, while each node is still one operation.
+    # These two must precede all fusion, while each node is still one operation.
     round_halves.PASS,
+    narrow_weights.PASS,
     unroll_reductions.PASS,
     hoist_constants.PASS,
     inline_maps.PASS,

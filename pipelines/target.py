@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from .._base.encodings import PRECISIONS
+from .._base.errors import UsageError
+
 
 @dataclass(frozen=True)
 class Target:
@@ -27,3 +30,11 @@ class Options:
     skip: tuple[str, ...] = ()  # Optional passes to leave out.
     profile: bool = False  # Each kernel records when it starts.
     tf32: bool = False
+    precision: str | None = None  # What the weights of products and embeddings are narrowed to.
+    keep_f32: tuple[str, ...] = ()  # Patterns of the names of nodes that `precision` leaves alone.
+
+    def __post_init__(self) -> None:
+        if self.precision is not None and self.precision not in PRECISIONS:
+            raise UsageError(
+                f"precision must be one of {', '.join(PRECISIONS)} or None, got {self.precision!r}"
+            )

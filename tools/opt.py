@@ -7,6 +7,7 @@ from pathlib import Path
 
 from iree.compiler import ir
 
+from .._base.encodings import PRECISIONS
 from .._base.errors import CompileError, Error, ReadError, UsageError
 from .._base.report import Report
 from ..passes.step import Step
@@ -30,6 +31,8 @@ def _parser() -> argparse.ArgumentParser:
         "--skip", action="append", default=[], metavar="PASS", help="leave it out of the pipeline"
     )
     parser.add_argument("--tf32", action="store_true", help="let f32 matmuls use TF32 on CUDA")
+    parser.add_argument("--precision", choices=PRECISIONS, help="what narrow-weights narrows to")
+    parser.add_argument("--keep-f32", action="append", default=[], metavar="NODE", help="do not narrow it")
     parser.add_argument("--profile", action="store_true", help="make each kernel record when it starts")
     parser.add_argument("--origins", action="store_true", help="show where each operation or nest came from")
     parser.add_argument(
@@ -66,7 +69,13 @@ def _target(arguments: argparse.Namespace, header: saved.Pipeline) -> Target:
 
 def _options(arguments: argparse.Namespace, own: Options) -> Options:
     skip = tuple(dict.fromkeys([*own.skip, *arguments.skip]))
-    return Options(skip, own.profile or arguments.profile, own.tf32 or arguments.tf32)
+    return Options(
+        skip,
+        own.profile or arguments.profile,
+        own.tf32 or arguments.tf32,
+        precision=arguments.precision or own.precision,
+        keep_f32=(*own.keep_f32, *arguments.keep_f32),
+    )
 
 
 def _steps(arguments: argparse.Namespace, compilation: Compilation) -> Iterator[Step]:

@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from .._base.encodings import PRECISIONS
 from .._base.errors import UsageError
 from .._base.files import is_exported_program
 from .._base.progress import announce
@@ -78,12 +79,15 @@ def add_target(parser: argparse.ArgumentParser) -> None:
         "--tf32", action="store_true", help="let f32 matmuls use TF32 on CUDA, which is less exact"
     )
     group.add_argument(
+        "--precision", choices=PRECISIONS, help="narrow the weights of products and embeddings, for inference"
+    )
+    group.add_argument(
         "--keep-f32",
         action="extend",
         type=lambda names: names.split(","),
         default=[],
         metavar="NODES",
-        help="compute and keep these half-precision nodes in f32, such as mm_3,sum_*",
+        help="keep these nodes in f32, whatever the graph or --precision says, such as mm_3,sum_*",
     )
     group.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
     for flag in (*_KIND_FLAGS, *_ARCH_FLAGS.values()):
@@ -119,6 +123,8 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
     from .. import _stages
 
     chosen = {"skip": tuple(arguments.skip), "tf32": arguments.tf32}
+    if arguments.precision:
+        chosen |= {"precision": arguments.precision, "keep_f32": tuple(arguments.keep_f32)}
     _stages.resolve_target(target(arguments))
     _stages.resolve_options(chosen)
     return {"target": target(arguments), "cache": not arguments.no_cache, **chosen}

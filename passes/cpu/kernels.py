@@ -13,6 +13,10 @@ from .machine import Machine
 from .matmul import emit_matmul
 from .matmul_plan import ProductPlanner
 from .packed import Packed
+from .quantised.matmul import emit_quantised
+from .quantised.nodes import Rounding, Tiled
+from .quantised.plan import QuantisedPlanner
+from .quantised.rounding import emit_rounding
 from .rows import emit_rows
 from .rows_plan import RowsPlanner
 from .serial import emit_check, emit_scan, emit_scatter
@@ -29,6 +33,11 @@ def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
         case Packed():
             kind = "convolution" if node.is_convolution else "matmul"
             return Generator(kind, ProductPlanner(node, machine), emit_matmul)
+        case Tiled():
+            kind = f"{'convolution' if len(node.k) > 1 else 'matmul'}_int{node.bits}"
+            return Generator(kind, QuantisedPlanner(node, machine), emit_quantised)
+        case Rounding():
+            return Generator.fixed("rounding", node, emit_rounding)
         case Attention():
             return Generator("attention", AttentionPlanner(node, machine), emit_attention)
         case winograd.OutputTransform():

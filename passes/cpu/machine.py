@@ -21,7 +21,7 @@ class Machine:
     @staticmethod
     def of(architecture: str, features: Collection[str], cache_bytes: int) -> "Machine":
         is_arm = architecture == "aarch64"
-        offered = {"", "neon"} if is_arm else {"", *features}
+        offered = {"", "neon", *features} if is_arm else {"", *features}
         instructions = tuple(each for each in INSTRUCTIONS if each.feature in offered)
         has_f16 = not offered.isdisjoint({"neon", "avx512f", "f16c"})
         return Machine(instructions, cache_bytes, has_f16, "" if is_arm else "pause")

@@ -107,7 +107,7 @@ def multiply(
                 for row, start in enumerate(lhs.starts):
                     left = e.load(lhs.buffer, start + left_step)
                     for place, vector in enumerate(right, row * tile.vectors):
-                        sums[place] = _multiply_add(e, tile.instruction, left, vector, sums[place])
+                        sums[place] = multiply_add(e, tile.instruction, left, vector, sums[place])
             return sums
 
         def loops(remaining: Sequence[Var], sums: list[Value]) -> list[Value]:
@@ -128,7 +128,7 @@ def multiply(
             e.store(target, place + lane, total)
 
 
-def _multiply_add(e: CpuEmitter, instruction: CpuInstruction, a: Value, b: Value, total: Value) -> Value:
+def multiply_add(e: CpuEmitter, instruction: CpuInstruction, a: Value, b: Value, total: Value) -> Value:
     if instruction.is_fused:
         return operation(e, "fma", a, b, total)
     return operation(e, "add", operation(e, "mul", a, b), total)

@@ -107,6 +107,8 @@ def pack_weights(
     value = operand.value
     if node.at_load or not value.loads or not value.is_constant:
         return None
+    if any(found.buffer.dtype == "u32" and found.buffer.role == "weight" for found in value.loads):
+        return Decline("the kernel decodes the weight, which a copy would widen")
     stored = value.buffer.dtype if value.op == "load" else value.detail if value.op == "round_to" else None
     dtype = kind if dtypes.is_half(kind) else stored or node.dtype
     if operand.is_plain(dtype) or (value.op == "load" and len(node.k) == 1):

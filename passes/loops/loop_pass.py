@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._base.report import Rewrite
+from ..._base.report import Report, Rewrite
 from ..step import Decline, Step
 from .nodes import Node
 from .program import Program
@@ -42,6 +42,13 @@ class LoopPass(Step):
     """`run` changes one program. It is given the target's back end, and a log."""
 
     run: Callable[[Program, Any, Log], None]
+
+
+@dataclass(frozen=True)
+class PrecisionPass(Step):
+    """`run` changes all the programs together. It is given `precision`, `keep_f32` and a log for each."""
+
+    run: Callable[[Sequence[Program], str, Sequence[str], Sequence[Log], Report], None]
 
 
 def replace_nodes(program: Program, log: Log, rule: Callable[[Node], Replacement | Decline | None]) -> None:

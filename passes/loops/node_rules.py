@@ -22,6 +22,7 @@ from .nodes import (
     Sort,
     Store,
 )
+from .quantised import QuantisedProduct
 
 # Their constructors leave nothing to check.
 _WELL_FORMED = ("const", "slot", "index", "nonneg", "cast", "bitcast", "round_to")
@@ -83,8 +84,8 @@ def _problem_of_node(node: Node, declared: Collection[Var], symbols: Collection[
             return f"a product is summed in f32 or f64, not {node.dtype}"
         case Product() if node.operand_dtype not in ("", *dtypes.SIZES):
             return f"there is no element type {node.operand_dtype!r}"
-        case Contraction(k=()):
-            return "a Contraction needs a loop to sum over"
+        case Contraction(k=()) | QuantisedProduct(k=()):
+            return f"a {type(node).__name__} needs a loop to sum over"
         case Contraction(starts=Expr()) if node.batch.extent.static is None:
             return "the number of groups cannot be dynamic"
         case AlongAxis() if node.axis not in node.variables:
@@ -137,6 +138,13 @@ def _special_parts(node: Node) -> list[_Part]:
                 _Part(node.lhs, [*group, node.n, *node.slots], node.dtype),
                 _Part(node.rhs, [node.m, *node.slots], node.dtype),
                 *(_Part(store, [*group, *node.k]) for store in node.stores),
+            ]
+        case QuantisedProduct():
+            return [
+                _Part(node.lhs, [node.n, *node.slots], node.dtype),
+                _Part(node.word, [node.m, *node.slots], "u32"),
+                _Part(node.scale, [node.m, *node.slots], node.dtype),
+                *(_Part(store, node.k) for store in node.stores),
             ]
         case Attention():
             m, n, key, depth = node.m, node.n, node.key, node.depth

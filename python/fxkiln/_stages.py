@@ -154,6 +154,14 @@ def resolve_options(options: Mapping[str, Any]) -> Options:
     return Options(**values)
 
 
+def refuse_precision_in_training(options: Mapping[str, Any]) -> None:
+    if options.get("precision") is not None:
+        raise UsageError(
+            "precision is for inference, and this graph is being trained\n"
+            "  try: autocast for training in bf16, or torch.no_grad() if no gradient is wanted"
+        )
+
+
 def entry_points(source: "Graph | Mapping[str, Graph]") -> "dict[str, Graph]":
     from ._graph.graph import Graph
 
@@ -205,6 +213,7 @@ def lower(
         from ._graph.keep_f32 import keep_in_f32
 
         graphs = keep_in_f32(graphs, keep_f32)
+        settings = resolve_options({**options, "keep_f32": keep_f32}) if settings.precision else settings
     bytecode, findings = driver.lower(import_graphs(graphs), resolved, settings, cached=cache)
     notes = findings.report.notes
     notes += [note for note in resolved.notes if note not in notes]
@@ -215,8 +224,8 @@ def lower(
         findings.streamed,
         {name: samples(graph) for name, graph in graphs.items()},
     )
-    weights = WeightSet(manifest.weights)
+    sources, weights = WeightSet(manifest.source_weights), WeightSet(manifest.weights)
     for name, graph in graphs.items():
-        weights.check_agrees_with(graph.weights, f"entry point {name}")
-        weights = weights.filled_from(graph.weights)
+        sources.check_agrees_with(graph.weights, f"entry point {name}")
+        sources, weights = sources.filled_from(graph.weights), weights.filled_from(graph.weights)
     return Lowered(bytecode, resolved, manifest, weights, cache)

@@ -20,7 +20,7 @@ import fxkiln
 from fxkiln._base import dtypes
 from fxkiln._base.signature import TensorType
 from fxkiln._runtime import archive
-from fxkiln._runtime.program import FORMAT_VERSION, CompiledProgram
+from fxkiln._runtime.program import CompiledProgram
 from fxkiln._runtime.weights import in_memory
 
 IDS = torch.tensor([3, 0, 7])
@@ -186,14 +186,13 @@ def test_a_failed_save_keeps_both_old_files(saved, lookup_compiled, monkeypatch)
 
 def test_the_module_format_is_version_1_and_round_trips(saved, lookup_graph):
     assert saved.read_bytes()[-12:] == b"\x01\0\0\0fxkiln\r\n"
-    assert FORMAT_VERSION == 1
     program = CompiledProgram.read(saved)
     assert program.manifest.entry_points == {"main": lookup_graph.signature}
     program.write(again := io.BytesIO())
     assert again.getvalue() == saved.read_bytes()
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", [1])
 def test_files_of_every_released_version_still_open(version):
     """The folders hold `Lookup` as that version saved it for cpu:x86-64. Never make them again."""
     path = Path(__file__).with_name("Inputs") / f"format_{version}" / "lookup.vmfb"

@@ -10,7 +10,7 @@ from ..._base import dtypes
 from ..._base.errors import CompileError, UnsupportedOpError
 from ..._base.report import Report
 from ..._base.signature import Input, Output, Signature, Weight
-from ..._runtime.program import FORMAT_VERSION, CompiledProgram
+from ..._runtime.program import CompiledProgram
 from .. import sources, terminal, values
 
 _LISTED = 20
@@ -63,7 +63,7 @@ def _of_module(path: Path) -> dict[str, Any]:
     manifest = CompiledProgram.read(path).manifest
     return {
         "source": str(path),
-        "format_version": FORMAT_VERSION,
+        "format_version": manifest.format_version,
         "required_features": manifest.requirements.features,
         "entry_points": manifest.entry_points,
         "weights": list(manifest.weights.values()),
@@ -171,6 +171,8 @@ def _print(facts: Mapping[str, Any], limit: int | None) -> None:
     _section(
         "declined", _counts(Counter(f"{r.pass_name}: {r.reason}" for r in report.declined)), limit, right=(0,)
     )
+    _section("narrowed", [[each.node, each.precision, each.weight] for each in report.narrowed], limit)
+    _section("not narrowed", [[each.node, each.reason] for each in report.not_narrowed], limit)
     if limit is None:
         rows = [
             [

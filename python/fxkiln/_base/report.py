@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from .encodings import Encoding
+
 
 @dataclass(frozen=True)
 class Rewrite:
@@ -51,6 +53,18 @@ class PassSummary:
         return "; ".join(filter(None, [", ".join(counts), left])) or "-"
 
 
+@dataclass(frozen=True)
+class Layer:
+    """A product, convolution or embedding: the `precision` of its `weight`, or the `reason` for none."""
+
+    function: str
+    node: str
+    location: str
+    weight: str = ""
+    precision: str = ""
+    reason: str = ""
+
+
 @dataclass
 class Report:
     target: str = ""
@@ -60,3 +74,6 @@ class Report:
     workspace_bytes: int = 0
     notes: list[str] = field(default_factory=list)
     passes: list[PassSummary] = field(default_factory=list)
+    narrowed: list[Layer] = field(default_factory=list)
+    not_narrowed: list[Layer] = field(default_factory=list)
+    encodings: list[Encoding] = field(default_factory=list)

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from .._base import codec
+from .._base.encodings import NarrowWeight
 from .._base.errors import LoadError
 from .._base.report import Report
 from .._base.signature import Signature, Weight
 
-FORMAT_VERSION = 1
+# The newest. A file has the oldest version that can describe it: 2 brought narrow weights.
+FORMAT_VERSION = 2
 
 _MAGIC = b"fxkiln\r\n"
 # Manifest length, CRC-32 of all that precedes the footer, format version, magic.
@@ -56,7 +58,24 @@ class Manifest:
     attachments: dict[str, str] = field(default_factory=dict)
 
     @property
+    def format_version(self) -> int:
+        return 2 if self.report.encodings else 1
+
+    @property
     def weights(self) -> dict[str, Weight]:
+        """What the module reads: the narrow forms of weights stand in for their sources."""
+        sources, encodings = self.source_weights, self.report.encodings
+        replaced = {each.source for each in encodings if each.replaces_source}
+        return {name: weight for name, weight in sources.items() if name not in replaced} | {
+            name: NarrowWeight(
+                name, kind, role=sources[each.source].role, source=sources[each.source], encoding=each
+            )
+            for each in encodings
+            for name, kind in each.types.items()
+        }
+
+    @property
+    def source_weights(self) -> dict[str, Weight]:
         """The weights of all entry points. One is state if any entry point mutates it."""
         merged: dict[str, Weight] = {}
         for signature in self.entry_points.values():
@@ -74,7 +93,8 @@ class CompiledProgram:
     def write(self, file: BinaryIO) -> None:
         manifest = zlib.compress(codec.encode(self.manifest))
         checksum = zlib.crc32(manifest, zlib.crc32(self.code))
-        file.writelines([self.code, manifest, _FOOTER.pack(len(manifest), checksum, FORMAT_VERSION, _MAGIC)])
+        footer = _FOOTER.pack(len(manifest), checksum, self.manifest.format_version, _MAGIC)
+        file.writelines([self.code, manifest, footer])
 
     @staticmethod
     def is_at(path: Path) -> bool:
@@ -95,9 +115,9 @@ class CompiledProgram:
             raise LoadError(f"{path} is not an fxkiln module, or its end is missing")
         body = data[: -_FOOTER.size]
         length, checksum, version, _ = _FOOTER.unpack(data[-_FOOTER.size :])
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise LoadError(
-                f"{path} has format version {version}, and this fxkiln reads version {FORMAT_VERSION}: "
+                f"{path} has format version {version}, and this fxkiln reads up to version {FORMAT_VERSION}: "
                 "compile it again"
             )
         damaged = LoadError(f"{path} is damaged: its checksum does not match")

@@ -79,7 +79,7 @@ def weights_for(path: Path, program: CompiledProgram, checkpoint: Weights | None
     weights = (
         WeightSet(declared) if checkpoint is None else WeightSet.from_checkpoint(declared, checkpoint, saved)
     )
-    if saved.keys().isdisjoint(weights.missing):
+    if all(declared[name].role == "seed" for name in saved.keys() - weights.names):
         return weights
     for _, stored in _matching(path, dict(saved)):
         return weights.filled_from_file(stored)
@@ -93,8 +93,8 @@ def weights_for(path: Path, program: CompiledProgram, checkpoint: Weights | None
 
 def save(path: Path, program: CompiledProgram, weights: WeightSet) -> None:
     announce("save", str(path))
-    missing = set(weights.missing)
-    types = {name: weight.type for name, weight in weights.declared.items() if name not in missing}
+    known = set(weights.names)
+    types = {name: w.type for name, w in weights.declared.items() if name in known or w.role == "seed"}
 
     def write_module(file: BinaryIO, checksums: dict[str, int]) -> None:
         CompiledProgram(program.code, dataclasses.replace(program.manifest, saved=checksums)).write(file)

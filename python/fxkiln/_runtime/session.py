@@ -24,7 +24,7 @@ from .lifetime import keep_forever
 from .opening import check_not_forked, open_device
 from .program import CompiledProgram
 from .tensors import as_bytes
-from .weights import require
+from .weights import missing_from, require
 
 # Smaller weights are copied: that costs little, and frees the module from its file.
 _MAPPED_FROM_BYTES = 16 << 20
@@ -72,7 +72,7 @@ class Session:
         self._forked = False
         self._forked_during_call = False
         declared = program.manifest.weights
-        self.missing = [name for name, w in declared.items() if name not in weights and w.role != "seed"]
+        self.missing = missing_from(declared, weights)
         if self.missing:
             return
         self._load()

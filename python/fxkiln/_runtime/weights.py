@@ -12,11 +12,12 @@ from typing import Any, BinaryIO, Protocol, runtime_checkable
 import numpy as np
 
 from .._base import dtypes, machine
+from .._base.encodings import Encoding, NarrowWeight
 from .._base.errors import LoadError, UsageError
 from .._base.files import PathLike
 from .._base.progress import announce
 from .._base.signature import TensorType, Weight
-from . import archive
+from . import archive, quantiser
 from .archive import Stored, WeightFile
 from .tensors import as_array, as_bytes
 
@@ -40,10 +41,13 @@ class WeightSet:
     def __init__(self, declared: Mapping[str, Weight]) -> None:
         self.declared = declared
         self._homes: dict[str, tuple[Mapping[str, Any], str]] = {}
+        # The tensors of an encoding are made together, and asked for one after the other.
+        self._encoded: tuple[Encoding, dict[str, np.ndarray]] | None = None
 
     @property
     def missing(self) -> list[str]:
-        return [name for name, w in self.declared.items() if name not in self._homes and w.role != "seed"]
+        """By the names that a checkpoint has for them."""
+        return missing_from(self.declared, self._homes)
 
     def filled_from(self, values: Mapping[str, Any]) -> "WeightSet":
         """This set, with whatever it lacks taken from `values`."""
@@ -63,7 +67,7 @@ class WeightSet:
         keys = set(values)
         filled = WeightSet(self.declared)
         for name, weight in self.declared.items():
-            key = next((key for key in (name, *weight.aliases) if key in keys), None)
+            key = next((key for key in (name, *_names_of(weight)) if key in keys), None)
             if key is not None:
                 filled._homes[name] = (values, key)
         filled._homes.update(self._homes)
@@ -82,7 +86,9 @@ class WeightSet:
         left = held.difference(given._homes)
         fills_a_gap = not set(given._homes) <= set(known)
         if left and values and (left != held or not fills_a_gap):
-            unknown = [key for key in values if key not in declared]
+            usable = {key for weight in declared.values() for key in (weight.name, _source_of(weight).name)}
+            unknown = [key for key in values if key not in usable]
+            left = {_source_of(declared[name]).name for name in left}
             raise LoadError(
                 f"the given weights lack {dtypes.spell_names(sorted(left))}"
                 + (f"; the module has no use for {dtypes.spell_names(unknown)}" if unknown else "")
@@ -92,7 +98,7 @@ class WeightSet:
     def _check_ties(self, values: Mapping[str, Any]) -> None:
         keys = set(values)
         for name, weight in self.declared.items():
-            first, *others = [key for key in (name, *weight.aliases) if key in keys] or [name]
+            first, *others = [key for key in _names_of(weight) if key in keys] or [name]
             for other in others:
                 if not _same(values[first], values[other], name):
                     raise LoadError(f"the module ties {first} to {other}, but the given values differ")
@@ -119,7 +125,19 @@ class WeightSet:
         if name not in self._homes:
             return np.zeros(dtypes.static_shape(weight.type), dtypes.NUMPY[weight.type.dtype])
         values, key = self._homes[name]
-        return checked(values[key], name, weight.type)
+        if not self._is_to_encode(name):
+            return checked(values[key], name, weight.type)
+        assert isinstance(weight, NarrowWeight)
+        encoded = self._encoded
+        if encoded is None or encoded[0] != weight.encoding or name not in encoded[1]:
+            given = checked(values[key], key, weight.source.type)
+            _verify({key: given} if isinstance(given, Stored) else {})
+            source = in_memory(given)
+            encoded = self._encoded = weight.encoding, quantiser.encode(weight.encoding, source)
+        return encoded[1].pop(name)
+
+    def _is_to_encode(self, name: str) -> bool:
+        return isinstance(self.declared[name], NarrowWeight) and self._homes[name][1] != name
 
     def array(self, name: str) -> np.ndarray:
         return in_memory(self.value(name))
@@ -130,7 +148,9 @@ class WeightSet:
     def on_file(self) -> dict[str, Stored]:
         """The known weights as bytes in a file. Tensors are copied, so later edits to them change nothing."""
         stored = {
-            name: self.value(name) for name, (values, _) in self._homes.items() if type(values) is _Index
+            name: self.value(name)
+            for name, (values, _) in self._homes.items()
+            if type(values) is _Index and not self._is_to_encode(name)
         }
         on_file = {name: value for name, value in stored.items() if isinstance(value, Stored)}
         _verify(on_file)
@@ -153,6 +173,20 @@ class WeightSet:
 
 class _Index(dict[str, Stored]):
     """The contents of a file, as opposed to a mapping whose values may be costly to look at."""
+
+
+def _source_of(weight: Weight) -> Weight:
+    return weight.source if isinstance(weight, NarrowWeight) else weight
+
+
+def _names_of(weight: Weight) -> tuple[str, ...]:
+    """In a checkpoint of the source model."""
+    return _source_of(weight).name, *_source_of(weight).aliases
+
+
+def missing_from(declared: Mapping[str, Weight], present: Collection[str]) -> list[str]:
+    absent = (weight for name, weight in declared.items() if name not in present and weight.role != "seed")
+    return list(dict.fromkeys(_source_of(weight).name for weight in absent))
 
 
 def require(missing: Collection[str]) -> None:

@@ -13,7 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from ..._base.errors import UnsupportedOpError, UsageError
-from ..._stages import place
+from ..._stages import place, refuse_precision_in_training
 from .partition import partition
 from .region import Settings
 from .resizing import resize_as_eager_does
@@ -61,6 +61,8 @@ class _Deferred:
     def _compile(self, arguments: Sequence[Any]) -> Callable[[list[Any]], Any]:
         own = {field.name for field in dataclasses.fields(Settings)} - {"tensor_device", "passes"}
         passes = {name: value for name, value in self._options.items() if name not in own}
+        if not self._inference:
+            refuse_precision_in_training(passes)
         gpus = [
             argument.device for argument in arguments if isinstance(argument, Tensor) and argument.is_cuda
         ]
@@ -69,6 +71,9 @@ class _Deferred:
         given["target"], given["device"] = place(
             given.get("target", home.type), given.get("device"), arguments
         )
+        # Only a frozen weight can be narrowed.
+        if passes.get("precision") is not None and not given.setdefault("freeze", True):
+            raise UsageError('precision narrows the weights, so it cannot go with "freeze": False')
         settings = Settings(**given, tensor_device=home, passes=passes)
         if gpus and not settings.target.startswith("cuda"):
             raise UsageError(f"the tensors are on a CUDA device, but the target is {settings.target}")

@@ -116,6 +116,7 @@ def compile_step(
     The rest is as for `compile`.
     """
     _stages.resolve_options(options)
+    _stages.refuse_precision_in_training(options)
     model = _plain_model(model)
     target, device = _stages.place(target, device, model.parameters())
     if not callable(loss_fn):

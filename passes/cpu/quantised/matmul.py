@@ -1,0 +1,171 @@
+"""Products and convolutions of whole numbers, by register tiles. The weights are read as they are stored."""
+
+from collections.abc import Sequence
+
+from ...._base.encodings import GROUP, PANEL
+from ...codegen.arithmetic import convert, operation
+from ...codegen.writer import Value
+from ...loops.domain import extents_of, indices_of, volume
+from ...loops.expr import Expr, Rewriter, index_value, load, substitute
+from ...loops.index import ZERO, Index, Var, ceil_div, flatten, minimum
+from ...loops.nodes import Store
+from ...loops.quantised import groups_of
+from ..elementwise import emit_map
+from ..emitter import CpuEmitter
+from ..machine import CACHE_LINE_BYTES
+from ..packed import row_and_step
+from ..tile import Tile, each_tile, multiply_add
+from .engines import Group
+from .nodes import SCALE, block_of, blocks_for
+from .plan import CpuQuantisedPlan, QuantisedPlanner
+from .rounding import round_line
+
+_LINE_WORDS = CACHE_LINE_BYTES // 4
+_SMALLEST_PREFETCHED_BYTES = 64 << 10
+
+
+def emit_quantised(e: CpuEmitter, planner: QuantisedPlanner, plan: CpuQuantisedPlan) -> None:
+    _Kernel(e, planner, plan).emit()
+
+
+class _Kernel:
+    def __init__(self, e: CpuEmitter, planner: QuantisedPlanner, plan: CpuQuantisedPlan) -> None:
+        node = planner.node
+        self._e, self._node, self._plan, self._tile = e, node, plan, planner.tile(plan)
+        self._row_block = e.variable("rows", ceil_div(node.m.extent, plan.block_rows))
+        self._column_block = e.variable("columns", ceil_div(node.n.extent, plan.block_columns))
+        self._first_row = self._row_block.index * plan.block_rows
+        self._first_column = self._column_block.index * plan.block_columns
+        self._sums = e.scratch(plan.block_rows * plan.block_columns, "f32")
+        self._held = e.scratch(1, "i64")  # Which block of rows this thread has rounded.
+        self._groups = planner.groups
+        self._group = e.variable("group", groups_of(node.k[-1]))
+        self._depth = [*node.k[:-1], self._group]
+        self._at_group = Rewriter({node.k[-1]: self._group.index * GROUP})
+        self._rows = self._columns = ZERO
+
+    def emit(self) -> None:
+        e, node, plan = self._e, self._node, self._plan
+        # One row at a time, the product is bound by memory, not by arithmetic.
+        cycles = volume([node.batch, node.n, *node.k]) * (node.m.extent + 8) // (6 * self._tile.lanes)
+        blocks = [self._row_block, self._column_block]
+        e.store(self._held, ZERO, e.constant(-1, "i64"))
+        with e.shared_run([node.batch, *(reversed(blocks) if plan.by_columns else blocks)], cycles):
+            self._rows = e.block(self._row_block.index, plan.block_rows, node.m.extent)
+            self._columns = e.block(self._column_block.index, plan.block_columns, node.n.extent)
+            lhs = self._at_group(node.lhs if node.reads_blocks else self._round_lhs())
+            strip = e.variable("strip", ceil_div(self._columns, self._tile.width))
+            with e.nest([strip]):
+                each_tile(
+                    e,
+                    self._tile,
+                    self._rows,
+                    node.m.extent,
+                    lambda tile, first: self._sum_tile(lhs, tile, first, strip.index * tile.width),
+                )
+            self._run_epilogue()
+
+    def _round_lhs(self) -> Expr:
+        """Rounds the block's rows, unless the previous unit did. Returns how to read them."""
+        e, node = self._e, self._node
+        row = e.variable("row", self._rows)
+        layout = blocks_for([ZERO + self._plan.block_rows, *extents_of(node.k)])
+        copy = e.scratch(layout.numel.example, "f32")
+        address = layout.address(block_of([row.index, *indices_of(node.k)]))
+        wanted = e.value(index_value(node.batch.index * self._row_block.extent + self._row_block.index))
+        with e.when(operation(e, "ne", e.load(self._held, ZERO), wanted)):
+            e.store(self._held, ZERO, wanted)
+            with e.nest([row, *node.k[:-1]]):
+                value = substitute(node.lhs, {node.m: self._first_row + row.index})
+                round_line(e, node.k[-1], Store(copy, (address,), value))
+        return substitute(load(copy, [address]), {row: node.m.index - self._first_row})
+
+    def _row_starts(self, start: Index, tile: Tile, first: Index) -> list[Index]:
+        e, m = self._e, self._node.m
+        rows = [self._first_row + first + row for row in range(tile.rows)]
+        if (m.extent % self._tile.rows).static is None:
+            rows = [minimum(row, m.extent - 1) for row in rows]
+        starts = [Rewriter({m: row}).index(start) for row in rows]
+        is_plain = start.stride(m) is not None and m.extent.static is not None
+        return starts if is_plain else [e.size(each, 0, -(2**62)) for each in starts]
+
+    def _columns_of(self, tile: Tile, left: Index) -> list[Index]:
+        """The first of each vector. One that lies past the last panel repeats another."""
+        e, lanes = self._e, tile.lanes
+        count = ceil_div(self._node.n.extent, PANEL) * (PANEL // lanes)
+        vectors = [(self._first_column + left) // lanes + vector for vector in range(tile.vectors)]
+        if count % tile.vectors != 0:
+            vectors = [e.let("vector", minimum(vector, count - 1), count) for vector in vectors]
+        return [vector * lanes for vector in vectors]
+
+    def _sum_tile(self, lhs: Expr, tile: Tile, first: Index, left: Index) -> None:
+        e, node, lanes = self._e, self._node, tile.lanes
+        start, step = row_and_step(lhs.address, self._depth)
+        starts, columns = self._row_starts(start, tile, first), self._columns_of(tile, left)
+        words = node.word.buffer
+        panels = [words.address([node.word.indices[0], c // PANEL, ZERO, c % PANEL]) for c in columns]
+        group = flatten(indices_of(self._depth), extents_of(self._depth))
+
+        def block(row: int, word: int, count: int | None) -> Value:
+            with e.vector(count or lanes) as each:
+                return e.load(lhs.buffer, starts[row] + step + word + (each if count else 0))
+
+        def stored(vector: int, word: int) -> Value:
+            return e.load(words, panels[vector] + (group * node.bits + word) * PANEL + lane)
+
+        def scales() -> list[Value]:
+            placed = (substitute(self._at_group(node.scale), {node.n: c + lane}) for c in columns)
+            return [e.broadcast(e.value(each), lanes) for each in placed]
+
+        def add_group(totals: list[Value]) -> list[Value]:
+            self._prefetch(panels, first, group)
+            sums, updated = Group(e, tile, node.bits, block, stored).sums(), []
+            own = scales() if node.has_group_scales else None
+            for row in range(tile.rows):
+                factor = block(row, SCALE, None)
+                for vector, whole in enumerate(sums[row]):
+                    scale = factor if own is None else operation(e, "mul", own[vector], factor)
+                    total = totals[len(updated)]
+                    updated.append(multiply_add(e, tile.instruction, convert(e, whole, "f32"), scale, total))
+            return updated
+
+        def loops(remaining: Sequence[Var], totals: list[Value]) -> list[Value]:
+            if not remaining:
+                return add_group(totals)
+            return e.fold(remaining[0], totals, lambda carried: loops(remaining[1:], carried))
+
+        with e.vector(lanes) as lane:
+            totals = loops(self._depth, [e.constant(0, "f32", lanes)] * (tile.rows * tile.vectors))
+            factors = [e.constant(1, "f32")] * tile.vectors if node.has_group_scales else scales()
+            for place, total in enumerate(totals):
+                row, vector = divmod(place, tile.vectors)
+                scaled = e.wrap(total) * (e.wrap(factors[vector]) * 2.0 ** (node.bits - 8))
+                address = (first + row) * self._plan.block_columns + left + vector * lanes + lane
+                e.store(self._sums, address, e.value(scaled))
+
+    def _prefetch(self, panels: Sequence[Index], first: Index, group: Index) -> None:
+        """While the tiles pass over some panels, each fetches its part of those that follow."""
+        node, tile, words = self._node, self._tile, self._node.word.buffer
+        if words.nbytes.example < _SMALLEST_PREFETCHED_BYTES:
+            return
+        tiles = -(-min(self._plan.block_rows, max(node.m.extent.example, 1)) // tile.rows)
+        count = max(tile.width // PANEL, 1)
+        lines = -(-node.bits * tile.width // PANEL // tiles)
+        ahead = panels[0] + count * self._groups * node.bits * PANEL
+        for line in range(lines):
+            place = (first // tile.rows * self._groups + group) * lines + line
+            self._e.prefetch(words, ahead + place * _LINE_WORDS)
+
+    def _run_epilogue(self) -> None:
+        e, node = self._e, self._node
+        row, column = e.variable("row", self._rows), e.variable("column", self._columns)
+        own = load(self._sums, [row.index * self._plan.block_columns + column.index])
+        variables = {node.m: self._first_row + row.index, node.n: self._first_column + column.index}
+        stores = [store.rewritten(Rewriter(variables, {node.result: own})) for store in node.stores]
+        if not node.writes_blocks:
+            emit_map(e, [row, column], stores)
+            return
+        *others, last = stores
+        emit_map(e, [row, column], [*others, Store(self._sums, own.indices, last.value)])
+        with e.nest([row]):
+            round_line(e, column, Store(last.buffer, last.indices, own))

@@ -1,0 +1,43 @@
+"""Rounded activations in memory, and the nests that write and read them.
+
+A group is one block of words: its bytes, its scale, and the sum that makes up for the weights' zero. The
+buffer is declared as f32[..., group, BLOCK]. A load or store names the first word of a group's block, and
+stands for one element of that group.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ...._base.encodings import GROUP
+from ...loops.buffer import Buffer
+from ...loops.index import ZERO, Index, as_index, ceil_div
+from ...loops.nodes import Nest, Store
+from ...loops.quantised import QuantisedProduct
+
+WORDS = GROUP // 4
+SCALE, OFFSET, BLOCK = WORDS, WORDS + 1, WORDS + 2
+
+
+def blocks_for(shape: Sequence[Index]) -> Buffer:
+    """For values that are rounded along their last axis."""
+    blocks = (*shape[:-1], ceil_div(shape[-1], GROUP), as_index(BLOCK))
+    return Buffer(blocks, "f32", order=tuple(range(len(blocks))))
+
+
+def block_of(indices: Sequence[Index]) -> tuple[Index, ...]:
+    return (*indices[:-1], indices[-1] // GROUP, ZERO)
+
+
+@dataclass(eq=False)
+class Rounding(Nest):
+    """Rounds its store's value, in groups along the last loop."""
+
+    store: Store
+
+
+@dataclass(eq=False)
+class Tiled(QuantisedProduct):
+    # `lhs` loads from blocks. Otherwise each unit of work rounds the rows that it needs.
+    reads_blocks: bool = field(default=False, kw_only=True)
+    # The last store is rounded, in groups along n.
+    writes_blocks: bool = field(default=False, kw_only=True)

@@ -1,0 +1,144 @@
+"""Lists the register tiles and blocks of a product of whole numbers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ...._base.encodings import GROUP, PANEL
+from ...._base.errors import UsageError
+from ...codegen.planner import unless_among, unless_multiple
+from ...loops.domain import volume
+from ...loops.index import ZERO, ceil_div
+from ...loops.nodes import Plan, Store
+from ...loops.quantised import groups_of, step_of, word_at
+from ..machine import Machine
+from ..planner import TilePlanner
+from ..tile import Tile
+from .nodes import BLOCK, Tiled
+from .rounding import check_blocks
+
+_MOST_ROWS, _ENOUGH_UNITS = 128, 32
+_MOST_SUMS_IN_A_BLOCK = 4096
+_WIDEST_TILE = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuQuantisedPlan(Plan):
+    """A unit of work is `block_rows` by `block_columns` results, summed a register tile at a time."""
+
+    instruction: str
+    tile_rows: int
+    tile_vectors: int
+    block_rows: int
+    block_columns: int
+    by_columns: bool = False  # Whether consecutive units share their columns, and not their rows.
+
+
+class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
+    plan_type = CpuQuantisedPlan
+
+    def __init__(self, node: Tiled, machine: Machine) -> None:
+        super().__init__(machine, "i8")
+        self.node = node
+        self.groups = volume(node.k[:-1]).example * groups_of(node.k[-1]).example
+        _check(node)
+
+    def tile(self, plan: CpuQuantisedPlan) -> Tile:
+        return Tile(plan.tile_rows, plan.tile_vectors, self.instructions[plan.instruction])
+
+    def _tiles(self) -> Iterator[Tile]:
+        node = self.node
+        for instruction in self.instructions.values():
+            if instruction.shape[0] > (node.m.extent.static or math.inf):
+                continue
+            for rows, vectors in instruction.tiles:
+                # Each half of a byte has its own sums.
+                vectors = (
+                    max(vectors // 2, 1) if instruction.engine == "nibbles" and node.bits == 8 else vectors
+                )
+                tile = Tile(rows, vectors, instruction).fitted(node.m.extent)
+                while 2 * tile.rows * tile.vectors <= rows * vectors and tile.vectors < _WIDEST_TILE:
+                    tile = replace(tile, vectors=2 * tile.vectors)
+                while tile.vectors > 1 and tile.width // 2 >= node.n.extent.example:
+                    tile = replace(tile, vectors=tile.vectors // 2)
+                yield tile
+            return
+
+    def proposals(self) -> Iterator[CpuQuantisedPlan]:
+        first, *others = self._tiles()
+        best = self._blocked(first, _MOST_ROWS)
+        yield best
+        yield replace(best, by_columns=not best.by_columns)
+        yield from (self._blocked(first, rows) for rows in (_MOST_ROWS // 2, _MOST_ROWS * 2))
+        yield from (self._blocked(tile, _MOST_ROWS) for tile in others)
+
+    def _blocked(self, tile: Tile, most_rows: int) -> CpuQuantisedPlan:
+        node, batches = self.node, self.node.batch.extent.example
+        step = math.lcm(tile.width, GROUP if node.writes_blocks else 1)
+        tiles, steps = ceil_div(node.m.extent, tile.rows).example, ceil_div(node.n.extent, step).example
+        weight_bytes = node.word.buffer.nbytes.example // node.word.buffer.shape[0].example
+        # A thread that keeps all the weights in its cache takes whole rows, and reads no other thread's.
+        by_columns = node.reads_blocks and weight_bytes > max(
+            self.machine.cache_bytes // 4, node.m.extent.example * self.groups * BLOCK * 4 // 2
+        )
+        row_bytes = self.groups * BLOCK * 4
+        most_rows = (
+            min(most_rows, self.machine.cache_bytes // 3 // row_bytes) if len(node.k) == 1 else most_rows
+        )
+        most_tiles = max(-(-most_rows // tile.rows), 1)
+        row_blocks = max(-(-tiles // most_tiles), 1)
+        if not by_columns and weight_bytes <= self.machine.cache_bytes // 2:
+            row_blocks = max(row_blocks, min(tiles // 2, _ENOUGH_UNITS // batches))
+        height = (
+            max(-(-tiles // row_blocks), 1)
+            if node.m.extent.static
+            else min(most_tiles, max(tiles // row_blocks, 4))
+        )
+        most_steps = min(
+            _MOST_SUMS_IN_A_BLOCK // (height * tile.rows * step),
+            batches * row_blocks * steps // _ENOUGH_UNITS,
+        )
+        width = -(-steps // -(-steps // max(min(most_steps, steps), 1)))
+        return CpuQuantisedPlan(
+            instruction=tile.instruction.name,
+            tile_rows=tile.rows,
+            tile_vectors=tile.vectors,
+            block_rows=height * tile.rows,
+            block_columns=width * step,
+            by_columns=by_columns,
+        )
+
+    def scratch_bytes(self, plan: CpuQuantisedPlan) -> int:
+        return (
+            4
+            * plan.block_rows
+            * (plan.block_columns + (0 if self.node.reads_blocks else self.groups * BLOCK))
+        )
+
+    def objections(self, plan: CpuQuantisedPlan) -> Iterator[str]:
+        yield from unless_among(plan, "instruction", self.instructions)
+        tile = self.tile(plan)
+        yield from unless_multiple(plan, "block_rows", tile.rows)
+        yield from unless_multiple(plan, "block_columns", tile.width)
+        yield from unless_multiple(plan, "block_columns", GROUP if self.node.writes_blocks else 1)
+        yield from self.unless_it_fits(plan, tile)
+
+
+def _check(node: Tiled) -> None:
+    """What the kernel takes for granted, and text that was written by hand may not hold."""
+    if node.bits not in (4, 8) or node.dtype != "f32" or volume([node.n, *node.k]).static is None:
+        raise UsageError(
+            "a product of whole numbers has 4 or 8 bits, f32 results, and fixed columns and depth"
+        )
+    word = node.word
+    depth = volume(node.k[:-1]) * groups_of(node.k[-1]) * node.bits
+    is_stored = word.op == "load" and word.buffer.shape[1:] == (ceil_div(node.n.extent, PANEL), depth, PANEL)
+    batch = node.batch.index if node.batch in word.variables else ZERO
+    if not is_stored or word is not word_at(word.buffer, batch, node.n.index, step_of(node.k), node.bits):
+        raise UsageError(f"word must load from panels of {PANEL} columns, as narrow-weights writes it")
+    if node.reads_blocks:
+        if node.lhs.op != "load":
+            raise UsageError("with reads_blocks, lhs must be a load")
+        check_blocks(Store(node.lhs.buffer, node.lhs.indices, node.lhs), node.k[-1])
+    if node.writes_blocks:
+        check_blocks(node.stores[-1], node.n)

@@ -1,0 +1,105 @@
+"""Gives each product of whole numbers a kernel that rounds its activations, where that costs least.
+
+That is the kernel that makes them if it holds whole groups, the product itself if it has few rows, and
+otherwise a kernel of their own. The numbers are the same in each case.
+"""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from ...loops.domain import extents_of, indices_of, same_index, volume
+from ...loops.expr import Rewriter, cast, load, walk
+from ...loops.index import Var, flatten, unflatten
+from ...loops.loop_pass import Log, LoopPass
+from ...loops.nodes import Map, Node, Store
+from ...loops.program import Program
+from ...loops.quantised import Lines, QuantisedProduct, lines_of
+from ...schedule.inline import inline_into, is_window
+from ...schedule.phases import hoist_if_constant, pinned_buffers, remove_dead_code
+from ..backend import CpuBackend
+from ..quantised.nodes import Rounding, Tiled, block_of, blocks_for
+
+# Each thread rounds so few rows for itself sooner than one kernel can follow another.
+_FEW_ROWS = 4
+_DEEPEST_IN_SCRATCH = 1 << 14
+
+
+def round_operands(program: Program, backend: CpuBackend, log: Log) -> None:
+    if not any(type(node) is QuantisedProduct for node in program.nodes):
+        return
+    nodes: list[Node] = []
+    made: dict[Lines, Rounding] = {}
+    for node in program.nodes:
+        if type(node) is QuantisedProduct:
+            node = Tiled(**_fields(node))
+            is_shallow = volume(node.k).example <= _DEEPEST_IN_SCRATCH
+            if is_shallow and node.m.extent.example <= _FEW_ROWS:
+                log.applied(node, "in the product")
+            else:
+                nodes += _read_blocks(node, made)
+        nodes.append(node)
+    program.nodes = nodes
+    for rounding in made.values():
+        log.applied(rounding, _join_source(program, rounding))
+    remove_dead_code(program)
+
+
+def _fields(node: Node) -> dict[str, Any]:
+    return {item.name: getattr(node, item.name) for item in fields(node)}
+
+
+def _read_blocks(node: Tiled, made: dict[Lines, Rounding]) -> list[Rounding]:
+    """Points the product at blocks, and returns the nest that makes them unless an earlier one does."""
+    key, indices = lines_of(node)
+    variables, value = key
+    is_new = key not in made
+    if is_new:
+        store = Store(blocks_for(extents_of(variables)), block_of(indices_of(variables)), value)
+        made[key] = Rounding(variables, store, origins=node.origins[:1])
+        hoist_if_constant(made[key])
+    node.lhs, node.reads_blocks = load(made[key].store.buffer, block_of(indices)), True
+    return [made[key]] if is_new else []
+
+
+def _join_source(program: Program, rounding: Rounding) -> str:
+    """Returns where the rounding ended up."""
+    value = rounding.store.value
+    if len(value.loads) != 1 or rounding.at_load:
+        return "on its own"
+    source = value.loads[0].buffer
+    maker = program.producers().get(source)
+    is_private = program.readers()[source] == [rounding] and source not in pinned_buffers(program)
+    if isinstance(maker, Map) and maker.is_plain and is_private and not (is_window(maker) or maker.at_load):
+        stored = replace(maker.stores[0], value=cast(maker.stores[0].value, source.dtype))
+        inline_into(rounding, replace(maker, stores=[stored]))
+        return "with elementwise work"
+    if isinstance(maker, Tiled) and not maker.writes_blocks and (moved := _moved(rounding, maker, maker.n)):
+        maker.stores, maker.writes_blocks = [*maker.stores, moved], True
+        program.nodes.remove(rounding)
+        return "in an epilogue"
+    return "on its own"
+
+
+def _moved(rounding: Rounding, maker: Node, along: Var) -> Store | None:
+    """The rounding's store in the loops of `maker`, if that makes each line in order along one loop."""
+    (*rows, depth), value = rounding.variables, rounding.store.value
+    (read,) = value.loads
+    sources = [store for store in maker.all_stores if store.buffer is read.buffer]
+    if len(sources) != 1 or depth.extent != along.extent or volume(rounding.variables) != read.buffer.numel:
+        return None
+    (source,) = sources
+    line = (source.address - along.index) // along.extent
+    if (
+        along in line.variables
+        or any(each.op in ("index", "nonneg") for each in walk([value]))
+        or not same_index(
+            read.address, flatten(indices_of(rounding.variables), extents_of(rounding.variables))
+        )
+        or not same_index(source.address, line * along.extent + along.index)
+    ):
+        return None
+    value = Rewriter(exprs={read: cast(source.value, source.buffer.dtype)})(value)
+    return Store(rounding.store.buffer, block_of([*unflatten(line, extents_of(rows)), along.index]), value)
+
+
+PASS = LoopPass("round-operands", round_operands)

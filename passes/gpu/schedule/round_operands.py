@@ -1,0 +1,64 @@
+"""A product of whole numbers -> a kernel that rounds its activations, and a product that decodes both sides.
+
+The weights stay narrow in memory. Each term is scaled before it is summed, which differs by f32's rounding.
+"""
+
+from ...._base.encodings import GROUP
+from ...loops.buffer import Buffer
+from ...loops.domain import extents_of, indices_of
+from ...loops.expr import Expr, apply, cast, guarded, load, nonneg, substitute
+from ...loops.index import Var
+from ...loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
+from ...loops.nodes import Contraction, Map, Node, Reduce, Store
+from ...loops.program import Program
+from ...loops.quantised import Lines, QuantisedProduct, groups_of, lines_of, magnitude, scale_and_inverse
+from ...schedule.phases import hoist_if_constant
+from ..backend import GpuBackend
+
+
+def round_operands(program: Program, backend: GpuBackend, log: Log) -> None:
+    made: dict[Lines, tuple[Buffer, Buffer]] = {}
+
+    def rule(node: Node) -> Replacement | None:
+        if not isinstance(node, QuantisedProduct):
+            return None
+        lines, indices = lines_of(node)
+        ahead: list[Node] = []
+        if lines not in made:
+            ahead = _rounding(lines, node)
+            made[lines] = ahead[1].writes[0], ahead[2].writes[0]
+        scales, values = made[lines]
+        place = [*indices[:-1], indices[-1] // GROUP]
+        lhs = cast(load(values, [*place, indices[-1] % GROUP]), "f32") * load(scales, place)
+        product = Contraction(node.batch, node.m, node.n, node.dtype, node.stores, node.k, lhs, node.weight)
+        product.origins = node.origins
+        return Replacement("decoded", [*ahead, product])
+
+    replace_nodes(program, log, rule)
+
+
+def _rounding(lines: Lines, product: Node) -> list[Node]:
+    """Each group's largest magnitude, its scale, and its whole numbers."""
+    *rows, depth = lines.variables
+    groups, step = (*rows, Var("group", groups_of(depth))), Var("step", GROUP)
+    position = groups[-1].index * GROUP + step.index
+    value = guarded(nonneg(depth.extent - 1 - position), substitute(lines.value, {depth: position}), 0)
+
+    def filling(variables: tuple[Var, ...], stored: Expr) -> Store:
+        buffer = Buffer(extents_of(variables), stored.dtype, order=tuple(range(len(variables))))
+        return Store(buffer, indices_of(variables), stored)
+
+    largest = filling(groups, magnitude(value))
+    scale, inverse = scale_and_inverse(largest.target)
+    nodes: list[Node] = [
+        Reduce(groups, (step,), "max", largest),
+        Map(groups, [filling(groups, scale)]),
+        Map((*groups, step), [filling((*groups, step), cast(apply("round", value * inverse), "i8"))]),
+    ]
+    for node in nodes:
+        node.origins = product.origins[:1]
+        hoist_if_constant(node)
+    return nodes
+
+
+PASS = LoopPass("round-operands", round_operands)

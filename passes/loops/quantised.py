@@ -1,0 +1,134 @@
+"""Products whose weights are 8-bit or 4-bit whole numbers, laid out as `_base/encodings.py` says."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..._base.encodings import GROUP, PANEL, zero_of
+from .buffer import Buffer
+from .domain import extents_of, indices_of, variables_for, volume
+from .expr import Expr, Rewriter, apply, bitcast, cast, index_value, load, select, substitute, walk
+from .index import ZERO, Index, Var, ceil_div, flatten
+from .nodes import Product
+
+# A group whose values are all smaller takes this as its largest, so that the scale has an inverse.
+LEAST_MAGNITUDE = 2.0**-100
+
+
+@dataclass(eq=False)
+class QuantisedProduct(Product):
+    """result = the sum over `k` of lhs(batch, m, k), rounded to 8 bits, times a whole weight and `scale`.
+
+    The last loop of `k` is cut into groups, and `lhs` is rounded in each as `scale_and_inverse` says. Within
+    a group the sum is exact. `word` is the load that holds the weight at (batch, n, k), and `scale` that
+    weight's scale: the same along all of `k`, or along each group.
+    """
+
+    k: tuple[Var, ...]
+    bits: int
+    lhs: Expr
+    word: Expr
+    scale: Expr
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return self.batch, self.m, self.n, *self.k
+
+    @property
+    def flops(self) -> int:
+        return 2 * volume(self.loops).example
+
+    @property
+    def has_group_scales(self) -> bool:
+        return not self.scale.variables.isdisjoint(self.k)
+
+    @property
+    def weight(self) -> Expr:
+        return whole_number(self.word, step_of(self.k), self.bits) * self.scale
+
+
+def groups_of(depth: Var) -> Index:
+    return ceil_div(depth.extent, GROUP)
+
+
+def step_of(k: Sequence[Var]) -> Index:
+    """The place along the stored depth, where each run of the last loop is padded to whole groups."""
+    return flatten(indices_of(k), [*extents_of(k[:-1]), groups_of(k[-1]) * GROUP])
+
+
+def word_at(words: Buffer, batch: Index, column: Index, step: Index, bits: int) -> Expr:
+    return load(words, [batch, column // PANEL, step // (32 // bits), column % PANEL])
+
+
+def scale_at(scales: Buffer, batch: Index, column: Index, step: Index) -> Expr:
+    return load(
+        scales, [batch, column // PANEL, ZERO if scales.shape[2] == 1 else step // GROUP, column % PANEL]
+    )
+
+
+def shift_of(step: Index, bits: int) -> Index:
+    """Where in its word the weight at `step` starts."""
+    return step % 4 * 8 + (step % 8 // 4 * 4 if bits == 4 else 0)
+
+
+def whole_number(word: Expr, step: Index, bits: int) -> Expr:
+    """The weight at `step` of the depth before it is scaled, as an f32."""
+    stored = apply("shr", word, cast(index_value(shift_of(step, bits)), "u32")) & (1 << bits) - 1
+    return cast(cast(stored, "i32") - zero_of(bits), "f32")
+
+
+def magnitude(value: Expr) -> Expr:
+    """An i32 in the order of the absolute values, with infinity and then NaN above all numbers."""
+    return bitcast(value, "i32") & 0x7FFFFFFF
+
+
+def scale_and_inverse(largest: Expr) -> tuple[Expr, Expr]:
+    """For a group of activations, from its largest `magnitude`. Each becomes round(value * inverse).
+
+    A NaN or an infinity makes the scale NaN, whatever whole numbers come out.
+    """
+    top = bitcast(largest, "f32")
+    top = select(top < LEAST_MAGNITUDE, LEAST_MAGNITUDE, top)
+    return select(largest < 0x7F800000, top * (1 / 127), float("nan")), 127 / top
+
+
+class Lines(NamedTuple):
+    """Values to round, in groups along the last loop. Products that have equal lines share their rounding."""
+
+    variables: tuple[Var, ...]
+    value: Expr
+
+
+def lines_of(node: QuantisedProduct) -> tuple[Lines, list[Index]]:
+    """What to round ahead of a product, and the element of that which `lhs` is."""
+    return _by_pixel(node) or _by_row(node)
+
+
+def _by_row(node: QuantisedProduct) -> tuple[Lines, list[Index]]:
+    loops = [node.batch, node.m, *node.k]
+    loops = [*(loop for loop in loops[:-1] if loop in node.lhs.variables), loops[-1]]
+    variables = variables_for(extents_of(loops))
+    value = substitute(node.lhs, dict(zip(loops, indices_of(variables), strict=True)))
+    return Lines(variables, value), list(indices_of(loops))
+
+
+def _by_pixel(node: QuantisedProduct) -> tuple[Lines, list[Index]] | None:
+    """Windows overlap, so what they slide over is rounded instead, once."""
+    *taps, channel = node.k
+    if not taps or len(node.lhs.loads) != 1:
+        return None
+    (read,) = node.lhs.loads
+    own = [axis for axis, index in enumerate(read.indices) if channel in index.variables]
+    if len(own) != 1 or any(e.op in ("index", "nonneg") for e in walk([node.lhs])):
+        return None
+    (axis,) = own
+    part = (read.indices[axis] - channel.index) // channel.extent
+    if read.indices[axis] != part * channel.extent + channel.index or channel in part.variables:
+        return None
+    others = [each for each in read.buffer.order or range(len(read.indices)) if each != axis]
+    parts = read.buffer.shape[axis] // channel.extent
+    variables = variables_for([*(read.buffer.shape[each] for each in others), parts, channel.extent])
+    places = dict(zip(others, indices_of(variables), strict=False))
+    places[axis] = variables[-2].index * channel.extent + variables[-1].index
+    value = Rewriter(exprs={read: load(read.buffer, [places[each] for each in sorted(places)])})(node.lhs)
+    return Lines(variables, value), [*(read.indices[each] for each in others), part, channel.index]

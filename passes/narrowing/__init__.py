@@ -1,0 +1,1 @@
+"""What `precision` does to products, convolutions and embeddings."""

@@ -1,0 +1,123 @@
+"""Narrows one product or one embedding, or says why not."""
+
+from dataclasses import dataclass
+
+from ..._base.encodings import BITS, GROUP, PANEL, Encoding, zero_of
+from ..loops.domain import extents_of, order_loops, volume
+from ..loops.expr import Expr, Rewriter, cast, load, substitute
+from ..loops.index import ONE, ZERO, Var, unflatten
+from ..loops.nodes import Contraction, Map, Node
+from ..loops.quantised import QuantisedProduct, scale_at, step_of, whole_number, word_at
+from ..step import Decline
+from .sources import Sources, strided
+from .storage import NarrowWeights
+
+# With less, the padding to whole groups and panels would take more room than f32 does.
+_LEAST_DEPTH, _FEWEST_COLUMNS = GROUP // 2, PANEL // 2
+_FEWEST_TABLE_ROWS = 16
+_NOT_A_VIEW = Decline("it does not read its weight by fixed strides and sizes")
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    node: Node
+    weight: str
+    precision: str
+
+
+def narrow_product(
+    node: Contraction, precision: str, sources: Sources, weights: NarrowWeights, tables: set[str]
+) -> Narrowed | Decline:
+    """`tables` are the weights that embeddings look up, which keep 8 bits."""
+    if sources.is_constant(node.lhs) and sources.is_constant(node.rhs):
+        return Decline("it depends on weights alone")
+    is_left = sources.is_constant(node.lhs)
+    read = sources.weight(node.lhs if is_left else node.rhs)
+    if isinstance(read, Decline):
+        return read
+    name = read.buffer.name
+    if node.starts is not None:
+        precision = "bf16"  # No kernel of whole numbers takes groups of rows.
+    if precision == "bf16":
+        narrow, other = _as_bf16(read, weights), cast(node.rhs if is_left else node.lhs, "bf16")
+        node.lhs, node.rhs = (narrow, other) if is_left else (other, narrow)
+        node.operand_dtype = "bf16"
+        return Narrowed(node, name, precision)
+    precision = "int8" if name in tables else precision
+    m, n, lhs = (node.n, node.m, node.rhs) if is_left else (node.m, node.n, node.lhs)
+    own_batch = node.batch if node.batch in read.variables else Var("b", ONE)
+    k = tuple(loop for loop in node.k if loop.extent != 1) or node.k[-1:]
+    if volume([own_batch, n, *k]).static is None:
+        return _NOT_A_VIEW
+    if k[-1].extent.example < _LEAST_DEPTH or k[-1] != node.k[-1]:
+        if len(k) > 1 and volume([m, *k]).example > sum(each.buffer.numel.example for each in lhs.loads):
+            return Decline(f"it gains nothing on overlapping windows of under {_LEAST_DEPTH} channels")
+        # Patches that do not overlap are the rows of a plain product.
+        loops, k = order_loops(k, [read.address]), (Var("k", volume(k)),)
+        places = dict(zip(loops, unflatten(k[0].index, extents_of(loops)), strict=True))
+        lhs, read = substitute(lhs, places), substitute(read, places)
+    if k[-1].extent.example < _LEAST_DEPTH or n.extent.example < _FEWEST_COLUMNS:
+        return Decline(f"it gains nothing below a depth of {_LEAST_DEPTH} or {_FEWEST_COLUMNS} columns")
+    if (view := strided(read, [own_batch, n, *k])) is None:
+        return _NOT_A_VIEW
+    shape = tuple(loop.extent.example for loop in (own_batch, n, *k))
+    words, scales = weights.buffers(Encoding("", name, precision, shape, view[1], view[0]))
+    place, bits = (own_batch.index, n.index, step_of(k)), BITS[precision]
+    word, scale = word_at(words, *place, bits), scale_at(scales, *place)
+    product = QuantisedProduct(node.batch, m, n, "f32", node.stores, k, bits, lhs, word, scale)
+    product.origins = node.origins
+    return Narrowed(_with_batches_as_rows(product) if own_batch != node.batch else product, name, precision)
+
+
+def _with_batches_as_rows(node: QuantisedProduct) -> QuantisedProduct:
+    rows = Var("rows", volume([node.batch, node.m]))
+    node.rewrite(Rewriter({node.batch: rows.index // node.m.extent, node.m: rows.index % node.m.extent}))
+    node.batch, node.m = Var("b", ONE), rows
+    return node
+
+
+def _as_bf16(read: Expr, weights: NarrowWeights) -> Expr:
+    if read.buffer.dtype == "bf16":
+        return read
+    shape = tuple(size.example for size in read.buffer.shape)
+    return load(weights.buffers(Encoding("", read.buffer.name, "bf16", shape))[0], read.indices)
+
+
+def table_read(node: Map, sources: Sources) -> Expr | Decline:
+    """The load by which an embedding reads a table that is worth narrowing."""
+    value = node.stores[0].value
+    if value.op != "load":
+        return _NOT_A_VIEW
+    read = sources.definition(value)
+    if read.op != "load" or len(read.indices) != 2 or read.indices[1].lookups:
+        return _NOT_A_VIEW
+    if isinstance(whole := sources.weight(load(read.buffer, [ZERO, ZERO])), Decline):
+        return whole
+    rows, columns = (size.example for size in read.buffer.shape)
+    if rows < _FEWEST_TABLE_ROWS or columns < _LEAST_DEPTH:
+        return Decline(f"it gains nothing below {_FEWEST_TABLE_ROWS} rows or {_LEAST_DEPTH} columns")
+    return read
+
+
+def narrow_table(
+    node: Map, precision: str, sources: Sources, weights: NarrowWeights, multiplied: set[str]
+) -> Narrowed | Decline:
+    """A table among `multiplied` is a product's weight too, and is looked up in that product's panels."""
+    if isinstance(read := table_read(node, sources), Decline):
+        return read
+    name, (row, column) = read.buffer.name, read.indices
+    if precision == "bf16":
+        value = _as_bf16(read, weights)
+    else:
+        precision, (rows, columns) = "int8", (size.example for size in read.buffer.shape)
+        in_panels = name in multiplied
+        values, scales = weights.buffers(
+            Encoding("", name, precision, (1, rows, columns), (0, columns, 1), in_panels=in_panels)
+        )
+        if in_panels:
+            whole = whole_number(word_at(values, ZERO, row, column, 8), column, 8)
+            value = whole * scale_at(scales, ZERO, row, column)
+        else:
+            value = (cast(load(values, [row, column]), "f32") - zero_of(8)) * load(scales, [row])
+    node.rewrite(Rewriter(exprs={node.stores[0].value: value}))
+    return Narrowed(node, name, precision)
