@@ -2,12 +2,12 @@
 
 from ..passes import emit_kernels
 from ..passes.gpu.schedule import (
+    decode_products,
     fuse_windows,
     group_kernels,
     pack_operands,
     restate_products,
     restate_scatters,
-    round_operands,
 )
 from ..passes.schedule import choose_plans, plan_updates
 from . import loop_passes, torch_passes
@@ -16,7 +16,7 @@ PASSES = (
     *torch_passes.PASSES,
     *loop_passes.SIMPLIFY,
     # These need the layouts, and must precede the fusion of epilogues.
-    round_operands.PASS,
+    decode_products.PASS,
     restate_products.PASS,
     restate_scatters.PASS,
     *loop_passes.FUSE,

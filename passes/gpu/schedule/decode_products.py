@@ -16,7 +16,7 @@ from ...schedule.phases import hoist_if_constant
 from ..backend import GpuBackend
 
 
-def round_operands(program: Program, backend: GpuBackend, log: Log) -> None:
+def decode_products(program: Program, backend: GpuBackend, log: Log) -> None:
     made: dict[Lines, tuple[Buffer, Buffer]] = {}
 
     def rule(node: Node) -> Replacement | None:
@@ -61,4 +61,4 @@ def _rounding(lines: Lines, product: Node) -> list[Node]:
     return nodes
 
 
-PASS = LoopPass("round-operands", round_operands)
+PASS = LoopPass("decode-products", decode_products)
