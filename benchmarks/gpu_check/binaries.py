@@ -28,6 +28,7 @@ class Binary:
     shared_bytes: int = 0
     registers: int = 0
     uses_mma: bool = False
+    uses_wgmma: bool = False
 
 
 @dataclass
@@ -35,7 +36,8 @@ class Findings:
     kernels: dict[str, Binary] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     flops: int = 0  # Of the matrix products in a call.
-    tensor_core_flops: int = 0  # Those in kernels whose PTX has mma.sync.
+    tensor_core_flops: int = 0  # Those in kernels whose PTX has mma.sync or wgmma.
+    wgmma_flops: int = 0  # Those of them with wgmma, which ptxas makes HGMMA.
 
 
 def find_tool(name: str) -> str | None:
@@ -74,6 +76,7 @@ def examine(lowered: Lowered) -> Findings:
     for dispatch in (each for each in dispatches if not each.at_load and each.kernel not in absent):
         findings.flops += dispatch.flops
         findings.tensor_core_flops += dispatch.flops * findings.kernels[dispatch.kernel].uses_mma
+        findings.wgmma_flops += dispatch.flops * findings.kernels[dispatch.kernel].uses_wgmma
     return findings
 
 
@@ -97,11 +100,14 @@ def _examine_ptx(paths: Iterable[Path], arch: str, code: bytes, findings: Findin
         done = _run("ptxas", "-v", f"-arch={arch}", path, "-o", path.with_suffix(".cubin"))
         if done.returncode:
             findings.problems.append(done.stderr.strip())
+        # Such as that it has serialised wgmma, waits for one unasked, or ignores setmaxnreg.
+        findings.problems += re.findall(r"\(C75\d\d\) .*", done.stderr)
         reports = _sections(r"Compiling entry function '(\w+)'", done.stderr)
         for name, text in _sections(r"\.entry (\w+)", path.read_text()).items():
             binary, report = launches.pop(name, Binary()), reports.get(name, "")
             findings.kernels[name] = binary
-            binary.uses_mma = "mma.sync" in text
+            binary.uses_wgmma = "wgmma.mma_async" in text
+            binary.uses_mma = binary.uses_wgmma or "mma.sync" in text
             binary.registers = max(map(int, re.findall(r"Used (\d+) registers", report)), default=0)
             if spilled := sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", report))):
                 findings.problems.append(f"{name}: {spilled} bytes of spills and stack")

@@ -13,6 +13,7 @@ from ..loops.expr import Expr
 from ..loops.nodes import Check, Contraction, Map, Node, Rows, Store
 from ..loops.program import Program
 from .device import Device
+from .hopper.matmul_plan import MOST_BUFFERS, takes_wgmma
 from .precision import multiplied_as
 
 _MOST_MEMBERS = {Contraction: 3, Rows: 4, Map: 12}
@@ -20,6 +21,7 @@ _MOST_MEMBERS = {Contraction: 3, Rows: 4, Map: 12}
 _MOST_POINTS = {Contraction: 2**30, Rows: 2**21, Map: 2**21}
 # A kernel moves up by at most this many launches, since its result then takes memory for longer.
 _REACH = 8
+_ON_WGMMA = "wgmma"
 
 
 @dataclass(eq=False)
@@ -47,6 +49,8 @@ def _family(node: Node, device: Device, tf32: bool) -> Hashable:
     if node.at_load or node.plan is not None or type(node) not in _MOST_POINTS or fills_device(node):
         return None
     kind = multiplied_as([node.lhs, node.rhs], device, tf32) if isinstance(node, Contraction) else ""
+    if isinstance(node, Contraction) and takes_wgmma(node, device):
+        return _ON_WGMMA, node.in_place, kind
     return None if kind == "f64" else (type(node).__name__, node.in_place, kind)
 
 
@@ -59,6 +63,8 @@ class _Launch:
     def takes(self, family: Hashable, node: Node, buffers: set[Buffer], budget: int) -> bool:
         if family is None or family != self.family:
             return False
+        if isinstance(family, tuple) and family[0] == _ON_WGMMA:
+            budget = min(budget, MOST_BUFFERS)
         return len(self.members) < _MOST_MEMBERS[type(node)] and len(self.buffers | buffers) <= budget
 
     def node(self) -> Node:

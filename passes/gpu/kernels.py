@@ -14,13 +14,15 @@ from .elementwise import generate_check, generate_map
 from .elementwise_plan import MapPlanner
 from .emitter import GpuEmitter
 from .groups import Group
+from .hopper import matmul as hopper
+from .hopper.matmul_plan import HopperProductPlanner, WgmmaPlanner, warpgroup_instruction
 from .instructions import INSTRUCTIONS
 from .matmul import generate_matmul, generate_matmuls
 from .matmul_plan import ProductPlanner
 from .patches import generate_patches
 from .patches_plan import PatchPlanner
 from .planner import GroupPlanner
-from .plans import GpuAttentionPlan, GpuProductPlan, GroupPlan
+from .plans import GroupPlan
 from .rows import generate_rows
 from .rows_plan import RowsPlanner
 from .scan import ScanPlanner, generate_scan
@@ -37,7 +39,11 @@ def generator_for(node: Node, device: Device, tf32: bool, site: Site) -> Generat
             return Generator("convolution", PatchPlanner(node, device, tf32), generate_patches)
         case Contraction():
             kind = "convolution" if len(node.k) > 1 else "matmul"
-            return Generator(kind, ProductPlanner(node, device, tf32), generate_matmul)
+            planner = ProductPlanner(node, device, tf32)
+            if instruction := warpgroup_instruction(node, device):
+                both = HopperProductPlanner(WgmmaPlanner(node, device, instruction), planner)
+                return Generator(kind, both, hopper.generate_matmul)
+            return Generator(kind, planner, generate_matmul)
         case Attention():
             return Generator("attention", AttentionPlanner(node, device), generate_attention)
         case Map():
@@ -65,7 +71,8 @@ def _for_group(group: Group, members: list[Generator[GpuEmitter]]) -> Generator[
 
     def emit(g: GpuEmitter, _: GroupPlanner, plan: GroupPlan) -> None:
         if types == {Contraction}:
-            generate_matmuls(g, planners, plan.members)
+            is_hopper = isinstance(planners[0], HopperProductPlanner)
+            (hopper.generate_matmuls if is_hopper else generate_matmuls)(g, planners, plan.members)
             return
         for member, own in zip(members, plan.members, strict=True):
             member.emit(g, member.planner, own)
@@ -78,7 +85,7 @@ def engine_suffix(plan: Plan | None) -> str:
     """Tells the kernels that use matrix units apart, in reports."""
     if isinstance(plan, GroupPlan):
         return engine_suffix(plan.members[0])
-    name = plan.instruction if isinstance(plan, GpuProductPlan | GpuAttentionPlan) else None
+    name = getattr(plan, "instruction", None)
     return next(
         (f"_{each.engine}" for each in INSTRUCTIONS if each.name == name and each.engine != "fma"), ""
     )

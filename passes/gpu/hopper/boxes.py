@@ -12,20 +12,18 @@ from ..lanes import is_multiple
 
 _MOST_AXES = 5
 _LONGEST_BOX = 256
-_LONGEST_STEP = 8
 # The halves in 16 bytes, of which a map's start and strides, and a box's start, are multiples.
 UNIT = 8
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Coordinates outside [0, size) read as zeros. A box takes `box` of them, each `step` after the last."""
+    """Coordinates outside [0, size) read as zeros. A box takes `box` of them."""
 
     coordinate: Index
     size: Index
     stride: Index  # In elements.
     box: int = 1
-    step: int = 1
 
 
 @dataclass(frozen=True)
@@ -75,10 +73,11 @@ def view_of(value: Expr, dtype: str, box: Mapping[Var, int]) -> TensorView | Dec
         axis = own[0] if own else Axis(variable.index, variable.extent, stride)
         if variable.extent == 1:
             axis = replace(axis, stride=as_index(UNIT) if axes else ONE)
-        if (tiled := _tiled(axis, variable, extent)) is None:
+        if (stepped := _in_steps(axis, variable)) is None:
             return Decline("a tile of it is not a box")
-        axes.append(tiled)
-        bounded, rest = [other for other in bounded if other not in own], rest - variable.index * stride
+        axes.append(replace(stepped[0], box=extent))
+        bounded = [other for other in bounded if other not in own]
+        rest += stepped[1] - variable.index * stride
     start = rest.groups.get((), ZERO)
     if any(variable in axis.coordinate.variables for axis in bounded for variable in box):
         return Decline("a tile of it is not a box")
@@ -116,11 +115,13 @@ def _bounded_axes(tests: Sequence[Index], address: Index) -> list[Axis] | None:
     return axes
 
 
-def _tiled(axis: Axis, variable: Var, extent: int) -> Axis | None:
+def _in_steps(axis: Axis, variable: Var) -> tuple[Axis, Index] | None:
+    """The axis counted in steps of the variable, as of a strided convolution, and the offset that is left."""
     step = ONE if variable.extent == 1 else axis.coordinate.stride(variable)
-    if step is None or not step.static or axis.box != 1:
+    if step is None or not step.static or not is_multiple(axis.size, step.static):
         return None
-    return replace(axis, box=extent, step=step.static)
+    stepped = Axis(axis.coordinate // step, axis.size // step, axis.stride * step)
+    return stepped, axis.coordinate % step * axis.stride
 
 
 def _remaining_axis(offset: Index) -> Axis | None:
@@ -136,7 +137,7 @@ def _remaining_axis(offset: Index) -> Axis | None:
 
 def _objections(view: TensorView, innermost: Var) -> Iterator[str]:
     first, *others = view.axes
-    if first.stride != 1 or first.step != 1:
+    if first.stride != 1:
         yield "neither of its axes is contiguous"
     offsets = [view.start, first.coordinate - innermost.index, *(axis.stride for axis in others)]
     if not all(is_multiple(offset, UNIT) for offset in offsets):
@@ -145,11 +146,11 @@ def _objections(view: TensorView, innermost: Var) -> Iterator[str]:
         yield "it is broadcast, or read backwards"
     if len(view.axes) > _MOST_AXES:
         yield f"it has more than {_MOST_AXES} axes"
-    if any(axis.box * axis.step > _LONGEST_BOX or axis.step > _LONGEST_STEP for axis in view.axes):
-        yield "its steps are too long"
+    if any(axis.box > _LONGEST_BOX for axis in view.axes):
+        yield f"a box can be at most {_LONGEST_BOX} long"
 
 
 def ends_in_zeros(axis: Axis, variable: Var, tile: int) -> bool:
     """Whether the last tile of that length holds only zeros beyond the extent of the axis's variable."""
-    beyond = axis.coordinate + (variable.extent - variable.index) * axis.step
+    beyond = axis.coordinate + variable.extent - variable.index
     return is_multiple(variable.extent, tile) or nonnegative(beyond - axis.size)

@@ -4,7 +4,6 @@ from ...loops.expr import nonneg
 from ...loops.index import Index, IndexLike, as_index
 from ..cuda import CudaEmitter
 from .tiles import Arena
-from .warps import one_lane
 
 _BYTES = 8
 
@@ -38,9 +37,8 @@ class Barriers:
 
     def arrive_as_warp(self, number: IndexLike) -> None:
         """One arrival for the whole warp."""
-        address = self._g.index(self.address(number))
-        with one_lane(self._g):
-            self._g.ptx("mbarrier.arrive.shared::cta.b64 _, [$0]", [address])
+        text = "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }"
+        self._g.ptx(text, [self._g.index(self.address(number))])
 
     def arrive_expecting(self, number: IndexLike, nbytes: int) -> None:
         text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {nbytes}"

@@ -125,9 +125,9 @@ def _fill(g: CudaEmitter, draft: Value, source: TileSource) -> None:
     put("global_address", g.byte_address(view.buffer, g.index(view.start)))
     put("rank", len(view.axes) - 1)
     for number, axis in enumerate(view.axes):
-        put("box_dim", g.constant(axis.box * axis.step, "i32"), number)
+        put("box_dim", g.constant(axis.box, "i32"), number)
         put("global_dim", g.index(maximum(axis.size, 1)), number)
-        put("element_stride", g.constant(axis.step, "i32"), number)
+        put("element_stride", g.constant(1, "i32"), number)
         if number:
             put("global_stride", g.index(axis.stride * 2, "i64"), number - 1)
     put("elemtype", _ELEMENT_TYPES[source.tile.dtype])
