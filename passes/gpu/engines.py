@@ -211,8 +211,8 @@ class MmaEngine(Engine):
 
     def tile(self, rows: int, depth: int, along_k: bool) -> Tile:
         if self.instruction.operand == "tf32":
-            return Tile(rows, depth, "f32", along_k, padding=4 if along_k else 8)
-        return Tile(rows, depth, self.instruction.operand, along_k)
+            return Tile(rows, depth, "f32", along_k, padding=0 if along_k else 8)
+        return Tile(rows, depth, self.instruction.operand, along_k, padding=0)
 
     def _load(self, g: GpuEmitter, source: Placed, row: Index, k: int, rows_first: bool) -> list[Value]:
         """Four blocks of 8 rows by 4 words, in the order of the registers of A, or of two fragments of B."""
@@ -223,7 +223,9 @@ class MmaEngine(Engine):
             return row + down * 8, across * (4 * tile.per_word) + k
 
         def row_of(lane: Index) -> Index:
-            return source.position(*corner(lane // 8)) + lane % 8 * tile.pitch
+            first_row, first_k = corner(lane // 8)
+            down, along = (lane % 8, 0) if tile.along_k else (0, lane % 8)
+            return source.position(first_row + down, first_k + along)
 
         if tile.along_k or tile.per_word == 2:
             return g.load_matrices(source.memory, row_of, transposed=not tile.along_k)

@@ -7,7 +7,7 @@ from typing import Any
 from ..codegen.writer import Value
 from ..loops.domain import volume
 from ..loops.expr import nonneg, substitute
-from ..loops.index import Index, ceil_div, minimum, unflatten
+from ..loops.index import Index, ceil_div, minimum
 from ..loops.nodes import Contraction
 from .emitter import GpuEmitter
 from .epilogue import run_stores
@@ -15,6 +15,7 @@ from .matmul_plan import ProductPlanner, Tiling, operands_of, workgroups
 from .plans import GpuProductPlan
 from .row_groups import tile_of_group
 from .shared import Shared
+from .tile_order import tile_at
 from .tiles import Operand, Placed
 
 
@@ -41,11 +42,7 @@ def summed_tile(
     for size in (node.m.extent, node.n.extent, volume(node.k)):
         g.require_narrow(size)
     with g.workgroups(batches * down * across, engine.threads) as workgroup, ExitStack() as stack:
-        # The shorter axis runs fastest, so the larger operand passes through the cache once.
-        if down.example < across.example:
-            batch, column, row = unflatten(workgroup, [batches, across, down])
-        else:
-            batch, row, column = unflatten(workgroup, [batches, down, across])
+        batch, row, column = tile_at(g, workgroup, (batches, down, across), engine.shape)
         if node.starts is not None:
             batch, row = stack.enter_context(tile_of_group(g, node, row, engine.rows))
             batches, down = node.batch.extent, ceil_div(node.m.extent, engine.rows)

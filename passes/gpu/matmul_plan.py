@@ -68,6 +68,8 @@ class ProductPlanner(MemberPlanner[GpuProductPlan]):
             return
         if instruction.engine == "mma":
             # Operands that pass through registers leave too few for 128 sums a thread.
+            if are_copied:
+                yield (128, 256, 2, 4, 1), 16, 1.1
             yield (128, 128, 2, 2 if are_copied else 4, 1), 16, 1.0
             yield (128, 64, 2 if are_copied else 4, 2, 1), 16, 0.8
             yield (64, 64, 2, 2, 1), 32 if are_copied else 16, 0.6

@@ -1,5 +1,6 @@
 """Tiles of a product's operands, and how they get from global to shared memory."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from ..codegen.writer import Value
 from ..loops import dtypes
 from ..loops.domain import split_loops, step_size
 from ..loops.expr import TRUE, Expr, Rewriter, const, guarded, nonneg, substitute
-from ..loops.index import ZERO, Index, IndexLike, Var, as_index
+from ..loops.index import ZERO, Index, IndexLike, Var, as_index, total
 from ..schedule.layout import main_addresses
 from .device import Device
 from .emitter import GpuEmitter
@@ -24,7 +25,8 @@ class Tile:
     depth: int
     dtype: str
     along_k: bool  # Which axis is contiguous.
-    padding: int = 4  # Words at the end of each line, which move the next line to other banks.
+    # Words at the end of each line, which move the next line to other banks. With none, it is swizzled.
+    padding: int = 4
 
     @property
     def per_word(self) -> int:
@@ -40,7 +42,18 @@ class Tile:
 
     def position(self, row: IndexLike, k: IndexLike) -> Index:
         line, element = (row, k) if self.along_k else (k, row)
-        return as_index(line) * self.pitch + as_index(element) // self.per_word
+        word = as_index(element) // self.per_word
+        return as_index(line) * self.pitch + (word if self.padding else self._swizzled(as_index(line), word))
+
+    def _swizzled(self, line: Index, word: Index) -> Index:
+        """Xors the number of a 16-byte piece with its line's, so that eight lines fill the banks.
+
+        Written bit by bit, all that is constant folds away into the offset of an access.
+        """
+        pieces = math.gcd(self.pitch // 4, 8)
+        piece, key = word // 4, line // (8 // pieces)
+        low = total((piece // bit + key // bit) % 2 * bit for bit in (1, 2, 4) if bit < pieces)
+        return (piece // pieces * pieces + low) * 4 + word % 4
 
 
 @dataclass(frozen=True)
@@ -65,7 +78,7 @@ class Placed:
             return
         assert self.tile.per_word == 1
         for step, element in enumerate(elements):
-            self.memory.store(self.position(row, k) + step * self.tile.pitch, element)
+            self.memory.store(self.position(*((row, k + step) if along_k else (row + step, k))), element)
 
 
 @dataclass(frozen=True)
