@@ -47,15 +47,14 @@ def entries(options: argparse.Namespace, target: str) -> Iterator[bundle.Entry]:
     def named(sources: Mapping[str, cases.Case | steps.Training], timed: bool) -> Iterator[bundle.Entry]:
         for name, source in sources.items():
             if re.search(options.only, name):
-                yield bundle.Entry(
-                    name, source.capture() if isinstance(source, cases.Case) else source, timed
-                )
+                made = source.capture() if isinstance(source, cases.Case) else source
+                yield bundle.Entry(name, made, timed, candidates=options.candidates // 4 * timed)
 
     yield from named({name: kernels.pop(name) for name in cases.ONE_OF_EACH}, timed=False)
     yield from named(steps.STEPS, timed=False)
     for name, graph in workloads(options):
         cpu_targets = (options.cpu_target or CPU_TARGETS) if name in MODELS else ()
-        yield bundle.Entry(name, graph, timed=True, cpu_targets=cpu_targets)
+        yield bundle.Entry(name, graph, timed=True, cpu_targets=cpu_targets, candidates=options.candidates)
     yield from named({name: kernels.pop(name) for name in cases.LARGE} | steps.LARGE, timed=True)
     yield from named(kernels, timed=False)
 
@@ -63,7 +62,7 @@ def entries(options: argparse.Namespace, target: str) -> Iterator[bundle.Entry]:
 def build_bundle(options: argparse.Namespace) -> int:
     (target,) = options.target or ["cuda:sm_90"]
     with listening(lambda stage, name: print(name, flush=True) if stage == "bundle" else None):
-        bundle.build(options.output, target, entries(options, target))
+        bundle.build(options.output, target, entries(options, target), plans=options.plans)
     print(f"{options.output}: {options.output.stat().st_size / 1e6:.1f} MB; run it with python")
     return 0
 
@@ -123,6 +122,14 @@ def main() -> int:
     parser.add_argument("--target", action="append", help="examine takes several, and by default all")
     parser.add_argument("--only", default="", metavar="REGEX", help="the models and kernels to take, by name")
     parser.add_argument("-o", "--output", type=Path, default=Path("gpu-check.pyz"), help="for bundle")
+    parser.add_argument(
+        "--candidates",
+        type=int,
+        default=40,
+        metavar="N",
+        help="plans that the bundle carries to tune a model; a large kernel gets a quarter (%(default)s)",
+    )
+    parser.add_argument("--plans", metavar="FILE", help="build the bundle's modules with these tuned plans")
     parser.add_argument(
         "--cpu-target",
         action="append",

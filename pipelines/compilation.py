@@ -15,8 +15,10 @@ from ..passes.loops.node_rules import Violation
 from ..passes.loops.program import Program
 from ..passes.loops.verifier import Sound, verify
 from ..passes.rewrite import Emission, Lowering, Pass
+from ..passes.schedule import choose_plans
 from ..passes.step import Step
 from . import backend, stages
+from .given_plans import GivenPlans
 from .target import Options, Target
 
 # Expressions are rewritten recursively, and an unrolled window makes a deep one.
@@ -94,8 +96,11 @@ class Compilation:
         if isinstance(code, list):
             if isinstance(step, LoopPass):
                 logs = [Log(step.name, program.name) for program in code]
+                is_given = step is choose_plans.PASS and (self.target.plans or self.target.defaults_from)
+                given = GivenPlans(self._backend, self.target, self.options) if is_given else None
                 for program, log in zip(code, logs, strict=True):
-                    step.run(program, self._backend, log)
+                    step.run(program, given or self._backend, log)
+                self.report.notes += given.notes if given else []
                 return [entry for log in logs for entry in log.entries]
             if isinstance(step, PrecisionPass):
                 logs = [Log(step.name, program.name) for program in code]

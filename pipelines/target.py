@@ -17,6 +17,9 @@ class Target:
     # For a CPU: LLVM's name for it, or "host"; and the bytes of level-2 cache that one core has.
     processor: str = ""
     cache_bytes: int = 0
+    # From tuning: the key of a kernel and its plan; and the target whose plans all other kernels take.
+    plans: tuple[tuple[str, str], ...] = ()
+    defaults_from: str = ""
 
     @property
     def name(self) -> str:

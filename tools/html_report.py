@@ -43,7 +43,7 @@ def _of_source(arguments: argparse.Namespace) -> page.Contents:
     options = sources.options(arguments)
     graph = sources.read(arguments).graph
     settings = {name: value for name, value in options.items() if name not in ("target", "cache")}
-    target, imported = _stages.resolve_target(options["target"]), _stages.import_graphs({"main": graph})
+    target, imported = _stages.target_with_plans(graph, options), _stages.import_graphs({"main": graph})
     listings, report = driver.run_passes("listings", imported, target, _stages.resolve_options(settings))
     contents = page.Contents(graph.source, report, graph, listings, notes=[*graph.notes, *target.notes])
     contents.notes += [f"Assumed: {text}" for text in graph.assumptions]

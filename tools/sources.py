@@ -89,6 +89,18 @@ def add_target(parser: argparse.ArgumentParser) -> None:
         metavar="NODES",
         help="keep these nodes in f32, whatever the graph or --precision says, such as mm_3,sum_*",
     )
+    group.add_argument(
+        "--tune",
+        action="store_true",
+        help="time each kernel's candidate plans on the device, and keep the best",
+    )
+    group.add_argument(
+        "--tune-seconds", type=float, metavar="S", help="tune for about this long (default: 60)"
+    )
+    group.add_argument("--save-plans", metavar="FILE", help="with --tune, add the choices to this file")
+    group.add_argument(
+        "--plans", metavar="FILE", help="take the choices in this file, with no need of a device"
+    )
     group.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
     for flag in (*_KIND_FLAGS, *_ARCH_FLAGS.values()):
         group.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
@@ -125,9 +137,24 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
     chosen = {"skip": tuple(arguments.skip), "tf32": arguments.tf32}
     if arguments.precision:
         chosen |= {"precision": arguments.precision, "keep_f32": tuple(arguments.keep_f32)}
+    chosen |= _tuning_options(arguments)
     _stages.resolve_target(target(arguments))
     _stages.resolve_options(chosen)
     return {"target": target(arguments), "cache": not arguments.no_cache, **chosen}
+
+
+def _tuning_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The one request serves all of a command's compiles, so that a bisection does not tune again."""
+    from .._tuning import request
+
+    given = vars(arguments)
+    if "tune_request" not in given:
+        if arguments.tune_seconds is not None and not 0 < arguments.tune_seconds < float("inf"):
+            raise UsageError(f"--tune-seconds must be a positive time, got {arguments.tune_seconds}")
+        tune = arguments.tune_seconds or arguments.tune
+        given["tune_request"] = tune and request.request_for(tune, given.get("device"), given.get("threads"))
+    chosen = {"tune": given["tune_request"], "plans": arguments.plans, "save_plans": arguments.save_plans}
+    return {name: value for name, value in chosen.items() if value not in (None, False)}
 
 
 def assignments(words: list[str], option: str, example: str) -> dict[str, str]:

@@ -23,7 +23,7 @@ from fxkiln._graph.graph import Graph
 from fxkiln._stages import resolve_target
 from fxkiln.pipelines import gpu
 
-from . import cases, graphs, steps
+from . import cases, graphs, steps, tuning
 from .run import FORMAT_VERSION
 
 _MAIN = """import os, sys, tempfile, zipfile
@@ -45,13 +45,15 @@ sys.exit(status)
 class Entry:
     """One that is not `timed` is small, and is also checked at other sizes.
 
-    A graph with `cpu_targets`, the most demanding first, is also timed on the CPU's cores.
+    A graph carries about as many `candidates` to tune.
+    One with `cpu_targets`, the most demanding first, is also timed on the CPU's cores.
     """
 
     name: str
     source: Graph | steps.Training
     timed: bool = False
     cpu_targets: Sequence[str] = ()
+    candidates: int = 0
 
 
 def kernel_cases(target: str) -> dict[str, cases.Case]:
@@ -89,6 +91,7 @@ def _write_entry(entry: Entry, stem: Path, target: str, options: dict[str, Any])
     """Writes its files, and returns what the index says of it."""
     module = stem.with_suffix(".vmfb")
     cpu_modules = {f"{stem.name}-cpu{n}.vmfb": name for n, name in enumerate(entry.cpu_targets)}
+    tunes = False
     if isinstance(entry.source, steps.Training):
         entry.source.save(module, target, **options)
     else:
@@ -97,10 +100,12 @@ def _write_entry(entry: Entry, stem: Path, target: str, options: dict[str, Any])
         for name, cpu_target in cpu_modules.items():
             bare.lower(cpu_target).compile().save(stem.with_name(name))
         stem.with_suffix(".graph").write_bytes(graphs.dumps(_without_random_weights(entry.source)))
+        tunes = entry.candidates > 0 and tuning.write(bare, stem, target, options, entry.candidates)
     return {
         "name": entry.name,
         "file": stem.name,
         "timed": entry.timed,
+        "tunes": tunes,
         "is_step": isinstance(entry.source, steps.Training),
         "cpu_modules": list(cpu_modules),
     }

@@ -11,7 +11,7 @@ from fxkiln._base.files import replacing
 
 from .processes import NOT_REACHED, Outcome
 
-PHASES = ("check", "time", "inductor", "cores")
+PHASES = ("check", "time", "inductor", "tune", "cores")
 
 
 class Results:
@@ -62,7 +62,7 @@ class Results:
     def summary(self) -> Iterator[str]:
         """Times, then failures, then counts: the end of the output is what is most surely seen."""
         reached = [each for each in self._outcomes() if not is_pending(each[2])]
-        yield from (line(*each) for each in reached if {"milliseconds", "by_cores"} & each[2].keys())
+        yield from (line(*each) for each in reached if {"milliseconds", "by_cores", "tuned"} & each[2].keys())
         yield from (line(*each) for each in reached if "problem" in each[2])
         omitted = Counter(
             reason
@@ -90,6 +90,7 @@ def line(name: str, phase: str, outcome: Outcome) -> str:
         f"FAILED: {outcome['problem']}" if "problem" in outcome else "",
         f"error {outcome['error']:.2g}" if outcome.get("ok") else "",
         _times(outcome),
+        outcome.get("tuned"),
         outcome.get("skipped", {}).get("timing"),
         *(f"on {count}: {_times(timed)}" for count, timed in outcome.get("by_cores", {}).items()),
         *(f"{peer} failed: {why}" for peer, why in outcome.get("failed_peers", {}).items()),

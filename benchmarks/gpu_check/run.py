@@ -17,7 +17,7 @@ from typing import Any
 
 from fxkiln._base.errors import DeviceError, Error
 
-from . import jobs, processes, routes, trials
+from . import jobs, processes, routes, trials, tuning
 from .processes import Job, Outcome
 from .results import PHASES, Results, is_pending, line
 
@@ -34,6 +34,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("-o", "--output", type=Path, default=Path("gpu-check.json"), help="where the JSON goes")
+    add("--save-plans", type=Path, default=Path("gpu-check.plans.json"), help="where tuning's choices go")
+    add("--tune-seconds", type=float, default=30, metavar="SECONDS", help="for each entry (%(default)s)")
     add("--device", help="such as cuda:1; by default, the best one")
     add("--only", default="", metavar="REGEX", help="the entries to run, by name")
     add("--phases", default=",".join(PHASES), help="in order, after the check (%(default)s)")
@@ -110,6 +112,7 @@ class _Run:
             "check": True,
             "time": entry["timed"],
             "inductor": entry["timed"] and "inductor" in self._options.against,
+            "tune": entry["tunes"],
             "cores": entry["cpu_modules"],
         }
         return bool(applies[phase]) and is_pending(self._results.outcome(entry["name"], phase))
@@ -128,6 +131,9 @@ class _Run:
                 "check": partial(jobs.check, task, self._device["cores"] // at_once),
                 "time": partial(jobs.race, task, ["eager"] if "eager" in peers else [], by_dlpack),
                 "inductor": partial(jobs.race, task, peers, by_dlpack),
+                "tune": partial(
+                    tuning.tune, task.stem, self._device, options.tune_seconds, options.save_plans
+                ),
                 "cores": partial(jobs.scale, task, peers),
             }
             limit = options.job_limit * (1 if entry["timed"] else _SHARE_FOR_A_SMALL_ENTRY)

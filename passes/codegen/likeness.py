@@ -30,8 +30,8 @@ class Likeness:
             return self._exprs[value]
         if isinstance(value, Buffer):
             if value not in self.buffers:
-                storage = self._describe(value.overwrites)
-                self._parts.append((value.shape, value.dtype, value.role, value.order, storage))
+                storage, shape = self._describe(value.overwrites), self._describe(value.shape)
+                self._parts.append((shape, value.dtype, value.role, value.order, storage))
                 self.buffers[value] = len(self._parts)
             return "buffer", self.buffers[value]
         if isinstance(value, Index):

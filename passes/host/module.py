@@ -1,6 +1,7 @@
 """Assembles the kernels, the initializer and the entry points into one stream-level module."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..._base.report import Report
 from ..codegen.arithmetic import convert
@@ -25,7 +26,7 @@ _TICK_BYTES = 8
 def write_module(programs: Sequence[Program], backend: Backend, profile: bool, report: Report) -> str:
     library = Library(backend)
     ticks: list[Buffer] | None = [] if profile else None
-    at_load, per_call = [], []
+    at_load, per_call, housed = [], [], []
     for program in programs:
         require_callable(program)
         early = [library.launch(node, isinstance(node, Check)) for node in program.nodes if node.at_load]
@@ -33,10 +34,11 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
         report.dispatches += [each.describe(program.name) for each in early + late[: -1 if profile else None]]
         at_load += early
         per_call.append(late)
+        housed.append(_without_arguments(late, program))
     state = [buffer for program in programs for buffer in program.updates if buffer.role == "state"]
-    loader = Loader(at_load, [launch for launches in per_call for launch in launches], state)
+    loader = Loader(at_load, [launch for launches in housed for launch in launches], state)
 
-    plans = [plan_workspace(launches, library.status) for launches in per_call]
+    plans = [plan_workspace(launches, library.status) for launches in housed]
     report.workspace_bytes = max((plan.example_size for plan in plans), default=0)
     is_fixed = all(len(plan.slots) == 1 for plan in plans)
     workspace = Global("__workspace", "transient", report.workspace_bytes) if is_fixed else None
@@ -76,6 +78,15 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
         f"fxkiln.streamed = [{', '.join(map(quoted, loader.streamed))}]"
     )
     return "\n".join([f"module attributes {{{attributes}}} {{", *lines, "}"])
+
+
+def _without_arguments(launches: Sequence[Launch], program: Program) -> list[Launch]:
+    """The caller supplies an argument's memory whatever its role, which in a tuning trial may be any."""
+    given = {each for each in program.arguments if isinstance(each, Buffer) and each.role != "input"}
+    if not given:
+        return list(launches)
+    kept = (tuple(b for b in launch.kernel.buffers if b not in given) for launch in launches)
+    return [replace(n, kernel=replace(n.kernel, buffers=own)) for n, own in zip(launches, kept, strict=True)]
 
 
 def _launch_per_call(library: Library, program: Program, ticks: list[Buffer] | None) -> list[Launch]:

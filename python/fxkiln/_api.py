@@ -110,6 +110,7 @@ def compile(
     else:
         _refuse("a live model", shapes=shapes, select=select)
         graphs = capture(source, args, kwargs, dynamic_shapes=dynamic_shapes)
+    options |= _stages.tuned_for(options, device, threads)
     lowered = _stages.lower(graphs, target, cache=cache, keep_f32=keep_f32, **options)
     compiled = lowered.compile(iree_flags=iree_flags)
     return compiled._start(device, weights, threads, seed, allow_missing=True)

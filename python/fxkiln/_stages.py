@@ -24,6 +24,7 @@ from ._runtime.program import CompiledProgram, Manifest, Requirements
 from ._runtime.session import Session
 from ._runtime.tensors import is_torch
 from ._runtime.weights import Weights, WeightSet
+from ._tuning import request
 from .pipelines import Options, Target, parse_target
 
 if TYPE_CHECKING:
@@ -138,17 +139,21 @@ def place(target: str, device: str | None, values: Iterable[Any]) -> tuple[str, 
         device = next((str(value.device) for value in values if is_torch(value) and value.is_cuda), None)
     if device is not None and target in ("cuda", "vulkan"):
         with contextlib.suppress(DeviceError, UsageError):  # Loading says what is wrong with the device.
-            for present in discovery.devices(target):
-                target = parse_target(present.target).name if present.name == device else target
+            best, *others = discovery.devices(target)
+            for present in (each for each in others if each.name == device and each.target != best.target):
+                target = parse_target(present.target).name
     return target, device
 
 
 def resolve_options(options: Mapping[str, Any]) -> Options:
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}
-    values = dict(options)
-    for name, value in options.items():
+    request.check(**{name: options[name] for name in request.OPTIONS if name in options})
+    values = {name: value for name, value in options.items() if name not in request.OPTIONS}
+    for name, value in values.items():
         if name not in defaults:
-            raise UsageError(f"unknown option {name!r}; the options are {', '.join(defaults)}")
+            raise UsageError(
+                f"unknown option {name!r}; the options are {', '.join([*defaults, *request.OPTIONS])}"
+            )
         if isinstance(defaults[name], tuple):
             values[name] = (value,) if isinstance(value, str) else tuple(value)
     return Options(**values)
@@ -160,6 +165,11 @@ def refuse_precision_in_training(options: Mapping[str, Any]) -> None:
             "precision is for inference, and this graph is being trained\n"
             "  try: autocast for training in bf16, or torch.no_grad() if no gradient is wanted"
         )
+
+
+def tuned_for(options: Mapping[str, Any], device: str | None, threads: int | None) -> dict[str, Any]:
+    """More options for `lower`, from a caller that knows where the module will be loaded."""
+    return {"device": device, "threads": threads} if options.get("tune") else {}
 
 
 def entry_points(source: "Graph | Mapping[str, Graph]") -> "dict[str, Graph]":
@@ -206,15 +216,63 @@ def lower(
     *,
     cache: bool = True,
     keep_f32: str | Sequence[str] = (),
+    device: str | None = None,
+    threads: int | None = None,
     **options: Any,
 ) -> Lowered:
+    """`device` and `threads` are those to tune for."""
+    tune, plans, save_plans = (options.get(name) for name in request.OPTIONS)
+    if not tune and (device, threads) != (None, None):
+        raise UsageError("device and threads apply to lowering only with tune: give them when loading")
+    target = place(target, device, ())[0] if device else target
     resolved, settings, graphs = resolve_target(target), resolve_options(options), entry_points(source)
     if keep_f32:
         from ._graph.keep_f32 import keep_in_f32
 
         graphs = keep_in_f32(graphs, keep_f32)
         settings = resolve_options({**options, "keep_f32": keep_f32}) if settings.precision else settings
-    bytecode, findings = driver.lower(import_graphs(graphs), resolved, settings, cached=cache)
+    is_bare, tuning = target in ("cuda", "vulkan"), None
+    if plans is not None:
+        resolved, tuning = request.following(plans, resolved, is_bare, is_bare and _is_present(target))
+    imported = import_graphs(graphs)
+    lowered_for = functools.partial(_lower, graphs, imported, settings, cache)
+    if tune:
+        wanted, wide = (
+            request.request_for(tune, device, threads),
+            request.widened(resolved) if is_bare else resolved,
+        )
+        if wanted.found is None:
+            from ._tuning import tuner
+
+            plain = lowered_for(resolved)
+            job = tuner.Job(imported, resolved, wide, settings, plain._manifest, plain._weights)
+            wanted.found = tuner.tune(
+                job, wanted, lambda each: lowered_for(each).compile()._program, save_plans, cached=cache
+            )
+        tuning = wanted.found
+        resolved = dataclasses.replace(wide, plans=tuning.plans) if tuning.plans else resolved
+    lowered = lowered_for(resolved)
+    lowered.report.tuning = tuning
+    lowered.report.notes += [tuning.describe()] if tune and tuning else []
+    return lowered
+
+
+def target_with_plans(graph: "Graph", options: Mapping[str, Any]) -> Target:
+    """For a caller that runs the passes itself, and has the options of `lower`."""
+    is_tuned = any(options.get(name) for name in request.OPTIONS)
+    return lower(graph, **options)._target if is_tuned else resolve_target(options["target"])
+
+
+def _is_present(kind: str) -> bool:
+    with contextlib.suppress(DeviceError):
+        return bool(discovery.devices(kind))
+    return False
+
+
+def _lower(
+    graphs: "Mapping[str, Graph]", imported: bytes, settings: Options, cache: bool, resolved: Target
+) -> Lowered:
+    bytecode, findings = driver.lower(imported, resolved, settings, cached=cache)
     notes = findings.report.notes
     notes += [note for note in resolved.notes if note not in notes]
     manifest = Manifest(

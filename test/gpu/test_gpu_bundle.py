@@ -238,3 +238,15 @@ def test_absent_peers_are_recorded_and_fxkiln_is_timed_without_them(on_the_doubl
         entry["check"]["skipped"]["torch CUDA tensors on a busy stream"] == entry["time"]["absent"]["eager"]
     )
     assert torch.__version__ in entry["time"]["absent"]["eager"]
+
+
+@pytest.mark.parametrize("device", ["cuda", pytest.param("vulkan", marks=pytest.mark.slow)])
+def test_candidates_are_tuned_with_no_compiler_and_come_back_as_plans(request, tmp_path, device):
+    target, entry = request.getfixturevalue(device), small_model(candidates=2)
+    bundle.build(tmp_path / "check.pyz", target, [entry])
+    env = os.environ | (cuda_double.environment() if device == "cuda" else {})
+    done, result = run(tmp_path / "check.pyz", "--phases=tune", "--tune-seconds=600", env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "after 2 candidates" in result["entries"][0]["tune"]["tuned"]
+    report = entry.source.lower(target, plans=tmp_path / "gpu-check.plans.json").report
+    assert report.tuning.kernels[0].default_seconds > 0 and not report.notes

@@ -20,6 +20,8 @@ _IREE_STAGES = ("executable-sources", "executable-configurations", "executable-t
 def configure(parser: argparse.ArgumentParser) -> None:
     sources.add_source(parser)
     sources.add_target(parser)
+    parser.add_argument("--device", help="with --tune, the device to time on, such as cuda:1")
+    parser.add_argument("--threads", type=int, metavar="N", help="with --tune, the CPU threads to time with")
     parser.add_argument("-o", "--output", metavar="FILE", help="the file to write")
     parser.add_argument(
         "--compile-to",
@@ -34,6 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     options = sources.options(arguments)
+    if "tune" not in options and (arguments.device, arguments.threads) != (None, None):
+        raise UsageError("--device and --threads apply only with --tune: give them when the module runs")
     stage = None if arguments.compile_to in ("end", "vmfb") else arguments.compile_to
     output = None if arguments.output in (None, "-") else Path(arguments.output)
     if output is None and stage is None:
@@ -69,9 +73,14 @@ def _check_output(output: Path, arguments: argparse.Namespace) -> None:
         raise UsageError(f"cannot write {output}: it is a directory")
     if not output.parent.is_dir():
         raise UsageError(f"cannot write {output}: there is no directory {output.parent}")
+    if arguments.save_plans and Path(arguments.save_plans).resolve() in (
+        output.resolve(),
+        output.with_suffix(".irpa").resolve(),
+    ):
+        raise UsageError(f"--save-plans needs a file of its own, not {arguments.save_plans}")
     source = arguments.source.rpartition(":")[0] if sources.is_factory(arguments.source) else arguments.source
     for written in (output, output.with_suffix(".irpa")):
-        for read in filter(None, (source, arguments.weights)):
+        for read in filter(None, (source, arguments.weights, arguments.plans)):
             if written.exists() and os.path.exists(read) and written.samefile(read):
                 raise UsageError(f"writing {written} would destroy an input of this command")
 
@@ -92,7 +101,7 @@ def _text_at(stage: str, graph: "Graph", options: dict[str, Any], arguments: arg
     if stage == "torch":
         return driver.text(imported, locations=arguments.origins).strip()
     settings = {name: value for name, value in options.items() if name not in ("target", "cache")}
-    target, resolved = _stages.resolve_target(options["target"]), _stages.resolve_options(settings)
+    target, resolved = _stages.target_with_plans(graph, options), _stages.resolve_options(settings)
     try:
         text, notes = driver.run_passes("text_after", imported, target, resolved, stage, arguments.origins)
     except UsageError as error:

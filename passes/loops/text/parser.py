@@ -53,6 +53,12 @@ def parse_program(function: ast.stmt, source: str | None = None) -> Program:
     return parser.program
 
 
+def parse_unverified(function: ast.stmt) -> Program:
+    """For part of a program, whose nests may read what none of them writes."""
+    assert isinstance(function, ast.FunctionDef)
+    return _ProgramParser(function, None).program
+
+
 class _ProgramParser:
     def __init__(self, function: ast.FunctionDef, source: str | None) -> None:
         self.program = Program(_name_of(function))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from .encodings import Encoding
+from .tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,4 @@ class Report:
     narrowed: list[Layer] = field(default_factory=list)
     not_narrowed: list[Layer] = field(default_factory=list)
     encodings: list[Encoding] = field(default_factory=list)
+    tuning: Tuning | None = None  # What `tune` found, or what `plans` gave.

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import multiprocessing.connection
 import os
 import pickle
 import signal
@@ -18,8 +19,8 @@ from .._base.errors import CompileError
 _RETIRE_BYTES = 400 << 20
 _GRACE_SECONDS = 1.0
 
-_workers: set["_Worker"] = set()
-_idle: list["_Worker"] = []
+_workers: set["Worker"] = set()
+_idle: list["Worker"] = []
 _peak_bytes = 0
 
 
@@ -38,8 +39,11 @@ def describe_exit(status: int) -> str:
     return f"was ended by signal {-status} ({signal.strsignal(-status)}){reason}"
 
 
-class _Worker:
-    def __init__(self) -> None:
+class Worker:
+    """Runs `module`, which serves jobs as `worker` does. Messages call it `name`."""
+
+    def __init__(self, module: str = "fxkiln._compiler.worker", name: str = "the compiler") -> None:
+        self._name = name
         package_root = str(Path(__file__).parents[2])
         search_path = [
             os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
@@ -56,7 +60,7 @@ class _Worker:
             self.log = tempfile.TemporaryFile()  # noqa: SIM115
             # In a session of its own, the worker hears of Ctrl-C only through `stop`.
             self.process: Any = subprocess.Popen(
-                [sys.executable, "-P", "-X", "faulthandler", "-m", "fxkiln._compiler.worker"],
+                [sys.executable, "-P", "-X", "faulthandler", "-m", module],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self.log,
@@ -71,13 +75,16 @@ class _Worker:
         _workers.add(self)
 
     def ask(
-        self, job: str, arguments: tuple[Any, ...], on_step: Callable[[str], None]
+        self, job: str, arguments: tuple[Any, ...], on_step: Callable[[str], None], limit: float | None = None
     ) -> tuple[str, Any, int, str]:
+        """With a `limit` in seconds, the job must tell of no steps."""
         step = ""
         try:
             request = memoryview(pickle.dumps((job, _directory(), arguments)))
             while request:
                 request = request[self.process.stdin.write(request) :]
+            if limit is not None and not multiprocessing.connection.wait([self._replies], limit):
+                raise WorkerFailure(f"{self._name} did not end within {limit:.0f} s", step)
             while True:
                 outcome, value, peak = pickle.load(self._replies)
                 if outcome != "step":
@@ -88,7 +95,7 @@ class _Worker:
             status = self.process.wait()
             self.log.seek(0)
             output = self.log.read().decode(errors="replace").strip()[-4000:]
-            raise WorkerFailure(f"the compiler {describe_exit(status)}\n{output}".strip(), step) from None
+            raise WorkerFailure(f"{self._name} {describe_exit(status)}\n{output}".strip(), step) from None
 
     def stop(self) -> None:
         _workers.discard(self)
@@ -115,12 +122,12 @@ def _directory() -> str:
         return os.sep
 
 
-def _take() -> _Worker:
+def _take() -> Worker:
     while True:
         try:
             worker = _idle.pop()
         except IndexError:
-            return _Worker()
+            return Worker()
         if worker.process.poll() is None:
             return worker
         worker.stop()

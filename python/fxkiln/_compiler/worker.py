@@ -24,6 +24,7 @@ from .._base.toolchain import iree_compile_path
 if TYPE_CHECKING:
     from iree.compiler.ir import Module
 
+    from .._base.trials import Subject
     from ..pipelines import Options, Target
     from ..pipelines.compilation import Compilation
     from .listings import Listing
@@ -96,6 +97,30 @@ def listings(tell: Tell, *request: Any) -> tuple[list["Listing"], Report]:
     return found, compilation.report
 
 
+@_fresh_context
+def subjects(tell: Tell, *request: Any) -> list["Subject"]:
+    from ..pipelines import trials
+
+    *_, compilation = _stages(tell, *request, "choose-plans")  # type: ignore[call-arg]
+    assert isinstance(compilation.code, list)
+    return trials.subjects(compilation.code, compilation.target, compilation.options)
+
+
+@_fresh_context
+def trial_module(tell: Tell, *request: Any) -> bytes:
+    from ..pipelines import trials
+
+    lowered = io.BytesIO()
+    trials.trial_module(*request).operation.write_bytecode(lowered)
+    return lowered.getvalue()
+
+
+def neighbours(tell: Tell, *request: Any) -> list[str]:
+    from ..pipelines import trials
+
+    return trials.neighbours(*request)
+
+
 def optional_passes(tell: Tell, target: "Target") -> list[str]:
     from ..pipelines import stages
 
@@ -137,7 +162,7 @@ def _peak_bytes() -> int:
     return max(peak_resident_bytes(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10)
 
 
-def main() -> None:
+def serve(job_named: Callable[[str], Callable[..., Any]]) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
 
@@ -152,7 +177,7 @@ def main() -> None:
         try:
             with contextlib.suppress(OSError):
                 os.chdir(directory)
-            reply = "done", globals()[job](lambda step: send("step", step, 0), *arguments)
+            reply = "done", job_named(job)(lambda step: send("step", step, 0), *arguments)
         except Error as error:
             reply = "refused", error
         except Exception as error:
@@ -163,4 +188,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(globals().__getitem__)

@@ -74,6 +74,10 @@ class Function:
         leaves: Sequence[Any] = args
         if kwargs or len(args) != self._flat_count:
             leaves = trees.bind(self.signature.input_tree, args, kwargs)
+        return trees.build(self.signature.output_tree, iter(self.call_flat(leaves)))
+
+    def call_flat(self, leaves: Sequence[Any]) -> list[Any]:
+        """Takes and gives the leaves that the signature lists."""
         session = self._session
         with session.lock:
             session.prepare()
@@ -82,7 +86,7 @@ class Function:
                 for operand in self._operands.values():
                     operand.forget()
             try:
-                results = self._run(leaves)
+                return self._run(leaves)
             except IREE_ERRORS as error:
                 raise DeviceError(
                     f"the call failed on {self._device.info.name}: {iree_message(error)}"
@@ -92,7 +96,6 @@ class Function:
                     self._staging = Staging()
                     for operand in self._operands.values():
                         operand.strided = None
-        return trees.build(self.signature.output_tree, iter(results))
 
     def _run(self, leaves: Sequence[Any]) -> list[Any]:
         staging = self._staging

@@ -155,11 +155,16 @@ def _is_tiny(manifest: Manifest) -> bool:
     return bool(dispatches) and work < _ONE_THREAD_BYTES
 
 
-def device_for(manifest: Manifest, device: str | None, threads: int | None) -> Device:
+def threads_for(manifest: Manifest, threads: int | None) -> int:
     if threads is None:
         threads = 1 if _is_tiny(manifest) else min(machine.core_count(), _MAX_THREADS)
     if not isinstance(threads, int) or not 1 <= threads <= _MAX_THREADS:
         raise UsageError(f"threads must be a number from 1 to {_MAX_THREADS}, got {threads!r}")
+    return threads
+
+
+def device_for(manifest: Manifest, device: str | None, threads: int | None) -> Device:
+    threads = threads_for(manifest, threads)
     check_not_forked(manifest.requirements.kind)
     return open_device(discovery.choose(device, manifest.requirements), threads)
 

@@ -245,7 +245,10 @@ class Region:
         if (loaded := variant.modules.get(key)) is None or loaded[0] != versions:
             settings = self._settings
             if variant.compiled is None:
-                lowered = variant.graph.lower(settings.target, cache=settings.cache, **settings.passes)
+                where = _stages.tuned_for(settings.passes, settings.device, settings.threads)
+                lowered = variant.graph.lower(
+                    settings.target, cache=settings.cache, **settings.passes, **where
+                )
                 variant.compiled = lowered.compile(iree_flags=settings.iree_flags)
             used = {weight.name for weight in variant.graph.signature.weights}
             values = {

@@ -132,6 +132,7 @@ def compile_step(
 
     with tracing_alone(), torch.autocast("cpu", enabled=False):
         captured = capture_step(model, loss_fn, optimizer, batch, settings)
+    options |= _stages.tuned_for(options, device, threads)
     compiled = _stages.lower(captured.graphs, target, cache=cache, **options).compile(iree_flags=iree_flags)
     progress = Progress(captured.recipe, optimizer.param_groups)
     try:
