@@ -16,7 +16,9 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 PROGRAMS = {"fxkiln": cli.main, "fxkiln-compile": cli.compile_main}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/usage.md", pytest.param("docs/tuning.md", marks=pytest.mark.slow)]
+)
 def test_the_examples_run_in_order(page, command, examples):
     Path("examples").symlink_to(examples)
     blocks = re.findall(r"(?s)```(sh|python)\n(.*?)```", (ROOT / page).read_text())
