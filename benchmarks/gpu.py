@@ -76,7 +76,7 @@ def examine(options: argparse.Namespace) -> int:
             facts = [f"{len(kernels)} kernels", f"{max(k.shared_bytes for k in kernels)} bytes shared"]
             if target.startswith("cuda"):
                 facts.append(f"{max(k.registers for k in kernels)} registers")
-                facts.append(f"{found.tensor_core_flops / max(found.flops, 1):.1%} of FLOPs in mma.sync")
+            facts.append(f"{found.tensor_core_flops / max(found.flops, 1):.1%} of FLOPs on matrix units")
             print(f"{name} on {target}: {', '.join(facts)}", *found.problems, sep="\n  ", flush=True)
             problems += len(found.problems)
     return 1 if problems else 0

@@ -1,10 +1,12 @@
 """The CUDA and Vulkan targets: what each device offers, and IREE's flags for it."""
 
+import dataclasses
 import re
 from typing import TYPE_CHECKING
 
 from .._base.errors import UsageError
 from ..passes.gpu.device import Device
+from ..passes.gpu.instructions import cooperative_feature
 from .target import Options, Target
 
 if TYPE_CHECKING:
@@ -40,12 +42,30 @@ _SELF_DECLARED = ("sm_90", "sm_90a", "sm_100")
 # tensormap.replace is older than PTX 8.6, but some drivers from before that misread its strides.
 _PTX_VERSIONS = {"sm_89": 78, "sm_90": 78, "sm_90a": 86, "sm_100": 86, "sm_120": 87}
 
+
+def _matrices(subgroup: int, **shapes: tuple[int, int, int]) -> tuple[str, ...]:
+    return tuple(cooperative_feature(operand, shape, subgroup) for operand, shape in shapes.items())
+
+
+# The cooperative matrices are those that Mesa's drivers list from Turing and RDNA 3 on; bf16 came later.
+# Mobile devices have no shape in common.
+_CUBE = (16, 16, 16)
 VULKAN = {
-    "nvidia": Device("vulkan", 48 << 10, 72, 32),
-    "amd": Device("vulkan", 32 << 10, 60, 32),
+    "nvidia": Device(
+        "vulkan", 48 << 10, 72, 32, features=_matrices(32, f16=_CUBE, bf16=_CUBE, i8=(16, 16, 32))
+    ),
+    "amd": Device("vulkan", 32 << 10, 60, 32, features=_matrices(32, f16=_CUBE, bf16=_CUBE, i8=_CUBE)),
     "mobile": Device("vulkan", 32 << 10, 8, 1, most_threads=256, floats=("f16", "f32")),
     # Lavapipe takes long to compile unrolled loops.
-    "llvmpipe": Device("vulkan", 32 << 10, 2, 4, most_threads=256, unrolled_fmas=64),
+    "llvmpipe": Device(
+        "vulkan",
+        32 << 10,
+        2,
+        4,
+        most_threads=256,
+        unrolled_fmas=64,
+        features=_matrices(8, f16=(8, 8, 8), i8=(8, 8, 8)),
+    ),
     "portable": Device("vulkan", 16 << 10, 32, 1, most_threads=256, floats=("f32",)),
 }
 # IREE's names for Vulkan devices, and the profile of each.
@@ -55,6 +75,7 @@ _VULKAN_FAMILIES = {
     "mobile": r"valhall\d?|mali-g\d+|adreno\w*",
     "portable": r"vp_android_baseline_2022",
 }
+_PLAIN = "-plain"  # After a profile's name: with no cooperative matrices.
 _LLVMPIPE_NAMES = [f"llvmpipe-{arch}" for arch in CUDA]
 _VULKAN_INTEGERS = (
     "shaderInt8",
@@ -66,6 +87,9 @@ _VULKAN_INTEGERS = (
 
 
 def _vulkan_device(arch: str) -> Device | None:
+    if arch.endswith(_PLAIN):
+        device = _vulkan_device(arch.removesuffix(_PLAIN))
+        return device and dataclasses.replace(device, features=())
     family = next((name for name, pattern in _VULKAN_FAMILIES.items() if re.fullmatch(pattern, arch)), arch)
     return VULKAN.get(family)
 
@@ -98,6 +122,11 @@ def parse(kind: str, arch: str) -> Target:
     if arch not in CUDA:
         raise UsageError(f"unknown or unsupported CUDA architecture {arch!r}; use {', '.join(CUDA)}")
     return Target(kind, arch, notes=tuple(notes))
+
+
+def without_matrices(target: Target) -> Target:
+    """For those of a Vulkan profile's devices that do not list its cooperative matrices."""
+    return parse(target.kind, target.arch + _PLAIN)
 
 
 def device_of(target: Target) -> Device:

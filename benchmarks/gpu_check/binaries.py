@@ -36,7 +36,7 @@ class Findings:
     kernels: dict[str, Binary] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     flops: int = 0  # Of the matrix products in a call.
-    tensor_core_flops: int = 0  # Those in kernels whose PTX has mma.sync or wgmma.
+    tensor_core_flops: int = 0  # Those in kernels that have mma.sync, wgmma or cooperative matrices.
     wgmma_flops: int = 0  # Those of them with wgmma, which ptxas makes HGMMA.
 
 
@@ -168,7 +168,7 @@ def _examine_spirv(path: Path, findings: Findings) -> None:
         element, _, length = arrays[f"%{struct}"].split("_")[:3]
         shared += count * _SPIRV_SIZES[element] * int(length)
     for name, threads in re.findall(r"OpExecutionMode %(\w+) LocalSize (\d+) 1 1", text):
-        findings.kernels[name] = Binary(int(threads), shared)
+        findings.kernels[name] = Binary(int(threads), shared, uses_mma="OpCooperativeMatrixMulAddKHR" in text)
     if re.search(r"OpBranchConditional %\w+ (%\w+) \1\b", text):
         findings.problems.append(f"{path.name}: the two sides of a branch were merged, which loses one")
     if done.returncode:

@@ -39,6 +39,9 @@ INSTRUCTIONS = (
     _cooperative("f16", (16, 16, 16), 32),
     _cooperative("bf16", (16, 16, 16), 32),
     _cooperative("f16", (8, 8, 8), 8),
+    _cooperative("i8", (16, 16, 32), 32),
+    _cooperative("i8", (16, 16, 16), 32),
+    _cooperative("i8", (8, 8, 8), 8),
     GpuInstruction("fma.f32", "f32", "f32", (1, 1, 1), 1, "", "fma"),
     # A device without f64 refuses the operands themselves, as it does in any other kernel.
     GpuInstruction("fma.f64", "f64", "f64", (1, 1, 1), 1, "", "fma"),

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,7 @@ from ._runtime.tensors import is_torch
 from ._runtime.weights import Weights, WeightSet
 from ._tuning import request
 from .pipelines import Options, Target, parse_target
+from .pipelines.gpu import without_matrices
 
 if TYPE_CHECKING:
     from ._graph.graph import Graph
@@ -35,13 +36,20 @@ class Lowered:
     """A graph after fxkiln's passes: generated kernels, and the program that launches them."""
 
     def __init__(
-        self, bytecode: bytes, target: Target, manifest: Manifest, weights: WeightSet, cache: bool
+        self,
+        bytecode: bytes,
+        target: Target,
+        manifest: Manifest,
+        weights: WeightSet,
+        cache: bool,
+        fallback: "Callable[[], Lowered] | None" = None,
     ) -> None:
         self._bytecode = bytecode
         self._target = target
         self._manifest = manifest
         self._weights = weights
         self._cache = cache
+        self._fallback = fallback
 
     @functools.cached_property
     def mlir(self) -> str:
@@ -59,9 +67,9 @@ class Lowered:
         needs = self._manifest.requirements
         needs = dataclasses.replace(needs, features=(*needs.features, *_features_enabled_by(iree_flags)))
         code = driver.generate(self._bytecode, self._target, iree_flags, cached=self._cache)
-        return Compiled(
-            CompiledProgram(code, dataclasses.replace(self._manifest, requirements=needs)), self._weights
-        )
+        other, manifest = self._fallback, dataclasses.replace(self._manifest, requirements=needs)
+        fallback = other and functools.cache(lambda: other().compile(iree_flags=iree_flags)._program)
+        return Compiled(CompiledProgram(code, manifest, fallback), self._weights)
 
 
 def _features_enabled_by(iree_flags: Sequence[str]) -> list[str]:
@@ -286,4 +294,7 @@ def _lower(
     for name, graph in graphs.items():
         sources.check_agrees_with(graph.weights, f"entry point {name}")
         sources, weights = sources.filled_from(graph.weights), weights.filled_from(graph.weights)
-    return Lowered(bytecode, resolved, manifest, weights, cache)
+    fallback = None
+    if manifest.optional_features:
+        fallback = functools.partial(_lower, graphs, imported, settings, cache, without_matrices(resolved))
+    return Lowered(bytecode, resolved, manifest, weights, cache, fallback)

@@ -28,7 +28,16 @@ QUICK = {
     ),
     "cuda:sm_75": ("matmul_unaligned_f16", "convolution_separable_f32"),
     "cuda:sm_120": ("matmul_dynamic_rows_f16",),
-    "vulkan:nvidia": ("layer_norm_f16", "scatter_atomic", "scatter_f64", "join_alike", "remainders"),
+    "vulkan:nvidia": (
+        "layer_norm_f16",
+        "scatter_atomic",
+        "scatter_f64",
+        "join_alike",
+        "remainders",
+        "convolution_f16",
+    ),
+    "vulkan:amd": ("large_matmul_f16", "matmul_dynamic_bf16", "scan"),
+    "vulkan:llvmpipe": ("matmul_transposed_f16",),
     "vulkan:portable": ("scalars", "scatter_i64", "large_matmul_f32", "attention_wide_f16"),
 }
 
@@ -52,7 +61,7 @@ def examined(graphs, target, **options):
 def test_some_kernels(target):
     findings = examined({name: graph_of(name) for name in QUICK[target]}, target)
     for name, binary in findings.kernels.items():
-        assert binary.uses_mma == ("_mma" in name)
+        assert binary.uses_mma == ("_mma" in name or "_coop" in name)
         assert binary.shared_bytes > 0 or not name.startswith(("matmul", "attention"))
 
 
@@ -70,7 +79,7 @@ def test_every_kernel(target):
     examined({name: graph_of(name) for name in chosen}, target, tf32=target == "cuda:sm_86")
     for name, case in chosen.items():
         kinds = {
-            dispatch.kind.removesuffix("_mma") for dispatch in graph_of(name).lower(target).report.dispatches
+            dispatch.kind.partition("_")[0] for dispatch in graph_of(name).lower(target).report.dispatches
         }
         assert case.kind in kinds, name
 

@@ -58,7 +58,8 @@ class CooperativeEmitter(VulkanEmitter):
         array = self.early(
             f"builtin.unrealized_conversion_cast {memory.name} : {memory.type} to {whole}", whole
         )
-        kind, path = f"!spirv.ptr<{word}, Workgroup>", f"{self.constant(0, 'i32')}, {self.index(position)}"
+        member = self.early("spirv.Constant 0 : i32", "i32")
+        kind, path = f"!spirv.ptr<{word}, Workgroup>", f"{member}, {self.index(position)}"
         return self.op(f"spirv.AccessChain {array}[{path}] : {whole}, i32, i32 -> {kind}", kind), kind
 
     def load_matrix(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...codegen.writer import Value
-from ...loops.index import ZERO, Index
+from ...loops.index import ZERO, Index, IndexLike
 from ..device import Device
 from ..emitter import GpuEmitter
 from ..engines import Engine
@@ -22,13 +22,15 @@ _SHAPES = (
     ((2, 2), (2, 2), 4, 0.3),
     ((1, 4), (1, 4), 2, 0.25),
 )
+# Lavapipe spells out every product of two matrices, and takes long to compile more than a few.
+_EMULATED_SHAPES = (((8, 8), (4, 4), 2, 1.0), ((4, 4), (2, 2), 2, 0.8), *_SHAPES[-2:])
 
 
 def cooperative_shapes(
     instruction: GpuInstruction,
 ) -> Iterator[tuple[tuple[int, int, int, int, int], int, float]]:
     m, n, k = instruction.shape
-    for (rows, columns), subgroups, depth, speed in _SHAPES:
+    for (rows, columns), subgroups, depth, speed in _SHAPES if instruction.subgroup > 8 else _EMULATED_SHAPES:
         yield (rows * m, columns * n, *subgroups, 1), depth * k // instruction.packing, speed
 
 
@@ -83,17 +85,25 @@ class CooperativeEngine(Engine):
     def tile(self, rows: int, depth: int, along_k: bool) -> Tile:
         return Tile(rows, depth, self.instruction.operand, along_k)
 
-    def load(self, g: CooperativeEmitter, use: Use, source: Placed, row: Index, k: int) -> Value:
+    def load(self, g: CooperativeEmitter, use: Use, source: Placed, row: Index, k: IndexLike) -> Value:
         kind, row_major = matrix_type(self.instruction, use), source.tile.along_k == (use == "A")
         return g.load_matrix(kind, source.memory, source.position(row, k), source.tile.pitch, row_major)
 
     def multiply(self, g: GpuEmitter, lhs: Placed, rhs: Placed, sums: list[Value]) -> list[Value]:
         assert isinstance(g, CooperativeEmitter)
-        for k in range(0, rhs.tile.depth, self.depth_unit):
+        count = rhs.tile.depth // self.depth_unit
+
+        def add(k: IndexLike, sums: list[Value]) -> list[Value]:
             left = [self.load(g, "A", lhs, row, k) for row in self.own_rows(g.thread)]
             right = [self.load(g, "B", rhs, column, k) for column in self.own_columns(g.thread)]
             pairs = [(a, b) for a in left for b in right]
-            sums = [
+            return [
                 g.multiply_matrices(self.instruction, *pair, c) for pair, c in zip(pairs, sums, strict=True)
             ]
+
+        if count * self.sums_per_thread > g.device.unrolled_fmas or self.instruction.subgroup <= 8:
+            step = g.variable("k", count)
+            return g.fold(step, sums, lambda sums: add(step.index * self.depth_unit, sums))
+        for number in range(count):
+            sums = add(number * self.depth_unit, sums)
         return sums

@@ -15,7 +15,7 @@ from .._base.progress import announce
 from .._base.report import Report
 from .._base.toolchain import iree_compile_path
 from ..pipelines import Options, Target
-from . import cache, pool, reproducers
+from . import cache, pool, recent_spirv, reproducers
 
 _DIAGNOSTIC_LINES = 30
 _DIAGNOSTIC_WIDTH = 400
@@ -85,7 +85,8 @@ def generate(lowered: bytes, target: Target, extra_flags: Sequence[str] = (), *,
     key = (
         cache.key("generate", lowered, codec.encode([target, flags])) if cached and not extra_flags else None
     )
-    return cache.fetch_or_build(key, lambda: run_iree(lowered, flags))
+    run = partial(recent_spirv.generate, run_iree) if recent_spirv.is_used(lowered) else run_iree
+    return cache.fetch_or_build(key, lambda: run(lowered, flags))
 
 
 def run_iree(mlir: bytes, flags: Sequence[str], *, reproduce: bool = True) -> bytes:

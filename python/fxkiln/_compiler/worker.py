@@ -132,6 +132,15 @@ def text(tell: Tell, data: bytes, locations: bool) -> str:
     return str(_parse(data).operation.get_asm(enable_debug_info=locations))
 
 
+@_fresh_context
+def upgrade_memory_model(tell: Tell, data: bytes) -> bytes:
+    from ..pipelines import vulkan_memory_model
+
+    vulkan_memory_model.upgrade(module := _parse(data))
+    module.operation.write_bytecode(upgraded := io.BytesIO())
+    return upgraded.getvalue()
+
+
 def iree_compile(tell: Tell, data: bytes, flags: list[str]) -> tuple[int, bytes, str]:
     """The exit status, output and diagnostics of iree-compile."""
     pipe = subprocess.PIPE

@@ -1,12 +1,15 @@
 """The .vmfb file: IREE's module, then a manifest, then a footer that versions and checks both.
 
-IREE's own tools ignore what follows the module.
+IREE's own tools ignore what follows the module. In version 2 that starts with a whole second file, for
+devices that lack something that the first module's kernels use.
 """
 
+import io
 import os
 import struct
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -16,7 +19,7 @@ from .._base.errors import LoadError
 from .._base.report import Report
 from .._base.signature import Signature, Weight
 
-# The newest. A file has the oldest version that can describe it: 2 brought narrow weights.
+# The newest. A file has the oldest version that can describe it: 2 brought narrow weights, and fallbacks.
 FORMAT_VERSION = 2
 
 _MAGIC = b"fxkiln\r\n"
@@ -56,10 +59,16 @@ class Manifest:
     saved: dict[str, int] = field(default_factory=dict)
     # Text that other parts of fxkiln keep with a module, such as a training step's optimiser.
     attachments: dict[str, str] = field(default_factory=dict)
+    # In a file, the length of the second one that it holds.
+    fallback_bytes: int = 0
+
+    @property
+    def optional_features(self) -> set[str]:
+        return {feature for dispatch in self.report.dispatches for feature in dispatch.features}
 
     @property
     def format_version(self) -> int:
-        return 2 if self.report.encodings else 1
+        return 2 if self.report.encodings or self.optional_features else 1
 
     @property
     def weights(self) -> dict[str, Weight]:
@@ -89,12 +98,28 @@ class Manifest:
 class CompiledProgram:
     code: bytes = field(repr=False)
     manifest: Manifest
+    # The same program with no optional feature. It is compiled only when a file or a device needs it.
+    fallback: "Callable[[], CompiledProgram] | None" = field(default=None, repr=False, compare=False)
+
+    def suited_to(self, features: Collection[str]) -> "CompiledProgram":
+        """What a device with those optional features runs."""
+        lacking = sorted(self.manifest.optional_features.difference(features))
+        if not lacking or self.fallback is None:
+            return self
+        other = self.fallback()
+        note = f"the device lacks {', '.join(lacking)}, so it runs kernels that need none"
+        report = replace(other.manifest.report, notes=[*other.manifest.report.notes, note])
+        manifest = replace(self.manifest, report=report, streamed=other.manifest.streamed)
+        return CompiledProgram(other.code, manifest)
 
     def write(self, file: BinaryIO) -> None:
-        manifest = zlib.compress(codec.encode(self.manifest))
-        checksum = zlib.crc32(manifest, zlib.crc32(self.code))
+        second = io.BytesIO()
+        if self.fallback:
+            self.fallback().write(second)
+        manifest = zlib.compress(codec.encode(replace(self.manifest, fallback_bytes=second.tell())))
+        checksum = zlib.crc32(manifest, zlib.crc32(second.getvalue(), zlib.crc32(self.code)))
         footer = _FOOTER.pack(len(manifest), checksum, self.manifest.format_version, _MAGIC)
-        file.writelines([self.code, manifest, footer])
+        file.writelines([self.code, second.getvalue(), manifest, footer])
 
     @staticmethod
     def is_at(path: Path) -> bool:
@@ -111,6 +136,10 @@ class CompiledProgram:
             data = path.read_bytes()
         except OSError as error:
             raise LoadError(f"cannot read {path}: {error.strerror}") from error
+        return CompiledProgram._decode(data, path)
+
+    @staticmethod
+    def _decode(data: bytes, path: Path) -> "CompiledProgram":
         if len(data) < _FOOTER.size or not data.endswith(_MAGIC):
             raise LoadError(f"{path} is not an fxkiln module, or its end is missing")
         body = data[: -_FOOTER.size]
@@ -124,6 +153,11 @@ class CompiledProgram:
         if zlib.crc32(body) != checksum or not 0 < length < len(body):
             raise damaged
         try:
-            return CompiledProgram(body[:-length], codec.decode(Manifest, zlib.decompress(body[-length:])))
+            manifest = codec.decode(Manifest, zlib.decompress(body[-length:]))
+            end = len(body) - length - manifest.fallback_bytes
         except (zlib.error, ValueError, TypeError) as error:
             raise damaged from error
+        second = body[end:-length]
+        return CompiledProgram(
+            body[:end], manifest, (lambda: CompiledProgram._decode(second, path)) if second else None
+        )

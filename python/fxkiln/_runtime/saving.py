@@ -97,7 +97,8 @@ def save(path: Path, program: CompiledProgram, weights: WeightSet) -> None:
     types = {name: w.type for name, w in weights.declared.items() if name in known or w.role == "seed"}
 
     def write_module(file: BinaryIO, checksums: dict[str, int]) -> None:
-        CompiledProgram(program.code, dataclasses.replace(program.manifest, saved=checksums)).write(file)
+        manifest = dataclasses.replace(program.manifest, saved=checksums)
+        dataclasses.replace(program, manifest=manifest).write(file)
 
     _check_name(path)
     if stored := archive.contents_at(path):

@@ -24,6 +24,7 @@ from .lifetime import keep_forever
 from .opening import check_not_forked, open_device
 from .program import CompiledProgram
 from .tensors import as_bytes
+from .vulkan import matrices
 from .weights import missing_from, require
 
 # Smaller weights are copied: that costs little, and frees the module from its file.
@@ -61,7 +62,7 @@ class Session:
     def __init__(
         self, program: CompiledProgram, device: Device, weights: Mapping[str, Stored], seed: int | None
     ) -> None:
-        self.program = program
+        self.program = program.suited_to(matrices.features(device.info.facts))
         self.device = device
         self.weights = weights
         self.lock = threading.RLock()

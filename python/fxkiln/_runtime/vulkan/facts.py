@@ -3,6 +3,7 @@
 import ctypes
 import struct
 
+from . import matrices
 from .heaps import MemoryProperties
 
 _INSTANCE_CREATE_INFO = 1
@@ -21,12 +22,14 @@ def by_name(loader: ctypes.CDLL) -> dict[str, dict[str, str]]:
         count, handles = ctypes.c_uint32(_MOST_DEVICES), (ctypes.c_void_p * _MOST_DEVICES)()
         if loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles) < 0:
             return {}
-        return dict(_describe(loader, ctypes.c_void_p(handle)) for handle in handles[: count.value])
+        return dict(_describe(loader, instance, ctypes.c_void_p(each)) for each in handles[: count.value])
     finally:
         loader.vkDestroyInstance(instance, None)
 
 
-def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, dict[str, str]]:
+def _describe(
+    loader: ctypes.CDLL, instance: ctypes.c_void_p, device: ctypes.c_void_p
+) -> tuple[str, dict[str, str]]:
     features, properties = (ctypes.create_string_buffer(1024) for _ in range(2))
     loader.vkGetPhysicalDeviceFeatures(device, features)
     loader.vkGetPhysicalDeviceProperties(device, properties)
@@ -35,6 +38,7 @@ def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, dict[s
     memory = MemoryProperties()
     loader.vkGetPhysicalDeviceMemoryProperties(device, ctypes.byref(memory))
     facts["hostWindow"] = "yes" if memory.windows() else "no"
+    facts["cooperativeMatrices"] = " ".join(matrices.listed(loader, instance, device))
     return properties.raw[_NAME].partition(b"\0")[0].decode(errors="replace"), facts
 
 
