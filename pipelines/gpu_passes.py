@@ -8,6 +8,8 @@ from ..passes.gpu.schedule import (
     pack_operands,
     restate_products,
     restate_scatters,
+    skip_hidden_keys,
+    spread_attention,
 )
 from ..passes.schedule import choose_plans, plan_updates
 from . import loop_passes, torch_passes
@@ -19,6 +21,8 @@ PASSES = (
     decode_products.PASS,
     restate_products.PASS,
     restate_scatters.PASS,
+    skip_hidden_keys.PASS,
+    spread_attention.PASS,
     *loop_passes.FUSE,
     pack_operands.PASS,
     # Must follow pack-operands, since it chooses tiles for the operands as they then are.

@@ -1,12 +1,15 @@
 """Attention in one kernel. Keys pass by in blocks, and a running maximum rescales the sums so far."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
-from ..loops.expr import FALSE, Expr, Rewriter, apply, const, load, nonneg, select, substitute
+from ..loops.expr import FALSE, Expr, Rewriter, apply, const, index_value, load, nonneg, select, substitute
 from ..loops.functions import combine, softmax_scale, softmax_shift
 from ..loops.index import Index, Var, as_index, ceil_div, minimum
 from ..loops.nodes import Store, identity
+from ..schedule.visibility import visibility
 from .attention_plan import AttentionPlanner, rounded
 from .elementwise import emit_map
 from .emitter import CpuEmitter
@@ -25,16 +28,20 @@ class _AttentionKernel:
         node, dtype = planner.node, planner.node.dtype
         self._e, self._node, self._queries, self._keys = e, node, plan.queries, plan.keys
         self._score_tile, self._value_tile = planner.tiles(plan)
-        self._depth = node.depth.extent.example
+        self._dots, self._is_gradient = node.dots, planner.is_gradient
+        self._depths = [dot.depth.extent.example for dot in self._dots]
         self._width = rounded(node.n.extent.example, self._value_tile.width)
-        self._query_copy = e.scratch(self._queries * self._depth, dtype)
-        self._key_copy = e.scratch(self._keys * self._depth + slack(e, self._score_tile.width), dtype)
+        self._query_copies = [e.scratch(self._queries * depth, dtype) for depth in self._depths]
+        spare = slack(e, self._score_tile.width)
+        self._key_copies = [e.scratch(self._keys * depth + spare, dtype) for depth in self._depths]
         self._value_copy = e.scratch(self._keys * self._width + slack(e, self._value_tile.width), dtype)
         self._pitch = rounded(self._keys, 2 * e.machine.lanes)
-        self._scores = e.scratch(self._score_tile.rows * self._pitch, dtype)
+        self._products = [e.scratch(self._score_tile.rows * self._pitch, dtype) for _ in self._dots]
+        self._scores = self._products[0]
         self._sums = e.scratch(self._queries * self._width, dtype)
         self._largest, self._totals = (e.scratch(self._queries, dtype) for _ in range(2))
-        self._is_online = ceil_div(node.key.extent, self._keys) != 1
+        self._visibility = visibility(node) if self._is_gradient else None
+        self._is_online = ceil_div(node.key.extent, self._keys) != 1 or self._visibility is not None
         self._hidden = planner.hidden if plan.skips_hidden_keys else None
 
     def emit(self) -> None:
@@ -42,26 +49,52 @@ class _AttentionKernel:
         query_block = e.variable("queries", ceil_div(node.m.extent, self._queries))
         key_block = e.variable("keys", ceil_div(node.key.extent, self._keys))
         pairs = volume([node.batch, node.key]) * (node.m.extent + 8)
-        cycles = pairs * (self._depth + self._width + 32) // (2 * e.machine.lanes)
+        cycles = pairs * (sum(self._depths) + self._width + 32) // (2 * e.machine.lanes)
         with e.shared_run([node.batch, query_block], cycles):
             row = e.variable("row", e.block(query_block.index, self._queries, node.m.extent))
             column = e.variable("column", node.n.extent)
             first = query_block.index * self._queries
-            queries = substitute(node.queries, {node.m: first + row.index})
-            copy = Store(self._query_copy, (row.index * self._depth + node.depth.index,), queries)
-            emit_map(e, [row, node.depth], [copy])
+            for dot, copy in zip(self._dots, self._query_copies, strict=True):
+                queries = substitute(dot.queries, {node.m: first + row.index})
+                place = row.index * dot.depth.extent + dot.depth.index
+                emit_map(e, [row, dot.depth], [Store(copy, (place,), queries)])
             if self._is_online:
                 self._fill(self._sums, const(0, node.dtype))
                 self._fill(self._totals, const(0, node.dtype))
                 self._fill(self._largest, identity("max", node.dtype))
-            with e.nest([key_block]):
+            keys = key_block.index * self._keys, (key_block.index + 1) * self._keys
+            with e.nest([key_block]), self._if_seen(first, row.extent, *keys):
                 self._attend(first, row.extent, key_block)
-            total = load(self._totals, [row.index])
-            scale = select(nonneg(node.key.extent - 1), softmax_scale(total, node.safe), 0)
-            emit_map(e, [row], [Store(self._totals, (row.index,), scale)])
-            result = load(self._sums, [row.index * self._width + column.index]) * total
-            place = Rewriter({node.m: first + row.index, node.n: column.index}, {node.result: result})
-            emit_map(e, [row, column], [store.rewritten(place) for store in node.stores])
+            result = load(self._sums, [row.index * self._width + column.index])
+            if not self._is_gradient:
+                result *= self._finish_rows(first, row)
+            here = Rewriter({node.m: first + row.index, node.n: column.index}, {node.result: result})
+            if node.result_stores:
+                emit_map(e, [row, column], [store.rewritten(here) for store in node.result_stores])
+
+    def _finish_rows(self, first: Index, row: Var) -> Expr:
+        """Runs the stores of rows, and gives the factor that normalises each."""
+        e, node = self._e, self._node
+        largest, total = (load(each, [row.index]) for each in (self._largest, self._totals))
+        if node.row_stores:
+            here = Rewriter({node.m: first + row.index}, {node.largest: largest, node.total: total})
+            emit_map(e, [row], [store.rewritten(here) for store in node.row_stores])
+        scale = select(nonneg(node.key.extent - 1), softmax_scale(total, node.safe), 0)
+        emit_map(e, [row], [Store(self._totals, (row.index,), scale)])
+        return total
+
+    def _if_seen(
+        self, first_row: Index, rows: Index, first_key: Index, end: Index
+    ) -> AbstractContextManager[None]:
+        """A gradient passes over the keys that positions hide from all of these rows."""
+        e, node = self._e, self._node
+        if self._visibility is None:
+            return nullcontext()
+        row, span = e.variable("row", rows), self._visibility.seen
+        overlaps = (span.first < index_value(end)) & (span.end > index_value(first_key))
+        sees = substitute(overlaps, {node.m: first_row + row.index})
+        (is_seen,) = e.fold(row, [e.value(FALSE)], lambda so_far: [e.value(e.wrap(so_far[0]) | sees)])
+        return e.when(is_seen)
 
     def _fill(self, buffer: Buffer, value: Expr) -> None:
         element = self._e.variable("element", buffer.numel)
@@ -72,9 +105,8 @@ class _AttentionKernel:
         key = e.variable("key", e.block(key_block.index, self._keys, node.key.extent))
         place = Rewriter({node.key: key_block.index * self._keys + key.index})
         score_width, value_width = self._score_tile.width, self._value_tile.width
-        pack_panels(
-            e, self._key_copy, score_width, self._depth * score_width, [node.depth], key, place(node.keys)
-        )
+        for dot, depth, copy in zip(self._dots, self._depths, self._key_copies, strict=True):
+            pack_panels(e, copy, score_width, depth * score_width, [dot.depth], key, place(dot.keys))
         pack_panels(
             e, self._value_copy, value_width, self._keys * value_width, [key], node.n, place(node.values)
         )
@@ -119,9 +151,14 @@ class _AttentionKernel:
 
             rows = range(tile.rows)
             score_rows = [as_index(row * self._pitch) for row in rows]
-            lhs = Operand(self._query_copy, [(first + row) * self._depth for row in rows], node.depth.index)
-            product(tile, node.depth, lhs, self._key_copy, self._depth, seen.extent, self._scores, score_rows)
-            self._weigh(row, first + row.index, seen, score, weight, width)
+            for n, (dot, depth) in enumerate(zip(self._dots, self._depths, strict=True)):
+                lhs = Operand(self._query_copies[n], [(first + row) * depth for row in rows], dot.depth.index)
+                keys, products = self._key_copies[n], self._products[n]
+                product(tile, dot.depth, lhs, keys, depth, seen.extent, products, score_rows)
+            if self._is_gradient:
+                self._weigh_gradient(row, seen, apply("exp", score) * weight, width)
+            else:
+                self._weigh(row, first + row.index, seen, score, weight, width)
             lhs, sums = (
                 Operand(self._scores, score_rows, seen.index),
                 [(first + r) * self._width for r in rows],
@@ -129,15 +166,20 @@ class _AttentionKernel:
             value_tile = self._value_tile.with_rows(tile.rows)
             product(value_tile, seen, lhs, self._value_copy, self._keys, node.n.extent, self._sums, sums)
 
-        each_tile(e, self._score_tile, queries, node.m.extent, tile_at)
+        def unless_hidden(tile: Tile, first: Index) -> None:
+            rows, first_key = minimum(queries - first, tile.rows), key_block.index * self._keys
+            with self._if_seen(first_query + first, rows, first_key, first_key + self._keys):
+                tile_at(tile, first)
+
+        each_tile(e, self._score_tile, queries, node.m.extent, unless_hidden)
 
     def _has_ordinary_copies(self, queries: Index, key: Var) -> Value:
         """Leaves out the ends of short panels, which hold anything."""
         e, node = self._e, self._node
-        element = e.variable("element", queries * self._depth)
-        runs = [([element], load(self._query_copy, [element.index]))]
+        element = e.variable("element", queries * self._depths[0])
+        runs = [([element], load(self._query_copies[0], [element.index]))]
         for copy, width, columns, depth, pitch in (
-            (self._key_copy, self._score_tile.width, key.extent, node.depth.extent, self._depth),
+            (self._key_copies[0], self._score_tile.width, key.extent, node.depth.extent, self._depths[0]),
             (self._value_copy, self._value_tile.width, node.n.extent, key.extent, self._keys),
         ):
             panel, step = e.variable("panel", columns // width), e.variable("step", depth)
@@ -148,27 +190,39 @@ class _AttentionKernel:
             ]
         return are_ordinary(e, runs)
 
+    def _put(self, row: Var, position: Index, value: Value) -> None:
+        """Rows are padded to whole vectors, which are quicker to store than masked ones."""
+        e, lanes = self._e, self._e.lanes
+        assert lanes is not None
+        with e.vector(lanes.width) as lane:
+            e.store(self._scores, row.index * self._pitch + position - lanes.lane.index + lane, value)
+
+    def _weigh_gradient(self, row: Var, key: Var, weight: Expr, width: int) -> None:
+        e = self._e
+
+        def weight_at(position: Index, _: list[Value]) -> list[Value]:
+            dots = (load(products, [row.index * self._pitch + position]) for products in self._products)
+            slots = dict(zip((dot.slot for dot in self._dots), dots, strict=True))
+            self._put(row, position, e.value(Rewriter({key: position}, slots)(weight)))
+            return []
+
+        with e.nest([row]):
+            e.vector_fold(key.extent, width, [], weight_at)
+
     def _weigh(self, row: Var, query: Index, key: Var, score: Expr, weight: Expr, width: int) -> None:
         """Turns a tile's rows of dot products into weights that are not yet normalised."""
         e, node = self._e, self._node
         lowest, zero = identity("max", node.dtype), const(0, node.dtype)
 
-        def put(position: Index, value: Value) -> None:
-            # Rows are padded to whole vectors, which are quicker to store than masked ones.
-            assert e.lanes is not None
-            first = position - e.lanes.lane.index
-            with e.vector(width) as lane:
-                e.store(self._scores, row.index * self._pitch + first + lane, value)
-
         def score_at(position: Index, largest: list[Value]) -> list[Value]:
             dot = load(self._scores, [row.index * self._pitch + position])
             value = e.value(Rewriter({key: position}, {node.dot: dot})(score))
-            put(position, value)
+            self._put(row, position, value)
             return [e.combine("max_of_numbers", largest[0], value)]
 
         def power_at(position: Index, total: list[Value]) -> list[Value]:
             power = apply("exp_nonpositive", load(self._scores, [row.index * self._pitch + position]) - shift)
-            put(position, e.value(power * substitute(weight, {key: position})))
+            self._put(row, position, e.value(power * substitute(weight, {key: position})))
             return [e.combine("add", total[0], e.value(power))]
 
         # Two loops, so that one row's maximum is found while the next row is being read.
@@ -181,6 +235,7 @@ class _AttentionKernel:
             if self._is_online:
                 before = e.wrap(e.load(self._largest, query))
                 peak = combine("max_of_numbers", before, peak)
+            if self._is_online or node.row_stores:
                 e.store(self._largest, query, e.value(peak))
             shift = e.wrap(e.value(softmax_shift(peak, True)))
             (totals,) = e.vector_fold(key.extent, width, [e.broadcast(e.value(zero), width)], power_at)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..codegen.planner import unless_among, unless_multiple
 from ..loops import dtypes
 from ..loops.index import Index
-from ..loops.nodes import Attention
+from ..loops.nodes import Attention, AttentionGradient
 from .machine import Machine
 from .masking import hidden_keys
 from .planner import TilePlanner
@@ -36,7 +36,8 @@ class AttentionPlanner(TilePlanner[CpuAttentionPlan]):
     def __init__(self, node: Attention, machine: Machine) -> None:
         super().__init__(machine, node.dtype)
         self.node = node
-        self.hidden = hidden_keys(node)
+        self.is_gradient = isinstance(node, AttentionGradient)
+        self.hidden = None if self.is_gradient else hidden_keys(node)
 
     def tiles(self, plan: CpuAttentionPlan) -> tuple[Tile, Tile]:
         """Of the scores, and of the results."""
@@ -74,15 +75,19 @@ class AttentionPlanner(TilePlanner[CpuAttentionPlan]):
     def _bytes_per_token(self, values: Tile) -> int:
         """Of a query and its sums, or of a key and its value."""
         node = self.node
-        length = node.depth.extent.example + rounded(node.n.extent.example, values.width)
+        length = sum(dot.depth.extent.example for dot in node.dots) + rounded(
+            node.n.extent.example, values.width
+        )
         return length * dtypes.SIZES[node.dtype]
 
     def scratch_bytes(self, plan: CpuAttentionPlan) -> int:
-        scores = plan.tile_rows * plan.keys * dtypes.SIZES[self.node.dtype]
+        scores = len(self.node.dots) * plan.tile_rows * plan.keys * dtypes.SIZES[self.node.dtype]
         return (plan.queries + plan.keys) * self._bytes_per_token(self.tiles(plan)[1]) + scores
 
     def objections(self, plan: CpuAttentionPlan) -> Iterator[str]:
         yield from unless_among(plan, "instruction", self.instructions)
+        if self.node.parts != 1:
+            yield "only a GPU shares out the keys"
         scores, values = self.tiles(plan)
         yield from unless_multiple(plan, "queries", scores.rows)
         yield from unless_multiple(plan, "keys", scores.width)

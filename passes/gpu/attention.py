@@ -1,36 +1,42 @@
-"""Attention that never stores its scores: each tile of keys updates a running maximum, total and result."""
+"""Attention that never stores its scores: each tile of keys updates a running maximum, total and result.
 
-import math
-from collections.abc import Sequence
+A tile's values arrive while its keys are multiplied, and the next tile's keys while its values are.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
 
 from ..codegen.writer import Value
-from ..loops.expr import Expr, Rewriter, apply, const, guarded, nonneg, substitute
-from ..loops.functions import softmax_scale, softmax_shift
-from ..loops.index import ZERO, Index, as_index, ceil_div, unflatten
+from ..loops.expr import nonneg, substitute
+from ..loops.index import ZERO, Index, as_index, ceil_div, minimum, unflatten
 from ..loops.nodes import Attention
 from .attention_plan import AttentionPlanner, AttentionTiling, attention_operands
 from .emitter import GpuEmitter
 from .engines import MmaEngine
 from .epilogue import run_stores
-from .exchange import reduce_across
+from .key_range import has_rising_work, key_range
+from .online_softmax import Holding, OnlineSoftmax, scaled_rows
 from .plans import GpuAttentionPlan
 from .shared import Shared
-from .tiles import Placed
+from .tiles import Operand, Placed
+
+# The most elements that wait in a thread's registers, while it multiplies, for their place in a tile.
+_MOST_WAITING = 32
+
+_Fetch = tuple[Operand, Placed]
 
 
 def generate_attention(g: GpuEmitter, planner: AttentionPlanner, plan: GpuAttentionPlan) -> None:
     node, tiling = planner.node, planner.tiling(plan)
-    counts = [
-        node.batch.extent,
-        ceil_div(node.m.extent, tiling.scores.rows),
-        ceil_div(node.n.extent, tiling.results.columns),
-    ]
+    counts = [node.batch.extent, ceil_div(node.m.extent, plan.queries), ceil_div(node.n.extent, plan.columns)]
     with g.workgroups(counts[0] * counts[1] * counts[2], tiling.scores.threads) as workgroup:
-        digits = zip(unflatten(workgroup, counts), counts, strict=True)
+        batch, row, column = unflatten(workgroup, counts)
+        # The longest workgroups start first, so that the last to end are short.
+        digits = zip(
+            (batch, counts[1] - 1 - row if has_rising_work(node) else row, column), counts, strict=True
+        )
         batch, row, column = (g.let("tile", digit, count) for digit, count in digits)
-        _Workgroup(g, node, tiling, (batch, row * tiling.scores.rows, column * tiling.results.columns)).run()
+        _Workgroup(g, node, tiling, (batch, row * plan.queries, column * plan.columns)).run()
 
 
 class _Workgroup:
@@ -40,127 +46,108 @@ class _Workgroup:
         self._g, self._node, self._tiling, self._corner = g, node, tiling, corner
         self._memory = Shared(g, tiling.words, tiling.scores.word)
         starts = [sum(tile.words for tile in tiling.tiles[:n]) for n in range(len(tiling.tiles))]
-        self._tiles = [
-            Placed(t, self._memory, as_index(start)) for t, start in zip(tiling.tiles, starts, strict=True)
-        ]
-        self._operands = [
+        tiles = [Placed(t, self._memory, as_index(at)) for t, at in zip(tiling.tiles, starts, strict=True)]
+        operands = [
             replace(o, value=substitute(o.value, {node.batch: corner[0]})) for o in attention_operands(node)
         ]
-        self._rows = [
-            g.clamped(corner[1] + row, node.m.extent)[0] for row in tiling.scores.own_rows(g.thread)
-        ]
-        self._pieces = ceil_div(node.depth.extent, tiling.tiles[0].depth)
+        *pairs, self._values = zip(operands, tiles, strict=False)
+        self._queries, self._keys, self._weights = pairs[::2], pairs[1::2], tiles[-1]
+        self._is_whole = all(ceil_div(o.k.extent, target.tile.depth) == 1 for o, target in self._keys)
 
-    def run(self) -> None:
-        g, node, tiling, count = self._g, self._node, self._tiling, len(self._rows)
-        if self._pieces == 1:
-            self._operands[0].fetch(g, self._tiles[0], self._corner[1], ZERO)()
-        step = g.variable("keys", ceil_div(node.key.extent, tiling.scores.columns))
-
-        def advance(state: list[Value]) -> list[Value]:
-            return self._advance(
-                step.index * tiling.scores.columns,
-                state[:count],
-                state[count : 2 * count],
-                state[2 * count :],
-            )
-
-        start = [g.constant(number, node.dtype) for number in (-math.inf, 0) for _ in range(count)]
-        state = g.fold(step, start + tiling.results.zeros(g), advance)
-        totals = reduce_across(g, "add", state[count : 2 * count], tiling.team)
-        scales = [softmax_scale(g.wrap(total), node.safe) for total in totals]
-        if node.key.extent.static is None:
-            scales = [guarded(nonneg(node.key.extent - 1), scale, 0) for scale in scales]
-        run_stores(
-            g, node, tiling.results, self._scaled(state[2 * count :], scales), self._memory, self._corner
+        engine = tiling.scores
+        self._range = key_range(g, node, corner[:2], engine.shape)
+        holding = Holding(engine.own_rows(g.thread), engine.own_columns(g.thread), engine.width, tiling.team)
+        self._softmax = OnlineSoftmax(
+            g, node, self._range, corner[:2], holding, isinstance(engine, MmaEngine)
         )
 
-    def _scaled(self, sums: Sequence[Value], factors: Sequence[Expr]) -> list[Value]:
-        rows = zip(self._tiling.results.by_row(sums), factors, strict=True)
-        return [self._g.value(self._g.wrap(vector) * factor) for row, factor in rows for vector in row]
+    def run(self) -> None:
+        g, node, keys, results = self._g, self._node, self._range, self._tiling.results
+        if self._is_whole:
+            with g.where(nonneg(keys.end - 1 - keys.first)):
+                self._fetch(self._queries, self._corner[1], ZERO)()
+                self._fetch(self._keys, g.let("tile", keys.first, keys.count) * keys.keys, ZERO)()
+        tile, start = g.variable("tile", keys.count), self._softmax.start()
+        state = g.fold(
+            tile,
+            start + results.zeros(g),
+            lambda state: self._advance(tile.index, state[: len(start)], state[len(start) :]),
+            keys.first,
+            keys.end,
+        )
+        scales = self._softmax.finish(state[: len(start)], is_storing=nonneg(-self._corner[2]))
+        if node.result_stores:
+            sums = scaled_rows(g, state[len(start) :], scales)
+            run_stores(g, replace(node, stores=node.result_stores), results, sums, self._memory, self._corner)
 
-    def _dots(self, first_key: Index) -> list[Value]:
-        """Also brings in the values, which arrive while the scores are being worked on."""
-        g, engine = self._g, self._tiling.scores
-        (queries, keys, values), piece = self._operands, g.variable("piece", self._pieces)
+    def _fetch(self, fetches: Sequence[_Fetch], first_row: Index, first_k: Index) -> Callable[[], None]:
+        """Starts to fill tiles, and returns what finishes the job."""
+        g, finishers, waiting = self._g, [], 0
+        for operand, target in fetches:
+            finishers.append(operand.fetch(g, target, first_row, first_k))
+            if not operand.is_copied(target.tile, g.device):
+                waiting += target.tile.rows * target.tile.depth // g.threads
+            if waiting > _MOST_WAITING:
+                finishers.pop()()
+        g.commit_copies()
+
+        def finish() -> None:
+            for each in finishers:
+                each()
+
+        return finish
+
+    def _arrive(self) -> None:
+        self._g.await_copies(0)
+        self._g.barrier()
+
+    def _fetch_next_keys(self, tile: Index) -> Callable[[], None]:
+        """Past the end, a branch skips copies; loads to registers repeat the last tile and need none."""
+        g, keys = self._g, self._range
+        if self._is_whole and keys.count != 1:
+            if not all(operand.is_copied(target.tile, g.device) for operand, target in self._keys):
+                following = g.let("tile", minimum(tile + 1, keys.end - 1), keys.count)
+                return self._fetch(self._keys, following * keys.keys, ZERO)
+            with g.where(nonneg(keys.end - 2 - tile)):
+                self._fetch(self._keys, g.let("tile", tile + 1, keys.count) * keys.keys, ZERO)()
+        return lambda: None
+
+    def _dots_in_pieces(self, queries: _Fetch, keys: _Fetch, first_key: Index) -> list[Value]:
+        g, engine, depth = self._g, self._tiling.scores, keys[1].tile.depth
+        piece = g.variable("piece", ceil_div(keys[0].k.extent, depth))
 
         def body(sums: list[Value]) -> list[Value]:
-            first = piece.index * self._tiles[0].tile.depth
             g.barrier()
-            if self._pieces != 1:
-                queries.fetch(g, self._tiles[0], self._corner[1], first)()
-            keys.fetch(g, self._tiles[1], first_key, first)()
-            g.commit_copies()
-            with g.where(nonneg(-piece.index)):
-                values.fetch(g, self._tiles[2], self._corner[2], first_key)()
-            g.commit_copies()
-            g.await_copies(1)
-            g.barrier()
-            return engine.multiply(g, self._tiles[0], self._tiles[1], sums)
+            self._fetch([queries], self._corner[1], piece.index * depth)()
+            self._fetch([keys], first_key, piece.index * depth)()
+            self._arrive()
+            return engine.multiply(g, queries[1], keys[1], sums)
 
         return g.fold(piece, engine.zeros(g), body)
 
-    def _at(self, value: Expr, row: Index, key: Index, beyond: float, dot: Value | None = None) -> Expr:
-        g, node = self._g, self._node
-        key += g.lane(self._tiling.scores.width)
-        here = Rewriter(
-            {node.batch: self._corner[0], node.m: row, node.key: key},
-            {node.dot: g.wrap(dot)} if dot else None,
-        )
-        return guarded(nonneg(node.key.extent - 1 - key), here(value), const(beyond, node.dtype))
-
-    def _within_thread(self, reduction: str, vectors: Sequence[Value]) -> Value:
-        join = partial(self._g.combine, reduction)
-        return reduce(join, self._g.elements(reduce(join, vectors)))
-
-    def _advance(
-        self, first_key: Index, largest: list[Value], totals: list[Value], sums: list[Value]
-    ) -> list[Value]:
-        g, node, tiling = self._g, self._node, self._tiling
-        columns = tiling.scores.own_columns(g.thread)
-        scores = [
-            [
-                g.broadcast(
-                    g.value(self._at(node.score, row, first_key + column, -math.inf, dot)),
-                    tiling.scores.width,
-                )
-                for column, dot in zip(columns, dots, strict=True)
-            ]
-            for row, dots in zip(self._rows, tiling.scores.by_row(self._dots(first_key)), strict=True)
-        ]
-        peaks = reduce_across(
-            g,
-            "max_of_numbers",
-            [self._row_peak(*pair) for pair in zip(largest, scores, strict=True)],
-            tiling.team,
-        )
-        fades, grown, weighted = [], [], []
-        for row, old, peak, total, vectors in zip(self._rows, largest, peaks, totals, scores, strict=True):
-            shift = softmax_shift(g.wrap(peak), safe=True)
-            fades.append(apply("exp_nonpositive", g.wrap(old) - shift))
-            powers = [apply("exp_nonpositive", g.wrap(vector) - shift) for vector in vectors]
-            added = self._within_thread("add", [*map(g.value, powers)])
-            grown.append(g.value(apply("fma", g.wrap(total), fades[-1], g.wrap(added))))
-            weights = [
-                node.weight if node.weight.op == "const" else self._at(node.weight, row, first_key + c, 0)
-                for c in columns
-            ]
-            weighted += [g.value(power * weight) for power, weight in zip(powers, weights, strict=True)]
-        return [*peaks, *grown, *self._accumulate(weighted, self._scaled(sums, fades))]
-
-    def _row_peak(self, so_far: Value, scores: Sequence[Value]) -> Value:
-        # Starting from a number keeps a NaN out; it reaches the result through its own exponential.
-        join = partial(self._g.combine, "max_of_numbers")
-        return reduce(join, [element for vector in scores for element in self._g.elements(vector)], so_far)
-
-    def _accumulate(self, weighted: list[Value], sums: list[Value]) -> list[Value]:
+    def _advance(self, tile: Index, state: list[Value], sums: list[Value]) -> list[Value]:
         g, scores, results = self._g, self._tiling.scores, self._tiling.results
-        if not isinstance(results, MmaEngine):
-            for row, vectors in zip(scores.own_rows(g.thread), scores.by_row(weighted), strict=True):
-                for column, vector in zip(scores.own_columns(g.thread), vectors, strict=True):
-                    self._tiles[3].put(g, row, column, vector, along_k=True)
-        g.await_copies(0)
-        g.barrier()
+        first_key, pairs = tile * scores.columns, list(zip(self._queries, self._keys, strict=True))
+        self._arrive()
+        finish_values = self._fetch([self._values], self._corner[2], first_key)
+        if self._is_whole:
+            dots = [scores.multiply(g, queries[1], keys[1], scores.zeros(g)) for queries, keys in pairs]
+            finish_values()
+        else:
+            finish_values()
+            dots = [self._dots_in_pieces(*pair, first_key) for pair in pairs]
         if isinstance(results, MmaEngine):
-            return results.multiply(g, weighted, self._tiles[2], sums)
-        return results.multiply(g, self._tiles[3], self._tiles[2], sums)
+            self._arrive()
+            finish_keys = self._fetch_next_keys(tile)
+            weights, fades, state = self._softmax.advance(tile, dots, state)
+            sums = results.multiply(g, weights, self._values[1], scaled_rows(g, sums, fades))
+        else:
+            weights, fades, state = self._softmax.advance(tile, dots, state)
+            for row, vectors in zip(scores.own_rows(g.thread), scores.by_row(weights), strict=True):
+                for column, vector in zip(scores.own_columns(g.thread), vectors, strict=True):
+                    self._weights.put(g, row, column, vector, along_k=True)
+            self._arrive()
+            finish_keys = self._fetch_next_keys(tile)
+            sums = results.multiply(g, self._weights, self._values[1], scaled_rows(g, sums, fades))
+        finish_keys()
+        return [*state, *sums]

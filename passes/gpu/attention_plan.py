@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..codegen.planner import Planner, unless_among, unless_multiple
 from ..loops import dtypes
-from ..loops.nodes import Attention
+from ..loops.nodes import Attention, AttentionGradient
 from .device import Device
 from .engine_kinds import engine_for
 from .engines import Engine
@@ -20,6 +20,8 @@ from .tiles import Operand, Tile
 
 # The most queries, keys and elements of a head in one tile, the best first.
 _SHAPES = ((64, 64, 128), (64, 32, 128), (64, 32, 64), (32, 32, 64), (32, 32, 32), (16, 32, 16), (16, 16, 8))
+# The scores and sums that a thread has registers for, beside its fragments and addresses.
+_MOST_HELD = 192
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class AttentionTiling:
     scores: Engine
     results: Engine
     team: int
-    tiles: tuple[Tile, ...]  # Queries, keys, values and, unless they stay in registers, probabilities.
+    tiles: tuple[Tile, ...]  # Of each operand and, unless they stay in registers, of the weights.
 
     @property
     def words(self) -> int:
@@ -37,11 +39,9 @@ class AttentionTiling:
 
 
 def attention_operands(node: Attention) -> list[Operand]:
-    return [
-        Operand(node.queries, node.m, node.depth),
-        Operand(node.keys, node.key, node.depth),
-        Operand(node.values, node.n, node.key),
-    ]
+    """The queries and keys of each dot product, and then the values."""
+    pairs = [(Operand(d.queries, node.m, d.depth), Operand(d.keys, node.key, d.depth)) for d in node.dots]
+    return [*(operand for pair in pairs for operand in pair), Operand(node.values, node.n, node.key)]
 
 
 def _even_pieces(size: int, longest: int, unit: int) -> int:
@@ -54,16 +54,18 @@ class AttentionPlanner(Planner[GpuAttentionPlan]):
     def __init__(self, node: Attention, device: Device) -> None:
         self.node, self._device, self._operands = node, device, attention_operands(node)
         usable = usable_instructions([operand.value for operand in self._operands], device, tf32=False)
+        if isinstance(node, AttentionGradient):
+            usable = [each for each in usable if each.operand in (node.dtype, node.weight_dtype)]
         self._instructions = {each.name: each for each in usable if each.engine != "coop"}
 
     def tiling(self, plan: GpuAttentionPlan) -> AttentionTiling:
         instruction = self._instructions[plan.instruction]
         in_registers = instruction.engine == "mma"
-        down, across = (
-            (plan.queries // 16, 1) if in_registers else (plan.queries // WIDTH, plan.keys // WIDTH)
-        )
+        down = plan.queries // plan.blocks // (16 if in_registers else WIDTH)
+        across = 1 if in_registers else plan.keys // WIDTH
         scores = engine_for(instruction, plan.queries, plan.keys, down, across)
-        sizes = [(plan.queries, plan.depth), (plan.keys, plan.depth), (plan.columns, plan.keys)]
+        sizes = [(plan.queries, plan.depth), (plan.keys, plan.depth)] * len(self.node.dots)
+        sizes.append((plan.columns, plan.keys))
         tiles = [scores.tile(*size, o.along_k) for size, o in zip(sizes, self._operands, strict=True)]
         if not in_registers:
             tiles.append(scores.tile(plan.queries, plan.keys, along_k=True))
@@ -81,15 +83,35 @@ class AttentionPlanner(Planner[GpuAttentionPlan]):
         best_rows = 64 if queries > 32 and fills_device else 32 if queries > 16 else 16
         most_keys = 64 if node.key.extent.example > 32 else 32
         for instruction in self._instructions.values():
+            yield from self._with_tall_warps(instruction)
             for most_rows in (best_rows, 2 * best_rows, max(best_rows // 2, 16)):
                 for rows, keys, head in _SHAPES:
                     plan = self._shaped(instruction, min(rows, most_rows), min(keys, most_keys), head)
                     if self._shared_bytes(plan) <= useful_bytes(self._device):
                         yield plan
 
+    def _is_copied(self, instruction: GpuInstruction) -> bool:
+        return self._device.async_copy and all(o.is_plain(instruction.operand) for o in self._operands)
+
+    def _with_tall_warps(self, instruction: GpuInstruction) -> Iterator[GpuAttentionPlan]:
+        """Warps of 32 rows read half as much shared memory as those of 16, if they have the registers."""
+        node, rows = self.node, 128
+        queries = node.m.extent.example
+        blocks = math.ceil(queries / rows)
+        is_busy = node.batch.extent.example * blocks >= self._device.processors
+        is_full = blocks * rows <= 1.15 * math.ceil(queries / 64) * 64
+        if instruction.engine != "mma" or not (self._is_copied(instruction) and is_busy and is_full):
+            return
+        is_light = node.weight.op == "const" and not any(node.key in e.variables for e in node.score.loads)
+        for keys in (64, 32):
+            plan = replace(self._shaped(instruction, rows, keys, 128), blocks=2)
+            held = plan.columns + keys * (len(node.dots) + (not is_light))
+            if held <= _MOST_HELD and self._shared_bytes(plan) <= useful_bytes(self._device):
+                yield plan
+
     def _shaped(self, instruction: GpuInstruction, rows: int, keys: int, head: int) -> GpuAttentionPlan:
         if instruction.engine == "mma":
-            if not (self._device.async_copy and all(o.is_plain(instruction.operand) for o in self._operands)):
+            if not self._is_copied(instruction):
                 head, keys = min(head, 64), min(keys, 32)
             rows, depth_unit, unit = max(rows, 32), 16, 16
         else:
@@ -100,13 +122,13 @@ class AttentionPlanner(Planner[GpuAttentionPlan]):
             instruction=instruction.name,
             queries=rows,
             keys=keys,
-            depth=_even_pieces(self.node.depth.extent.example, head, depth_unit),
+            depth=_even_pieces(max(dot.depth.extent.example for dot in self.node.dots), head, depth_unit),
             columns=_even_pieces(self.node.n.extent.example, max(head, unit), unit),
         )
 
     def objections(self, plan: GpuAttentionPlan) -> Iterator[str]:
         yield from unless_among(plan, "instruction", self._instructions)
-        yield from unless_multiple(plan, "queries", 16)
+        yield from unless_multiple(plan, "queries", 16 * plan.blocks)
         yield from unless_among(plan, "keys", (16, 32, 64, 128))
         tiling, subgroup = self.tiling(plan), self._device.subgroup
         yield from unless_multiple(plan, "depth", tiling.scores.depth_unit)

@@ -52,6 +52,7 @@ class GpuAttentionPlan(Plan):
     keys: int
     depth: int
     columns: int
+    blocks: int = 1  # Of rows, for each thread or warp. All of them use each key that it reads.
 
 
 @dataclass(frozen=True, kw_only=True)

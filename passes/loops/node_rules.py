@@ -86,6 +86,8 @@ def _problem_of_node(node: Node, declared: Collection[Var], symbols: Collection[
             return f"there is no element type {node.operand_dtype!r}"
         case Contraction(k=()) | QuantisedProduct(k=()):
             return f"a {type(node).__name__} needs a loop to sum over"
+        case Attention() if node.parts < 1 or node.batch.extent % node.parts != 0:
+            return "the batches must be whole runs of `parts`"
         case Contraction(starts=Expr()) if node.batch.extent.static is None:
             return "the number of groups cannot be dynamic"
         case AlongAxis() if node.axis not in node.variables:
@@ -147,16 +149,27 @@ def _special_parts(node: Node) -> list[_Part]:
                 *(_Part(store, node.k) for store in node.stores),
             ]
         case Attention():
-            m, n, key, depth = node.m, node.n, node.key, node.depth
-            return [
-                _Part(node.queries, [n, key, *node.slots], node.dtype),
-                _Part(node.keys, [m, n, *node.slots], node.dtype),
-                _Part(node.values, [m, depth, *node.slots], node.dtype),
-                _Part(node.score, [n, depth, node.result], node.dtype),
-                _Part(node.weight, [n, depth, *node.slots], node.dtype),
-                *(_Part(store, [key, depth, node.dot]) for store in node.stores),
-            ]
+            return _parts_of_attention(node)
     return []
+
+
+def _parts_of_attention(node: Attention) -> list[_Part]:
+    everything: set[Var | Expr] = {*node.loops, *node.slots}
+    batch, m, key = node.batch, node.m, node.key
+
+    def seeing(part: Store | Expr, *visible: Var | Expr) -> _Part:
+        return _Part(part, everything - {batch, *visible}, node.dtype)
+
+    dots = node.dots
+    return [
+        *(seeing(dot.queries, m, dot.depth) for dot in dots),
+        *(seeing(dot.keys, key, dot.depth) for dot in dots),
+        seeing(node.values, key, node.n),
+        seeing(node.score, m, key, node.dot),
+        seeing(node.weight, m, key, *(dot.slot for dot in dots[1:])),
+        *(seeing(store, m, node.n, node.result) for store in node.result_stores),
+        *(seeing(store, m, node.largest, node.total) for store in node.row_stores),
+    ]
 
 
 def _problem_of_part(each: _Part, visible: Collection[Atom | Expr]) -> str | None:

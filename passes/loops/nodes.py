@@ -9,7 +9,7 @@ from ..._base.report import SourceOp
 from . import dtypes
 from .buffer import Buffer
 from .domain import extents_of, indices_of, volume
-from .expr import Expr, Rewriter, const, load, slot
+from .expr import Expr, Rewriter, const, load, slot, walk
 from .index import Index, Var, flatten
 
 
@@ -256,6 +256,11 @@ class Product(Node):
     def slots(self) -> tuple[Expr, ...]:
         return (self.result,)
 
+    @property
+    def row_stores(self) -> list[Store]:
+        """Those of its stores that run once for each (batch, m)."""
+        return []
+
 
 @dataclass(eq=False)
 class Contraction(Product):
@@ -281,12 +286,24 @@ class Contraction(Product):
         return 2 * volume(self.loops[self.starts is not None :]).example
 
 
+@dataclass(frozen=True)
+class Dot:
+    """`slot` is the sum over `depth` of queries(batch, m, depth) * keys(batch, key, depth)."""
+
+    slot: Expr
+    depth: Var
+    queries: Expr
+    keys: Expr
+
+
 @dataclass(eq=False)
 class Attention(Product):
     """result = the sum over `key` of softmax(score) * weight * values(batch, key, n).
 
     `score` is an expression of (batch, m, key) and of `dot`, the sum over `depth` of
     queries(batch, m, depth) * keys(batch, key, depth). `weight` is one of (batch, m, key).
+
+    A store of (batch, m) may read the `largest` score, and the `total` of exp(score - largest).
     """
 
     key: Var
@@ -297,14 +314,39 @@ class Attention(Product):
     score: Expr
     weight: Expr
     safe: bool
+    # A key that the mask hides need not be read, though a NaN there would then not reach the result.
+    skips_hidden: bool = field(default=False, kw_only=True)
+    # Each run of this many batches has the same operands, and the kernel shares out the keys among them.
+    parts: int = field(default=1, kw_only=True)
 
     @property
     def dot(self) -> Expr:
         return slot("dot", self.dtype)
 
     @property
+    def largest(self) -> Expr:
+        return slot("largest", self.dtype)
+
+    @property
+    def total(self) -> Expr:
+        return slot("total", self.dtype)
+
+    @property
     def slots(self) -> tuple[Expr, ...]:
-        return self.result, self.dot
+        return self.result, self.dot, self.largest, self.total
+
+    @property
+    def row_stores(self) -> list[Store]:
+        return [s for s in self.stores if not {self.largest, self.total}.isdisjoint(walk(s.exprs))]
+
+    @property
+    def result_stores(self) -> list[Store]:
+        by_row = self.row_stores
+        return [store for store in self.stores if store not in by_row]
+
+    @property
+    def dots(self) -> list[Dot]:
+        return [Dot(self.dot, self.depth, self.queries, self.keys)]
 
     @property
     def loops(self) -> tuple[Var, ...]:
@@ -312,7 +354,40 @@ class Attention(Product):
 
     @property
     def flops(self) -> int:
-        return 2 * (volume((self.batch, self.m, self.key)) * (self.depth.extent + self.n.extent)).example
+        length = sum((dot.depth.extent for dot in self.dots), self.n.extent)
+        return 2 * (volume((self.batch, self.m, self.key)) * length).example // self.parts
+
+
+@dataclass(eq=False)
+class AttentionGradient(Attention):
+    """result = the sum over `key` of exp(score) * weight * values(batch, key, n), with no softmax.
+
+    `weight` may read `other_dot`, the sum over `other_depth` of `other_queries` times `other_keys`. The
+    gradients of attention's three operands all have this form, two of them with queries as the keys.
+    """
+
+    other_depth: Var
+    other_queries: Expr
+    other_keys: Expr
+    # The half type that the source rounds exp(score) * weight to, if any: a back end may do so too.
+    weight_dtype: str = ""
+
+    @property
+    def other_dot(self) -> Expr:
+        return slot("other_dot", self.dtype)
+
+    @property
+    def slots(self) -> tuple[Expr, ...]:
+        return self.result, self.dot, self.other_dot
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return *super().loops, self.other_depth
+
+    @property
+    def dots(self) -> list[Dot]:
+        other = Dot(self.other_dot, self.other_depth, self.other_queries, self.other_keys)
+        return [*super().dots, other] if self.other_dot in walk([self.weight]) else super().dots
 
 
 def identity(reduction: str, dtype: str) -> Expr:

@@ -164,6 +164,10 @@ def _first_read(node: Node, made: Sequence[Store]) -> tuple[Expr, Store] | None:
 
 
 def _append_epilogue(host: Map | Product, node: Map) -> Node | None:
+    if isinstance(host, Product) and (by_row := host.row_stores):
+        kinds = {store in by_row for store in host.stores if store.buffer in node.reads}
+        if len(kinds) > 1:
+            return None
     link = _first_read(node, host.stores)
     solved = _solve(node.variables, *link) if link else None
     if solved is None or solved[1]:

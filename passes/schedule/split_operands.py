@@ -42,7 +42,7 @@ def _fitted(node: Node, budget: int) -> Iterator[Node]:
         parts = _cut_stages(node, budget)
     elif isinstance(node, Map) and len(node.writes) > 1:
         parts = _cut_stores(node, budget)
-    elif isinstance(node, Product) and [store.value for store in node.stores] != [node.result]:
+    elif isinstance(node, Product) and _has_epilogue(node):
         parts = _detach_epilogue(node)
     else:
         parts = _compute_beforehand(node, budget) or _join_operands(node, budget)
@@ -75,11 +75,21 @@ def _cut_stores(node: Map, budget: int) -> list[Node]:
     return [first, rest]
 
 
+def _has_epilogue(node: Product) -> bool:
+    values = [store.value for store in node.stores]
+    return len(set(values)) < len(values) or any(value.op != "slot" for value in values)
+
+
 def _detach_epilogue(node: Product) -> list[Node]:
-    variables = _ordered(node.stores[0].position.variables, [node.stores[0].address])
-    result = _stored(node, variables, node.result)
-    stores = [store.rewritten(Rewriter(exprs={node.result: result.target})) for store in node.stores]
-    return [replace(node, stores=[result]), _map(node, variables, stores)]
+    by_row, kept, maps = node.row_stores, [], []
+    for stores in filter(None, ([store for store in node.stores if store not in by_row], by_row)):
+        variables = _ordered(stores[0].position.variables, [stores[0].address])
+        read = {node.result} if stores is not by_row else set(walk(e for s in stores for e in s.exprs))
+        made = [_stored(node, variables, slot) for slot in node.slots if slot in read]
+        from_memory = Rewriter(exprs={store.value: store.target for store in made})
+        kept += made
+        maps.append(_map(node, variables, [store.rewritten(from_memory) for store in stores]))
+    return [replace(node, stores=kept), *maps]
 
 
 def _compute_beforehand(node: Node, budget: int) -> list[Node] | None:

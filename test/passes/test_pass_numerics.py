@@ -73,6 +73,10 @@ def attended(q, k):
     return (q @ k.t()).softmax(-1) @ k
 
 
+def windowed(q, k):
+    return F.scaled_dot_product_attention(q, k, k, torch.ones(5, 150, dtype=torch.bool).tril(70))
+
+
 def normalised(x):
     variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
     return (x - mean) * torch.rsqrt(variance + 1e-5)
@@ -106,6 +110,8 @@ CHANGED = {
     "fuse-nodes": (lambda x: (x @ x).tanh().log_softmax(-1), random((7, 7)), "cpu"),
     "inline-into-rows": (spread, random((5, 7), (5, 7)), "cpu"),
     "fuse-windows": (pooled, random((1, 3, 18, 18), (32, 3, 3, 3)), "vulkan"),
+    "skip-hidden-keys": (windowed, random((5, 8), (150, 8)), "vulkan"),
+    "spread-attention": (attended, random((2, 8), (600, 8)), "vulkan"),
     "group-kernels": (lambda x, y: (x.sin(), y.cos()), random((5, 7), (9,)), "vulkan"),
 }
 

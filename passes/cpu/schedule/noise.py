@@ -9,7 +9,7 @@ from enum import IntEnum
 
 from ...loops import dtypes
 from ...loops.buffer import Buffer
-from ...loops.expr import Expr
+from ...loops.expr import Expr, walk
 from ...loops.nodes import Attention, Node, Product, Softmax
 
 _SINGULAR_AT_ZERO = frozenset({"sqrt", "log", "log2", "log10", "pow", "atan2"})
@@ -56,7 +56,7 @@ def _spread(node: Node, noisy: Mapping[Buffer, _Noise]) -> dict[Buffer, _Noise]:
     done: dict[Expr, _Noise] = {}
     factors = node.operands if isinstance(node, Product) else []
     if isinstance(node, Attention):  # Its score is made from a slot itself.
-        factors = [node.queries, node.keys, node.values, node.weight]
+        factors = [e for e in factors if not any(dot.slot in walk([e]) for dot in node.dots)]
 
     def noise(expr: Expr) -> _Noise:
         if expr not in done:

@@ -40,10 +40,19 @@ def weighted(probabilities: Tensor, query: Tensor, value: Tensor) -> Tensor:
     return (probabilities @ widened(_shared_heads(value, query))).to(query.dtype)
 
 
+def normalisers(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's maximum, and the logarithm of its total after that is subtracted.
+
+    Both are zero for a row that is wholly masked, so that its probabilities come back as zeros.
+    """
+    largest = logits.new_zeros(logits.shape[:-1]) if is_known(logits.shape[-1] == 0) else logits.amax(-1)
+    shift = torch.where(largest == -math.inf, 0.0, largest)
+    total = (logits - shift.unsqueeze(-1)).exp().sum(-1)
+    return shift, torch.where(total == 0, 0.0, total.log())
+
+
 def log_sum_exp(logits: Tensor) -> Tensor:
-    """Zero for a row that is wholly masked, so that its probabilities come back as zeros."""
-    total = logits.logsumexp(-1)
-    return torch.where(total == -math.inf, 0.0, total)
+    return torch.add(*normalisers(logits))
 
 
 def gradients(
@@ -57,14 +66,20 @@ def gradients(
     keep: Any,
 ) -> tuple[Tensor, ...]:
     """Of query, key, value and the scores. `keep` is dropout's scaled mask, or None."""
+
+    def rounded(x: Tensor) -> Tensor:
+        """As PyTorch's kernels round it, which lets matrix units multiply it."""
+        return widened(x.to(query.dtype))
+
     grad = widened(grad)
     grad_probabilities = grad @ widened(_shared_heads(value, query)).mT
-    grad_value = (probabilities if keep is None else probabilities * keep).mT @ grad
+    grad_value = rounded(probabilities if keep is None else probabilities * keep).mT @ grad
     if keep is not None:
         grad_probabilities = grad_probabilities * keep
     grad_scores = probabilities * (grad_probabilities - (grad * widened(out)).sum(-1, keepdim=True))
-    grad_query = (grad_scores @ widened(_shared_heads(key, query))) * _scale(query, scale)
-    grad_key = (grad_scores.mT @ widened(query)) * _scale(query, scale)
+    slopes = rounded(grad_scores)
+    grad_query = (slopes @ widened(_shared_heads(key, query))) * _scale(query, scale)
+    grad_key = (slopes.mT @ widened(query)) * _scale(query, scale)
     if key.shape[-3] != query.shape[-3]:
         grad_key, grad_value = (g.unflatten(-3, (key.shape[-3], -1)).sum(-3) for g in (grad_key, grad_value))
     return grad_query.to(query.dtype), grad_key.to(key.dtype), grad_value.to(value.dtype), grad_scores

@@ -1,6 +1,6 @@
-"""Attention whose backward pass computes the probabilities again, so that the forward pass is one kernel.
+"""Attention whose backward pass computes the probabilities again, from two numbers for each row.
 
-All that is kept for each score is dropout's mask, if there is one.
+`fuse-attention` then makes the forward pass one kernel, and each gradient another.
 """
 
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._decompose.rules.attention import gradients, scores, weighted
+from ..._decompose.rules.attention import gradients, normalisers, scores, weighted
 
 aten = torch.ops.aten
 
@@ -25,21 +25,24 @@ class _Attention(torch.autograd.Function):
         causal: bool,
         scale: Any,
     ) -> Tensor:
-        probabilities = aten._safe_softmax(scores(query, key, mask, causal, scale), -1)
+        logits = scores(query, key, mask, causal, scale)
+        probabilities = aten._safe_softmax(logits, -1)
         kept = None
         if dropout:
             probabilities, kept = torch.native_dropout(probabilities, dropout, True)
         out = weighted(probabilities, query, value)
-        ctx.save_for_backward(query, key, value, mask, out, kept)
+        ctx.save_for_backward(query, key, value, mask, out, kept, *normalisers(logits))
         ctx.options = dropout, causal, scale
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        query, key, value, mask, out, kept = ctx.saved_tensors
+        query, key, value, mask, out, kept, shift, log_total = ctx.saved_tensors
         dropout, causal, scale = ctx.options
         with torch.autocast("cpu", enabled=False):
-            probabilities = aten._safe_softmax(scores(query, key, mask, causal, scale), -1)
+            # Their sum would lose the total beside a mask's huge negative number.
+            shifted = scores(query, key, mask, causal, scale) - shift.unsqueeze(-1)
+            probabilities = (shifted - log_total.unsqueeze(-1)).exp()
             keep = None if kept is None else kept.to(probabilities.dtype) * (1 / (1 - dropout))
             *grads, of_scores = gradients(grad, query, key, value, out, probabilities, scale, keep)
         return *grads, of_scores if ctx.needs_input_grad[3] else None, None, None, None
