@@ -18,7 +18,7 @@ def declare_bounds_in_kernels() -> None:
         body, self.lines, self.known = self.lines, [], ChainMap()
         for buffer in self._bound:
             bounds = self.base_address(*self.memref(buffer)), self.index(buffer.nbytes, "i64")
-            self._ptx("//double: bound $0, $1", bounds)
+            self.ptx("//double: bound $0, $1", bounds)
         self.lines += body
         return finish(self, *arguments, **options)
 
