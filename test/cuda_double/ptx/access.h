@@ -4,5 +4,5 @@
 enum class Access {
   READ,
   WRITE,
-  UNWATCHED,  // Atomics, and the work of Hopper's copy engine.
+  UNWATCHED,  // Atomics, mbarriers, and what is checked in another way.
 };

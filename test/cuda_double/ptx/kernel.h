@@ -67,11 +67,15 @@ struct Instruction {
   u32 guard_row = 0;  // None if 0.
   bool is_guard_negated = false;
   std::vector<u32> branch_targets;
+  // The rows that it names, none of which a running wgmma may have. A wgmma itself lists none.
+  std::vector<u32> rows;
+  bool is_plain_move = false;
 
   // For the profile of one launch. The cost is in wavefronts of shared memory, or sectors of global.
   u64 runs = 0;
   u64 cost = 0;
   u64 least_cost = 0;
+  u64 copied_sectors = 0;  // Of a copy between the two, whose cost is that of its shared side.
   std::string text;
 };
 
@@ -92,7 +96,7 @@ struct Kernel {
   u32 most_threads = 1024;
 
   bool declares_bounds = false;
-  // Ways to synchronise that the race checks cannot follow, and so must allow for.
+  // Ways to synchronise that the quick race checks cannot follow.
   bool syncs_lanes = false;
   bool syncs_part_of_block = false;
   bool syncs_blocks = false;

@@ -48,6 +48,7 @@ void add_warp(Block& block, const Launch& launch, u32 first_thread) {
   Row unwritten;
   std::fill_n(unwritten.lanes, WARP_SIZE, ~0u);
   warp.rows.assign(kernel.rows, unwritten);
+  warp.product_groups.assign(kernel.rows, 0);
 
   for (auto [value, holder] : kernel.constants) fill_wide(warp, holder.row, value);
   fill_wide(warp, DYNAMIC_SHARED, dynamic_shared_start(kernel));
@@ -79,6 +80,7 @@ void start_block(Block& block, const Launch& launch, u64 number) {
 
 // Copies that nobody awaited still happen.
 void finish_block(Block& block) {
+  if (block.shared.ordering) block.shared.ordering->finish_block();
   block.shared.pass_barrier();
   for (Warp& warp : block.warps) {
     for (int lane = 0; lane < WARP_SIZE; lane++) {
@@ -119,13 +121,14 @@ void execute(const Launch& launch) {
   Block block{
       .kernel = kernel,
       .global = GlobalMemory(launch.device, settings.races && blocks > 1 && !kernel.syncs_blocks),
-      .shared = SharedMemory(dynamic_shared_start(kernel) + launch.shared_bytes, kernel),
+      .shared =
+          SharedMemory(dynamic_shared_start(kernel) + launch.shared_bytes, volume(launch.block), kernel),
       .parameters = launch.parameters,
       .is_profiled = profile_path != nullptr,
   };
   if (kernel.declares_bounds) tag_pointers(kernel, block.parameters);
   for (u32 first = 0; first < volume(launch.block); first += WARP_SIZE) add_warp(block, launch, first);
-  for (Instruction& each : kernel.code) each.runs = each.cost = each.least_cost = 0;
+  for (Instruction& each : kernel.code) each.runs = each.cost = each.least_cost = each.copied_sectors = 0;
 
   // Backwards, so that nothing can rely on the order of blocks.
   for (u64 number = blocks; number--;) {

@@ -41,6 +41,20 @@ void profile_access(Warp& warp, LaneMask mask, const Address& address, u32 size)
   if (address.space == Space::SHARED) count_wavefronts(warp, mask, address, size);
 }
 
+void profile_copied(Warp& warp, LaneMask mask, const Address& address) {
+  warp.instruction->copied_sectors += units_touched(warp, mask, address, SECTOR_BYTES).size();
+}
+
+void profile_copied(Warp& warp, u64 address, u32 size) {
+  warp.instruction->copied_sectors += (address % SECTOR_BYTES + size + SECTOR_BYTES - 1) / SECTOR_BYTES;
+}
+
+void profile_streamed(Warp& warp, u32 bytes) {
+  u32 wavefronts = (bytes + BANKS * BANK_BYTES - 1) / (BANKS * BANK_BYTES);
+  warp.instruction->cost += wavefronts;
+  warp.instruction->least_cost += wavefronts;
+}
+
 void write_profile(const Launch& launch, const char* path) {
   const Kernel& kernel = *launch.kernel;
   FILE* file = fopen(path, "a");
@@ -50,6 +64,7 @@ void write_profile(const Launch& launch, const char* path) {
   for (const Instruction& each : kernel.code) {
     if (each.runs)
       fprintf(file, "%lu %lu %lu %s\n", each.runs, each.cost, each.least_cost, each.text.c_str());
+    if (u64 sectors = each.copied_sectors) fprintf(file, "0 %lu %lu copied.global\n", sectors, sectors);
   }
   fclose(file);
 }

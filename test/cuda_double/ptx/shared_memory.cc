@@ -2,18 +2,23 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 
-SharedMemory::SharedMemory(u32 size, const Kernel& kernel)
+SharedMemory::SharedMemory(u32 size, u32 threads, const Kernel& kernel)
     : bytes(size),
       readers(size / 4 + 1),
       writers(size / 4 + 1),
       in_flight(size / 4 + 1),
       is_written_in_parts(size / 4 + 1),
       checks_races(settings.races && !kernel.syncs_part_of_block),
-      ignored_thread_bits(kernel.syncs_lanes ? 5 : 0) {}
+      ignored_thread_bits(kernel.syncs_lanes ? 5 : 0) {
+  if (settings.races && kernel.syncs_part_of_block)
+    ordering = std::make_unique<Ordering>(size, (threads + WARP_SIZE - 1) / WARP_SIZE);
+}
 
 void SharedMemory::start_block() {
   std::fill(bytes.begin(), bytes.end(), 0xff);
+  if (ordering) ordering->start_block();
   pass_barrier();
 }
 
@@ -30,7 +35,20 @@ u8* SharedMemory::reach(u32 address, u32 size, u32 thread, Access access, const 
   if (address < SHARED_START || u64(address) + size > bytes.size()) fail_out_of_bounds(address, size);
   if (access == Access::READ) watch_read(address, size, thread);
   if (access == Access::WRITE && checks_races) watch_write(address, size, thread, incoming);
+  if (access == Access::READ && ordering) ordering->read(thread / WARP_SIZE, {address, size});
+  if (access == Access::WRITE && ordering) order_write(address, size, thread, incoming, true);
   return &bytes[address];
+}
+
+const u8* SharedMemory::reach_async(Span span) {
+  const u8* start = reach(span.address, span.size, 0, Access::UNWATCHED);
+  const u8* first = &in_flight[span.address / 4];
+  if (std::any_of(first, first + span.size / 4, std::identity())) fail_unawaited(span.address);
+  return start;
+}
+
+void SharedMemory::order_write(u32 address, u32 size, u32 thread, const u8* incoming, bool needs_fence) {
+  ordering->write(thread / WARP_SIZE, {address, size}, memcmp(&bytes[address], incoming, size), needs_fence);
 }
 
 // Where races are not checked, nothing stamps a write, so no read can race.
@@ -60,7 +78,8 @@ void SharedMemory::watch_write(u32 address, u32 size, u32 thread, const u8* inco
 }
 
 void SharedMemory::start_copy(u32 address, u32 size, u32 thread) {
-  reach(address, size, thread, Access::UNWATCHED);
+  u8* target = reach(address, size, thread, Access::UNWATCHED);
+  if (ordering) order_write(address, size, thread, target, false);
   for (u32 word = address / 4; word < (address + size) / 4; word++) {
     if (checks_races && is_another_since_barrier(readers[word], stamp_of(thread)))
       fail_race(4 * word, "read");
@@ -70,7 +89,10 @@ void SharedMemory::start_copy(u32 address, u32 size, u32 thread) {
 
 void SharedMemory::finish_copy(u32 address, u32 size, u32 thread, const u8* incoming) {
   for (u32 word = address / 4; word < (address + size) / 4; word++) in_flight[word]--;
-  memcpy(reach(address, size, thread, Access::WRITE, incoming), incoming, size);
+  if (checks_races) watch_write(address, size, thread, incoming);
+  // Triton puts no proxy fence between a cp.async and a wgmma.
+  if (ordering) order_write(address, size, thread, incoming, false);
+  memcpy(&bytes[address], incoming, size);
 }
 
 void SharedMemory::fail_out_of_bounds(u32 address, u32 size) {

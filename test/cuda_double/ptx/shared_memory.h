@@ -6,11 +6,13 @@
 #pragma once
 
 #include <cstring>
+#include <memory>
 #include <vector>
 
 #include "common.h"
 #include "ptx/access.h"
 #include "ptx/kernel.h"
+#include "ptx/ordering.h"
 
 class SharedMemory {
   // Who last touched a word: the count of barriers passed, then a bit for "several threads", then the thread.
@@ -29,7 +31,10 @@ class SharedMemory {
   static auto is_another_since_barrier(auto stamp, Stamp own) { return (stamp ^ own) - 1 < ONE_BARRIER - 1; }
 
  public:
-  SharedMemory(u32 size, const Kernel& kernel);
+  SharedMemory(u32 size, u32 threads, const Kernel& kernel);
+
+  // Takes over the race checks in a kernel that synchronises part of a block. Otherwise null.
+  std::unique_ptr<Ordering> ordering;
 
   void start_block();
   void pass_barrier();
@@ -51,6 +56,7 @@ class SharedMemory {
       memcpy(&unawaited, awaited + word, size / 4);
       if (unawaited) fail_unawaited(address);
       memcpy(data + lane * size, memory + address, size);
+      if (ordering) ordering->read(first_thread / WARP_SIZE, {address, size});
 
       Stamp own = now | (first_thread + lane) >> shift;
       Stamps last_readers, last_writers;
@@ -64,11 +70,15 @@ class SharedMemory {
     }
   }
 
+  // For wgmma and bulk stores, whose races `ordering` checks.
+  const u8* reach_async(Span span);
+
   // From the one to the other, the words are a cp.async's, and nobody may read them.
   void start_copy(u32 address, u32 size, u32 thread);
   void finish_copy(u32 address, u32 size, u32 thread, const u8* incoming);
 
  private:
+  void order_write(u32 address, u32 size, u32 thread, const u8* incoming, bool needs_fence);
   void watch_read(u32 address, u32 size, u32 thread);
   void watch_write(u32 address, u32 size, u32 thread, const u8* incoming);
   [[noreturn]] static void fail_out_of_bounds(u32 address, u32 size);

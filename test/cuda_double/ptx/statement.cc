@@ -68,6 +68,11 @@ Instruction decode(Statement& statement) {
       decode_float_arithmetic,
       decode_integer_arithmetic,
   };
+  Instruction& instruction = statement.instruction;
+  for (const Operand& operand : statement.operands) {
+    for (Register named : operand.registers) instruction.rows.push_back(named.row);
+  }
+  instruction.is_plain_move = statement.opcode == "mov" && instruction.rows.size() == 2;
   for (auto family : FAMILIES) {
     if (!family(statement)) continue;
     if (statement.modifiers.empty()) return std::move(statement.instruction);

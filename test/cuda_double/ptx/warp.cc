@@ -53,6 +53,18 @@ LaneMask lanes_passing_guard(const Warp& warp, const Instruction& instruction) {
   return instruction.is_guard_negated ? ~set : set;
 }
 
+// ptxas gives both sides of a move one register, or else reports that it has serialised the products.
+void require_products_awaited(Warp& warp, const Instruction& instruction) {
+  std::vector<u32>& groups = warp.product_groups;
+  if (instruction.is_plain_move) {
+    groups[instruction.rows[0]] = groups[instruction.rows[1]];
+    return;
+  }
+  for (u32 row : instruction.rows)
+    require(!warp.products.is_running(groups[row]), LAUNCH_FAILED,
+            "uses a register before its wgmma was awaited");
+}
+
 // Runs until the group splits, meets other lanes or has to wait.
 void run_group(Warp& warp, Group group) {
   Instruction* code = warp.block->kernel.code.data();
@@ -68,6 +80,7 @@ void run_group(Warp& warp, Group group) {
     LaneMask taken = group.lanes & lanes_passing_guard(warp, instruction);
     if (!taken) continue;
     instruction.runs++;
+    if (!warp.products.is_idle()) require_products_awaited(warp, instruction);
     if (instruction.flow == Instruction::PLAIN || instruction.flow == Instruction::WHOLE_WARP) {
       instruction.run(warp, taken);
     } else if (instruction.flow == Instruction::BRANCH && taken == warp.alive) {
@@ -93,12 +106,14 @@ void run_until_it_yields(Warp& warp) {
 
 void open_full_barriers(Block& block, u32 living_warps) {
   for (int id = 0; id < Block::BARRIERS; id++) {
-    auto& [arrived, expected] = block.barriers[id];
+    auto& [arrived, expected, clock] = block.barriers[id];
     if (!arrived || arrived < (expected ? expected : WARP_SIZE * living_warps)) continue;
     arrived = 0;
     block.shared.pass_barrier();
     for (Warp& warp : block.warps) {
-      if (warp.awaited_barrier == id) warp.awaited_barrier = Warp::NO_BARRIER;
+      if (warp.awaited_barrier != id) continue;
+      warp.awaited_barrier = Warp::NO_BARRIER;
+      if (block.shared.ordering) block.shared.ordering->acquire(warp.number(), clock);
     }
   }
 }

@@ -1,6 +1,9 @@
 // The state of a running warp, and of its block.
 #pragma once
 
+#include <set>
+
+#include "ptx/async_groups.h"
 #include "ptx/global_memory.h"
 #include "ptx/kernel.h"
 #include "ptx/numbers.h"
@@ -35,6 +38,10 @@ struct Warp {
 
   std::vector<PendingCopy> pending_copies[WARP_SIZE];
   u32 committed_groups[WARP_SIZE];
+  AsyncGroups products, bulk_stores[WARP_SIZE];
+  std::vector<u32> product_groups;  // By row: the last group of wgmma to use it.
+
+  u32 number() const { return first_thread / WARP_SIZE; }
 
   template <class T>
   Number<T> read(Register from, int lane) const {
@@ -86,6 +93,7 @@ struct Block {
   struct Barrier {
     u32 arrived = 0;
     u32 expected = 0;  // Threads. 0 means all that are alive.
+    Ordering::Clock clock;
   };
   static constexpr int BARRIERS = 16;
 
@@ -99,6 +107,7 @@ struct Block {
   Barrier barriers[BARRIERS];
   // By the address of their mbarrier. They land when it is polled.
   std::multimap<u32, std::function<void()>> bulk_copies;
+  std::set<u64> unacquired_maps;  // Tensor maps that it has written, and not yet fenced.
 };
 
 // Runs a block, whose registers are set up, until all its warps have ended.

@@ -3,10 +3,12 @@
 If the double had a fragment layout, a descriptor or a swizzle wrong, these products would be wrong.
 """
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cuda_double import DriverError
 from cuda_double.driver_calls import call, download, launch, load_kernel, upload
 
 MAX_DYNAMIC_SHARED_SIZE_BYTES, SHARED_BYTES = 8, 96 << 10
@@ -40,3 +42,17 @@ def test_a_product_compiled_now(context, form, depth, bits, arch):
     from triton_products import ptx_of
 
     check_product(ptx_of(form, depth, bits, arch), form, bits)
+
+
+@pytest.mark.parametrize(
+    ("omitted", "message"),
+    [
+        ("wgmma.wait_group", "before the wgmma"),
+        ("fence.proxy.tensormap", "uses a tensor map with no proxy fence"),
+        ("mbarrier.try_wait|bra.uni waitLoop", "before the mbarrier phase"),
+    ],
+)
+def test_the_stored_product_needs_each_wait_and_fence(context, omitted, message):
+    lines = (Path(__file__).parent / "Inputs/tma_product.ptx").read_text().splitlines()
+    with pytest.raises(DriverError, match=message):
+        check_product("\n".join(line for line in lines if not re.search(omitted, line)), "tma", 16)

@@ -29,7 +29,12 @@ bool decode_copy(Statement& s) {
   Address to = s.address(0, Space::SHARED), from = s.address(1, Space::GLOBAL);
   Register size = s.single(2), bytes_read = s.single(s.operands.size() > 3 ? 3 : 2);
   return s.runs([=](Warp& warp, LaneMask mask) {
-    if (warp.block->is_profiled) profile_access(warp, mask, to, warp.read<u32>(size, 0));
+    if (warp.block->is_profiled) {
+      LaneMask reading = 0;
+      for (int lane : Lanes{mask}) reading |= LaneMask(warp.read<u32>(bytes_read, lane) > 0) << lane;
+      profile_access(warp, mask, to, warp.read<u32>(size, 0));
+      profile_copied(warp, reading, from);
+    }
     for (int lane : Lanes{mask}) {
       start_copy(warp, lane, to.in_lane(warp, lane), from.in_lane(warp, lane), warp.read<u32>(size, lane),
                  warp.read<u32>(bytes_read, lane));

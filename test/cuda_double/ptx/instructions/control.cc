@@ -31,6 +31,8 @@ bool decode_barrier(Statement& s) {
     int id = warp.read<u32>(name, first_lane(mask)) % Block::BARRIERS;
     Block::Barrier& barrier = warp.block->barriers[id];
     barrier.arrived += WARP_SIZE;
+    if (Ordering* ordering = warp.block->shared.ordering.get())
+      ordering->release(warp.number(), barrier.clock);
     barrier.expected = is_counted ? warp.read<u32>(threads, first_lane(mask)) : 0;
     warp.awaited_barrier = waits ? id : Warp::NO_BARRIER;
     warp.yields = true;
@@ -75,6 +77,19 @@ bool decode_shuffle(Statement& s) {
   return s.runs(shuffle, Instruction::WHOLE_WARP);
 }
 
+bool decode_proxy_fence(Statement& s) {
+  bool is_async = s.take("async"), acquires_map = s.take("tensormap::generic") && s.take("acquire");
+  s.modifiers.clear();
+  if (acquires_map) {
+    return s.runs([map = s.address(0, Space::GENERIC)](Warp& warp, LaneMask mask) {
+      warp.block->unacquired_maps.erase(map.in_lane(warp, first_lane(mask)));
+    });
+  }
+  return s.runs([=](Warp& warp, LaneMask) {
+    if (is_async && warp.block->shared.ordering) warp.block->shared.ordering->fence_proxy(warp.number());
+  });
+}
+
 }  // namespace
 
 bool decode_control(Statement& s) {
@@ -86,7 +101,8 @@ bool decode_control(Statement& s) {
   if (op == "bar" || op == "barrier") return decode_barrier(s);
   if (op == "elect") return decode_election(s);
   if (op == "shfl") return decode_shuffle(s);
-  // Every access takes effect at once, so a fence has nothing to order. The rest are hints.
+  if (op == "fence" && s.take("proxy")) return decode_proxy_fence(s);
+  // Every access takes effect at once, so any other fence has nothing to order. The rest are hints.
   bool is_fence = op == "fence" || op == "membar";
   if (!is_fence && op != "prefetch" && op != "setmaxnreg" && op != "griddepcontrol") return false;
   s.kernel.syncs_blocks |= is_fence && s.take_one_of({"gpu", "gl", "sys"}) >= 0;

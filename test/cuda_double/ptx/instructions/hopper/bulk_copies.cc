@@ -1,11 +1,13 @@
 // cp.async.bulk, with or without a tensor map, and the instructions that edit tensor maps.
 #include "ptx/instructions/hopper/hopper.h"
 #include "ptx/interpreter.h"
+#include "ptx/profile.h"
 
 namespace {
 
 constexpr u32 MAP_BYTES = 128;
 constexpr u32 MOST_AXES = 5;
+constexpr u32 PIECE = 16;
 
 TensorMap& map_at(Warp& warp, int lane, const Address& address) {
   u8* bytes = reach(warp, lane, address.space, address.in_lane(warp, lane), MAP_BYTES, Access::UNWATCHED);
@@ -25,36 +27,69 @@ struct BoxCopy {
     return product;
   }
 
-  // Null for an element of the box that is outside the tensor.
-  u8* global_element(Warp& warp, u32 number) const {
-    u64 address = map.address;
-    for (u32 axis = 0; axis < map.rank; axis++) {
-      u32 position = corner[axis] + number % map.box[axis];
-      if (position >= map.sizes[axis]) return nullptr;
-      address += position * (axis ? map.strides[axis - 1] : u64(map.element_bytes));
-      number /= map.box[axis];
+  Span in_shared() const { return {shared_start, elements() * map.element_bytes}; }
+
+  // Calls `visit(first byte in the box, global address, bytes)` for what each line has inside the tensor.
+  void for_each_line(auto visit) const {
+    s64 first = s32(corner[0]), low = std::max<s64>(first, 0),
+        high = std::min<s64>(first + map.box[0], map.sizes[0]);
+    for (u32 line = 0, lines = elements() / map.box[0]; line < lines && low < high; line++) {
+      u64 address = map.address + low * map.element_bytes;
+      bool is_inside = true;
+      for (u32 axis = 1, rest = line; axis < map.rank; rest /= map.box[axis++]) {
+        u32 position = corner[axis] + rest % map.box[axis];
+        is_inside &= position < map.sizes[axis];
+        address += position * map.strides[axis - 1];
+      }
+      if (is_inside)
+        visit((line * map.box[0] + low - first) * map.element_bytes, address,
+              (high - low) * map.element_bytes);
     }
-    return reach(warp, 0, Space::GLOBAL, address, map.element_bytes, Access::UNWATCHED);
   }
 
   void perform(Warp& warp) const {
-    u32 size = map.element_bytes;
-    for (u32 n = 0, count = elements(); n < count; n++) {
-      u32 place = swizzled(shared_start + n * size, 16 << map.swizzle);
-      u8* shared = reach(warp, 0, Space::SHARED, place, size, Access::UNWATCHED);
-      if (u8* global = global_element(warp, n)) {
+    Span span = in_shared();
+    u8* start = warp.block->shared.reach(span.address, span.size, 0, Access::UNWATCHED);
+    if (is_load) memset(start, 0, span.size);
+    for_each_line([&](u32 offset, u64 address, u32 bytes) {
+      for (u32 done = 0; done < bytes; done += PIECE) {
+        u8* shared = start + s32(swizzled(shared_start + offset + done, PIECE << map.swizzle) - shared_start);
+        u32 size = std::min(PIECE, bytes - done);
+        u8* global =
+            warp.block->global.reach(address + done, size, is_load ? Access::READ : Access::WRITE, shared);
         is_load ? memcpy(shared, global, size) : memcpy(global, shared, size);
-      } else if (is_load) {
-        memset(shared, 0, size);
       }
+    });
+  }
+
+  // What cuTensorMapEncodeTiled would refuse, and what the copy engine faults on.
+  void require_valid(bool has_map) const {
+    u32 line = map.box[0] * map.element_bytes, span = PIECE << map.swizzle;
+    u64 bits = map.address | line | corner[0] * map.element_bytes;
+    for (u32 axis = 0; axis < map.rank; axis++) {
+      bits |= axis ? map.strides[axis - 1] : 0;
+      require(map.sizes[axis] && map.box[axis] && (!has_map || map.box[axis] <= 256), LAUNCH_FAILED,
+              "a tensor map with an empty axis, or too long a box");
     }
+    u32 alignment = !has_map ? PIECE : map.swizzle ? 8 * span : 128;
+    require(bits % PIECE == 0 && shared_start % alignment == 0, MISALIGNED_ADDRESS, "a misaligned bulk copy");
+    require(!map.swizzle || line == span, LAUNCH_FAILED,
+            "not implemented: a line that is not the swizzle's span");
+  }
+
+  void profile(Warp& warp) const {
+    profile_streamed(warp, in_shared().size);
+    for_each_line([&](u32, u64 address, u32 bytes) { profile_copied(warp, address, bytes); });
   }
 };
 
 // The operands: the target, the source, the size unless there is a map, and for a load its mbarrier.
 bool decode_copy(Statement& s) {
   s.ignore({"async", "global", "shared::cta", "shared::cluster", "read", "1d", "2d", "3d", "4d", "5d"});
-  if (s.take_one_of({"commit_group", "wait_group"}) >= 0) return s.does_nothing();
+  if (int control = s.take_one_of({"commit_group", "wait_group"}); control >= 0) {
+    auto groups_of = [](Warp& warp, int lane) -> AsyncGroups& { return warp.bulk_stores[lane]; };
+    return decode_group_control(s, control == 0, Instruction::PLAIN, groups_of);
+  }
   bool has_map = s.take("tensor"), is_load = s.take("mbarrier::complete_tx::bytes");
   if (!is_load && !s.take("bulk_group")) return false;
   Address shared = s.address(is_load ? 0 : 1, Space::SHARED),
@@ -76,17 +111,25 @@ bool decode_copy(Statement& s) {
       copy.map = has_map ? map_at(warp, lane, global) : row;
       for (size_t n = 1; n < map_and_corner.size(); n++)
         copy.corner[n - 1] = warp.read<u32>(map_and_corner[n], lane);
-      bool is_aligned =
-          copy.shared_start % (has_map ? 128 : 16) == 0 && copy.map.address % 16 == 0 && bytes % 16 == 0;
-      require(is_aligned, MISALIGNED_ADDRESS, "a misaligned bulk copy");
+      require(!has_map || !warp.block->unacquired_maps.contains(global.in_lane(warp, lane)), LAUNCH_FAILED,
+              "uses a tensor map with no proxy fence since it was written");
+      require(!has_map || copy.map.rank + 1 == map_and_corner.size(), LAUNCH_FAILED,
+              "a tensor map of another rank");
+      copy.require_valid(has_map);
+      if (warp.block->is_profiled) copy.profile(warp);
+      Ordering* ordering = ordering_of(warp);
+      warp.block->shared.reach_async(copy.in_shared());
       if (!is_load) {
+        warp.bulk_stores[lane].start_reading(ordering, warp.number(), copy.in_shared());
         copy.perform(warp);
         continue;
       }
       u32 signalled = mbarrier.in_lane(warp, lane);
+      if (ordering) ordering->start_async_write(warp.number(), copy.in_shared());
       warp.block->bulk_copies.emplace(signalled, [=, &warp] {
         copy.perform(warp);
-        MBarrier::at(warp, signalled).update(0, -s64(copy.elements()) * copy.map.element_bytes);
+        if (ordering) ordering->finish_async_write(signalled, copy.in_shared());
+        MBarrier::update(warp, signalled, 0, -s64(copy.in_shared().size));
       });
     }
   });
@@ -94,7 +137,7 @@ bool decode_copy(Statement& s) {
 
 // The operands: the map, an axis for some fields, and the value.
 bool decode_map_edit(Statement& s) {
-  enum Field { ADDRESS, RANK, BOX, SIZE, STRIDE, ELEMENT_TYPE, SWIZZLE };
+  enum Field { ADDRESS, RANK, BOX, SIZE, STRIDE, ELEMENT_TYPE, SWIZZLE, ELEMENT_STRIDE };
   Address address = s.address(0, s.take_space());
   int field = s.take_one_of({"global_address", "rank", "box_dim", "global_dim", "global_stride", "elemtype",
                              "swizzle_mode", "element_stride", "interleave_layout", "fill_mode"});
@@ -112,6 +155,9 @@ bool decode_map_edit(Statement& s) {
       if (field == STRIDE) map.strides[axis] = value;
       if (field == ELEMENT_TYPE) map.element_bytes = ELEMENT_BYTES[value];
       if (field == SWIZZLE) map.swizzle = value;
+      require(field < ELEMENT_STRIDE || value == (field == ELEMENT_STRIDE), LAUNCH_FAILED,
+              "not implemented: element strides, interleaving, or NaN as the fill");
+      if (address.space != Space::SHARED) warp.block->unacquired_maps.insert(address.in_lane(warp, lane));
     }
   });
 }
@@ -121,6 +167,7 @@ bool decode_map_copy(Statement& s) {
   return s.runs(
       [to = s.address(0, Space::GLOBAL), from = s.address(1, Space::SHARED)](Warp& warp, LaneMask mask) {
         map_at(warp, first_lane(mask), to) = map_at(warp, first_lane(mask), from);
+        warp.block->unacquired_maps.insert(to.in_lane(warp, first_lane(mask)));
       });
 }
 

@@ -1,7 +1,7 @@
 // What Hopper's instructions share.
 //
-// They compute values only. A product runs when it is issued, so a missing wgmma fence or wait, or a missing
-// proxy fence, goes unseen, and a kernel that uses any of them is not checked for races in shared memory.
+// Products and bulk stores run when they are issued, and bulk loads when their mbarrier is polled. What they
+// touch is theirs until they have been awaited, which ptx/ordering.h checks.
 #pragma once
 
 #include "ptx/statement.h"
@@ -10,6 +10,21 @@
 inline void begin_hopper_statement(Statement& s) {
   s.kernel.syncs_part_of_block = true;
   s.ignore({"sync", "aligned", "release", "acquire", "relaxed", "cta", "tile"});
+}
+
+inline Ordering* ordering_of(Warp& warp) { return warp.block->shared.ordering.get(); }
+
+// Commits or awaits groups, where `groups_of(warp, lane)` finds them.
+bool decode_group_control(Statement& s, bool commits, Instruction::Flow flow, auto groups_of) {
+  Register groups_left = commits ? Register{SINK} : s.single(0);
+  auto control = [=](Warp& warp, LaneMask mask) {
+    for (int lane : Lanes{flow == Instruction::WHOLE_WARP ? 1 : mask}) {
+      AsyncGroups& groups = groups_of(warp, lane);
+      commits ? groups.commit()
+              : groups.await(ordering_of(warp), warp.number(), warp.read<u32>(groups_left, lane));
+    }
+  };
+  return s.runs(control, flow);
 }
 
 // Shuffles the 16-byte pieces of each `span` bytes by the number of their 128-byte row.
@@ -26,11 +41,17 @@ struct MBarrier {
     return *reinterpret_cast<MBarrier*>(reach(warp, 0, Space::SHARED, address, 8, Access::UNWATCHED));
   }
 
-  void update(u32 arrivals, s64 more_bytes) {
-    pending_arrivals -= arrivals;
-    pending_bytes += more_bytes;
-    if (pending_arrivals || pending_bytes) return;
-    phase ^= 1;
-    pending_arrivals = expected_arrivals;
+  static void update(Warp& warp, u32 address, u32 arrivals, s64 more_bytes) {
+    MBarrier& barrier = at(warp, address);
+    Ordering* ordering = ordering_of(warp);
+    require(arrivals <= barrier.pending_arrivals, LAUNCH_FAILED,
+            "more arrivals than an mbarrier phase expects");
+    if (ordering && arrivals) ordering->arrive(warp.number(), address);
+    barrier.pending_arrivals -= arrivals;
+    barrier.pending_bytes += more_bytes;
+    if (barrier.pending_arrivals || barrier.pending_bytes) return;
+    barrier.phase ^= 1;
+    barrier.pending_arrivals = barrier.expected_arrivals;
+    if (ordering) ordering->complete_phase(address);
   }
 };

@@ -21,8 +21,8 @@ bool decode_arrival(Statement& s) {
   return s.runs([=](Warp& warp, LaneMask mask) {
     for (int lane : Lanes{mask}) {
       u32 given = has_amount ? warp.read<u32>(amount, lane) : 1;
-      MBarrier::at(warp, address.in_lane(warp, lane))
-          .update(expects_bytes ? 1 : given, expects_bytes ? given : 0);
+      MBarrier::update(warp, address.in_lane(warp, lane), expects_bytes ? 1 : given,
+                       expects_bytes ? given : 0);
     }
   });
 }
@@ -35,6 +35,7 @@ bool poll(Warp& warp, u32 address, u32 parity) {
     if (oldest == copies.end() || oldest->first != address) return false;
     copies.extract(oldest).mapped()();
   }
+  if (Ordering* ordering = ordering_of(warp)) ordering->observe_phase(warp.number(), address);
   return true;
 }
 
