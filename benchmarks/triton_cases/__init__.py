@@ -1,0 +1,1 @@
+"""What benchmarks/against_triton.py compares."""
