@@ -1,14 +1,22 @@
 """The passes for a CPU, in order."""
 
 from ..passes import emit_kernels
-from ..passes.cpu.schedule import pack_operands, restate_products, round_operands, spill_rows, winograd
+from ..passes.cpu.schedule import (
+    pack_operands,
+    restate_products,
+    round_operands,
+    slide_windows,
+    spill_rows,
+    winograd,
+)
 from ..passes.schedule import choose_plans, plan_updates
 from . import loop_passes, torch_passes
 
 PASSES = (
     *torch_passes.PASSES,
     *loop_passes.SIMPLIFY,
-    # These two need the layouts, and must precede the fusion of epilogues.
+    # These three need the layouts, and must precede the fusion of epilogues.
+    slide_windows.PASS,
     winograd.PASS,
     restate_products.PASS,
     *loop_passes.FUSE,

@@ -61,6 +61,10 @@ class Backend(Protocol):
     def products_pad(self) -> bool:
         """Whether a product reads a padded operand as fast as it would a copy that holds the padding."""
 
+    @property
+    def slides_windows(self) -> bool:
+        """Whether a depthwise convolution has a kernel of its own, for which it must stay a reduction."""
+
     def candidates(self, node: Node) -> Iterator[Plan]:
         """At least one plan, the best first. Each gives a correct kernel."""
 

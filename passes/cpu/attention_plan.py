@@ -46,7 +46,9 @@ class AttentionPlanner(TilePlanner[CpuAttentionPlan]):
 
     def proposals(self) -> Iterator[CpuAttentionPlan]:
         node = self.node
-        scores, values = (ranked_tiles(self.machine, v.extent, node.dtype) for v in (node.key, node.n))
+        scores, values = (
+            ranked_tiles(self.machine, v.extent, node.dtype, cuts=False) for v in (node.key, node.n)
+        )
         best = self._blocked(scores[0], values[0])
         yield best
         yield self._blocked(scores[0], values[0], most_keys=best.keys // 2)

@@ -17,6 +17,7 @@ class CpuBackend:
     device = "local"
     device_attribute = '#hal.device.alias<"local">'
     products_pad = False
+    slides_windows = True
     parallelism = 16
     claim_words = CLAIM_WORDS
 

@@ -10,7 +10,7 @@ from ..loops.flat import Flattener
 from ..loops.index import Index, Var, as_index
 from ..loops.nodes import Store
 from .arrangement import accesses, arrange, operations
-from .lanes import is_scattered, lane_cost, vector_width, vector_widths
+from .lanes import lane_cost, scattering, vector_width, vector_widths
 from .machine import Machine
 from .plans import CpuMapPlan
 
@@ -38,7 +38,7 @@ class MapPlanner(Planner[CpuMapPlan]):
 
     def turned(self, inner: Var, across: Var) -> list[Expr]:
         """The loads that would be gathered along `inner`, but can be read along `across` and transposed."""
-        loose = [a for a in self._touched if a not in self._fixed and is_scattered(a, inner)]
+        loose = [a for a in self._touched if a not in self._fixed and scattering(a, inner, self._lanes) == 1]
         return [a for a in loose if a.indices[0].stride(across) == 1][:_MOST_TRANSPOSED]
 
     def proposals(self) -> Iterator[CpuMapPlan]:
@@ -59,7 +59,7 @@ class MapPlanner(Planner[CpuMapPlan]):
         """A loop for the lanes, and perhaps one to transpose along."""
         costs: dict[tuple[Var, Var | None], float] = {}
         for inner in reversed(self.loops):
-            scattered = sum(is_scattered(access, inner) for access in self._touched)
+            scattered = sum(scattering(access, inner, self._lanes) for access in self._touched)
             costs[inner, None] = lane_cost(inner, self.work, scattered, self._lanes)
             for across in self.loops if scattered else ():
                 if across.extent.example >= self._lanes // 2 and (turned := self.turned(inner, across)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ..codegen.arithmetic import convert
 from ..codegen.writer import Value
@@ -15,6 +16,7 @@ from ..loops.index import (
     unflatten,
 )
 from . import sharing
+from .patterns import Run, runs_of
 from .workgroup import WorkgroupEmitter
 
 _ENOUGH_UNITS = 48
@@ -67,6 +69,57 @@ class CpuEmitter(WorkgroupEmitter):
             self.branch(
                 self.value(nonneg(extent // width - 1 - step)), lambda: run(None), lambda: run(extent % width)
             )
+
+    def read(self, buffer: Buffer, address: Index) -> Value:
+        if (pattern := self._pattern(address, is_store=False)) is None:
+            return super().read(buffer, address)
+        vectors = []
+        for run in pattern:
+            with self._lanes_of(run) as lane:
+                vectors.append(super().read(buffer, run.start + lane))
+        result = vectors[0]
+        for run, vector in zip(pattern, vectors, strict=True):
+            width = len(run.places)
+            picks = [n if place is None else width + place for n, place in enumerate(run.places)]
+            result = self.shuffle(result, vector, picks)
+        return result
+
+    def write(self, buffer: Buffer, address: Index, stored: Value) -> None:
+        if (pattern := self._pattern(address, is_store=True)) is None:
+            super().write(buffer, address, stored)
+        for run in pattern or ():
+            vector = self.broadcast(stored, len(run.places))
+            with self._lanes_of(run) as lane:
+                super().write(buffer, run.start + lane, self.shuffle(vector, vector, run.owners))
+
+    def _has_fixed_lanes(self) -> bool:
+        """Whether the lanes that may touch memory are just those below the lane's extent."""
+        lanes = self.lanes
+        assert lanes is not None
+        return lanes.mask is None or (not lanes.guarded and lanes.lane.extent != lanes.width)
+
+    def _pattern(self, address: Index, is_store: bool) -> list[Run] | None:
+        if self.lanes is None or address.lookups:
+            return None
+        is_exact = is_store or not self._has_fixed_lanes()
+        return runs_of(address, self.lanes.lane, self.lanes.width, is_exact)
+
+    @contextmanager
+    def _lanes_of(self, run: Run) -> Iterator[Index]:
+        """One vector in memory, masked to what may be touched of it."""
+        assert self.lanes is not None
+        width, mask = self.lanes.width, None
+        if not self._has_fixed_lanes() or not all(run.is_touched):
+            active = self.lanes.mask if not self._has_fixed_lanes() else None
+            sources = [
+                owner if touched else width for owner, touched in zip(run.owners, run.is_touched, strict=True)
+            ]
+            mask = self.shuffle(
+                active or self.constant(1, "bool", width), self.constant(0, "bool", width), sources
+            )
+        with self.vector(width) as lane:
+            self.lanes = replace(self.lanes, mask=mask)
+            yield lane
 
     def across_lanes(self, reduction: str, value: Value) -> Value:
         while value.width is not None and value.width > 1:

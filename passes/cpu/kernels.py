@@ -20,6 +20,7 @@ from .quantised.rounding import emit_rounding
 from .rows import emit_rows
 from .rows_plan import RowsPlanner
 from .serial import emit_check, emit_scan, emit_scatter
+from .sliding import Sliding, SlidingPlanner, emit_sliding
 from .sort import emit_sort
 
 
@@ -38,6 +39,8 @@ def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
             return Generator(kind, QuantisedPlanner(node, machine), emit_quantised)
         case Rounding():
             return Generator.fixed("rounding", node, emit_rounding)
+        case Sliding():
+            return Generator("depthwise", SlidingPlanner(node, machine), emit_sliding)
         case Attention():
             return Generator("attention", AttentionPlanner(node, machine), emit_attention)
         case winograd.OutputTransform():

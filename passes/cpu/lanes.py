@@ -1,11 +1,21 @@
 """What it costs to make a loop the lanes, and how many registers a step along it takes."""
 
-from ..loops.expr import Expr
-from ..loops.index import Index, Var
+from ..loops.expr import Expr, Rewriter
+from ..loops.index import Index, Var, ceil_div
+from .patterns import runs_of
 
 
-def is_scattered(access: Expr, loop: Var) -> bool:
-    return loop in access.variables and access.indices[0].stride(loop) != 1
+def scattering(access: Expr, loop: Var, lanes: int) -> float:
+    """1 if an access along `loop` goes lane by lane, 0 if it is one vector, and little if it is a few."""
+    address = access.indices[0]
+    if loop not in access.variables or address.stride(loop) == 1:
+        return 0
+    lane = Var("lane", min(loop.extent.static or lanes, lanes))
+    address = Rewriter({loop: Var("step", ceil_div(loop.extent, lanes)).index * lanes + lane.index}).index(
+        address
+    )
+    runs = None if address.lookups else runs_of(address, lane, lanes, is_exact=False)
+    return 1 if runs is None else len(runs) / lanes
 
 
 def lane_cost(loop: Var, work: int, scattered: float, lanes: int) -> float:

@@ -134,7 +134,7 @@ class _MatmulKernel:
         loops, merged = merge_loops(depth, [row_step])
         row_step = Rewriter(merged).index(row_step)
 
-        def tile_at(tile: Tile, first: Index) -> None:
+        def tile_at(columns: int, tile: Tile, first: Index) -> None:
             rows = [self._first_row + first + row for row in range(tile.rows)]
             if (node.m.extent % self._tile.rows).static is None:
                 rows = [minimum(row, node.m.extent - 1) for row in rows]
@@ -146,6 +146,7 @@ class _MatmulKernel:
 
             def each_pass(at: Rewriter, steps: int) -> None:
                 row, step = first + self._first_row * plan.by_columns, at.index(flat_depth(loops))
+                self._prefetcher.next_rows(lhs, self._first_row + first, step, steps)
                 if node.copies_rhs:
                     self._prefetcher.source_panel(rhs, depth[0], left, row, step, steps)
                 else:
@@ -163,20 +164,35 @@ class _MatmulKernel:
                 [(first + row) * plan.block_columns + panel.index * width for row in range(tile.rows)],
                 accumulate=plan.block_depth > 0,
                 each_pass=each_pass,
-                finish=partial(self._finish, tile, first, left) if plan.stores_from_registers else None,
+                finish=partial(self._finish, tile, first, left, columns)
+                if plan.stores_from_registers
+                else None,
             )
 
-        with e.nest([panel]):
-            each_tile(e, self._tile, self._rows, node.m.extent, tile_at)
+        def tiles_like(tile: Tile, columns: int) -> list[Value]:
+            each_tile(e, tile, self._rows, node.m.extent, partial(tile_at, columns))
+            return []
 
-    def _finish(self, tile: Tile, first: Index, left: Index, sums: list[Value], lane: Index) -> None:
+        whole = partial(tiles_like, self._tile, width)
+        rest = (node.n.extent % width).static or width
+        last = partial(tiles_like, self._tile.cut_to(rest), rest)
+        with e.nest([panel]):
+            if rest == width or (self._tile.cut_to(rest) == self._tile and not plan.stores_from_registers):
+                whole()
+            elif node.n.extent == rest:
+                last()
+            else:
+                is_whole = nonneg(node.n.extent - self._first_column - (panel.index + 1) * width)
+                e.branch(e.value(is_whole), whole, last)
+
+    def _finish(self, tile: Tile, first: Index, left: Index, columns: int, sums: list[Value]) -> None:
         e, node = self._e, self._node
         is_whole = (node.m.extent % self._tile.rows).static is not None
         for row in range(tile.rows):
             m = self._first_row + first + row
             with e.scope() if is_whole or not row else e.when(e.value(nonneg(node.m.extent - 1 - m))):
-                for vector in range(tile.vectors):
-                    n = left + vector * tile.lanes + lane
-                    total = e.wrap(sums[row * tile.vectors + vector])
-                    place = Rewriter({node.m: m, node.n: n}, {node.result: total})
-                    e.store_all([store.rewritten(place) for store in node.stores])
+                for vector, width in enumerate(tile.widths):
+                    start, total = vector * tile.lanes, e.wrap(sums[row * tile.vectors + vector])
+                    with e.vector(width, min(columns - start, width)) as lane:
+                        place = Rewriter({node.m: m, node.n: left + start + lane}, {node.result: total})
+                        e.store_all([store.rewritten(place) for store in node.stores])

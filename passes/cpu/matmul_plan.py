@@ -54,7 +54,7 @@ class ProductPlanner(TilePlanner[CpuProductPlan]):
         node = self.node
         return (
             not plan.block_depth
-            and node.n.extent % self.tile(plan).width == 0
+            and (node.n.extent % self.tile(plan).width).static is not None
             and all(access.address.stride(node.n) in (0, 1) for access in accesses(node.stores))
         )
 
@@ -81,5 +81,5 @@ class ProductPlanner(TilePlanner[CpuProductPlan]):
         copies = ["rows", "columns"] if volume(node.k).static else []
         yield from unless_among(plan, "lhs_copy", [None, *copies] if node.can_read_lhs_in_place else copies)
         if plan.stores_from_registers and not self._can_store_from_registers(plan):
-            yield "stores_from_registers needs the whole depth, whole tiles and contiguous stores"
+            yield "stores_from_registers needs the whole depth, tiles of known widths and contiguous stores"
         yield from self.unless_it_fits(plan, tile)

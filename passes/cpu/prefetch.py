@@ -15,7 +15,7 @@ from ..loops.index import Index, Var, as_index
 from .arrangement import accesses
 from .emitter import CpuEmitter
 from .machine import CACHE_LINE_BYTES
-from .packed import Packed
+from .packed import Packed, row_and_step
 from .packing import runs_along
 from .plans import CpuProductPlan
 from .tile import Tile
@@ -51,6 +51,16 @@ class Prefetcher:
                     self.e.prefetch(
                         access.buffer, Rewriter({node.m: row, node.n: left + column}).index(access.address)
                     )
+
+    def next_rows(self, lhs: Expr, first: Index, step: Index, steps: int) -> None:
+        """The next tile's part of a left operand whose rows are too short for the processor to follow."""
+        node, depth = self.node, volume(self.node.k)
+        start = row_and_step(lhs.address, node.k)[0]
+        streams = not self.plan.by_columns and lhs.buffer.nbytes.example > self.e.machine.cache_bytes // 2
+        if streams and not self.plan.block_depth and start.stride(node.m) == depth:
+            ahead = Rewriter({node.m: first + self.tile.rows}).index(start) + step * self.tile.rows
+            for offset in range(0, steps * self.tile.rows, _line(lhs.buffer)):
+                self.e.prefetch(lhs.buffer, ahead + offset)
 
     def _share_of_panel(
         self, source: Buffer, row: Index, depth: Index, step: Index, steps: int

@@ -10,7 +10,7 @@ from ..loops.flat import Flattener
 from ..loops.index import ONE, Var
 from ..loops.nodes import Rows
 from .arrangement import accesses, arrange, operations
-from .lanes import is_scattered, lane_cost, vector_width, vector_widths
+from .lanes import lane_cost, scattering, vector_width, vector_widths
 from .machine import Machine
 from .plans import CpuRowsPlan
 from .sweeps import held_between_sweeps, in_sweep, overflows, sweeps_of
@@ -41,7 +41,7 @@ class RowsPlanner(Planner[CpuRowsPlan]):
         once = 8 * len(reduced) / max(volume(self.columns).example, 1)
 
         def cost(loop: Var) -> float:
-            scattered = sum(is_scattered(access, loop) for access in touched)
+            scattered = sum(scattering(access, loop, self._lanes) for access in touched)
             return lane_cost(loop, self.work, scattered, self._lanes) + (once if loop in self.columns else 0)
 
         for inner in sorted(reversed(self.loops), key=cost):

@@ -1,7 +1,7 @@
 """The register tile of a matrix product: a few rows by a few vectors of sums."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..codegen.arithmetic import operation
 from ..codegen.writer import Value
@@ -16,6 +16,7 @@ _UNROLL = 4
 _FULLY_UNROLLED = 8
 # Fewer sums than this leave the multipliers waiting for their own results.
 _BUSY_SUMS = 8
+_LEAST_HALVED = 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Tile:
     rows: int
     vectors: int
     instruction: CpuInstruction
+    is_halved: bool = False  # Whether its last vector has half the lanes, which some processors do quicker.
 
     @property
     def lanes(self) -> int:
@@ -33,7 +35,17 @@ class Tile:
         return self.vectors * self.lanes
 
     def with_rows(self, rows: int) -> "Tile":
-        return Tile(rows, self.vectors, self.instruction)
+        return replace(self, rows=rows)
+
+    @property
+    def widths(self) -> list[int]:
+        """Of each vector."""
+        return [self.lanes] * (self.vectors - 1) + [self.lanes // 2 if self.is_halved else self.lanes]
+
+    def cut_to(self, columns: int) -> "Tile":
+        """Without the lanes that a last panel of `columns` would leave empty."""
+        is_halved = self.lanes >= _LEAST_HALVED and 0 < columns % self.lanes <= self.lanes // 2
+        return replace(self, vectors=-(-columns // self.lanes), is_halved=is_halved)
 
     def fitted(self, rows: Index) -> "Tile":
         """With the height that wastes least on what is left of `rows`."""
@@ -48,18 +60,23 @@ class Tile:
         return self.with_rows(min(heights, key=time, default=self.rows))
 
 
-def ranked_tiles(machine: Machine, columns: Index, dtype: str) -> list[Tile]:
-    """Best first, by the columns alone, so that functions with other row counts share packed weights."""
+def ranked_tiles(machine: Machine, columns: Index, dtype: str, cuts: bool = True) -> list[Tile]:
+    """Best first, by the columns alone, so that functions with other row counts share packed weights.
+
+    `cuts` says whether the kernel has a narrower tile for the last panel.
+    """
     instruction = machine.instructions_for(dtype)[0]
     tiles = [Tile(rows, vectors, instruction) for rows, vectors in instruction.tiles]
     if columns.static is None:
         return tiles
 
     def time(rank: int) -> float:
-        width = tiles[rank].width
-        return (
-            ceil_div(columns, width).example * width * (1.3 if tiles[rank].vectors == 1 else 1 + 0.05 * rank)
-        )
+        tile = tiles[rank]
+        whole, rest = divmod(columns.example, tile.width)
+        vectors = -(-rest // tile.lanes) if cuts or not rest else tile.vectors
+        # A second version of the tile is a little slower, and doubles the code.
+        last = min(max(vectors, 1.3) + 0.3, tile.vectors) if rest else 0
+        return (whole * tile.vectors + last) * tile.lanes * (1.3 if tile.vectors == 1 else 1 + 0.05 * rank)
 
     return [tiles[rank] for rank in sorted(range(len(tiles)), key=time)]
 
@@ -83,49 +100,58 @@ def multiply(
     target_starts: Sequence[Index],
     accumulate: bool,
     each_pass: Callable[[Rewriter, int], None] | None = None,
-    finish: Callable[[list[Value], Index], None] | None = None,
+    finish: Callable[[list[Value]], None] | None = None,
 ) -> None:
     """Writes or adds the tile's sums to `target`. The left starts are of rows; the right, of vectors.
 
     `each_pass` is told where each pass of the innermost loop begins, and how many steps it has.
-    If there is a `finish`, it gets the sums, row by row, and the lane, and nothing is written.
+    If there is a `finish`, it gets the sums, row by row, and nothing is written.
     """
     places = [start + vector * tile.lanes for start in target_starts for vector in range(tile.vectors)]
-    with e.vector(tile.lanes) as lane:
-        zero = e.constant(0, target.dtype, tile.lanes)
-        sums = [e.load(target, place + lane) if accumulate else zero for place in places]
+    widths = tile.widths * tile.rows
 
-        def steps(first: Index, count: int, sums: list[Value]) -> list[Value]:
-            if each_pass:
-                each_pass(Rewriter({depth[-1]: first}), count)
-            for offset in range(count):
-                at = Rewriter({depth[-1]: first + offset})
-                left_step, right_step = at.index(lhs.step), at.index(rhs.step) + lane
-                right = [
-                    e.broadcast(e.load(rhs.buffer, start + right_step), tile.lanes) for start in rhs.starts
-                ]
-                for row, start in enumerate(lhs.starts):
-                    left = e.load(lhs.buffer, start + left_step)
-                    for place, vector in enumerate(right, row * tile.vectors):
-                        sums[place] = multiply_add(e, tile.instruction, left, vector, sums[place])
-            return sums
+    def vector_at(buffer: Buffer, start: Index, width: int) -> Value:
+        with e.vector(width) as lane:
+            return e.broadcast(e.load(buffer, start + lane), width)
 
-        def loops(remaining: Sequence[Var], sums: list[Value]) -> list[Value]:
-            if len(remaining) > 1:
-                return e.fold(remaining[0], sums, lambda carried: loops(remaining[1:], carried))
-            length = depth[-1].extent
-            if length.static is not None and length.static <= _FULLY_UNROLLED:
-                return steps(as_index(0), length.static, sums)
-            whole, rest = e.variable("pass", length // _UNROLL), e.variable("rest", length % _UNROLL)
-            sums = e.fold(whole, sums, lambda carried: steps(whole.index * _UNROLL, _UNROLL, carried))
-            return e.fold(rest, sums, lambda carried: steps(whole.extent * _UNROLL + rest.index, 1, carried))
+    def steps(first: Index, count: int, sums: list[Value]) -> list[Value]:
+        if each_pass:
+            each_pass(Rewriter({depth[-1]: first}), count)
+        for offset in range(count):
+            at = Rewriter({depth[-1]: first + offset})
+            left_step, right_step = at.index(lhs.step), at.index(rhs.step)
+            right = [
+                vector_at(rhs.buffer, start + right_step, width)
+                for start, width in zip(rhs.starts, tile.widths, strict=True)
+            ]
+            for row, start in enumerate(lhs.starts):
+                left = e.load(lhs.buffer, start + left_step)
+                for place, vector in enumerate(right, row * tile.vectors):
+                    sums[place] = multiply_add(e, tile.instruction, left, vector, sums[place])
+        return sums
 
+    def loops(remaining: Sequence[Var], sums: list[Value]) -> list[Value]:
+        if len(remaining) > 1:
+            return e.fold(remaining[0], sums, lambda carried: loops(remaining[1:], carried))
+        length = depth[-1].extent
+        if length.static is not None and length.static <= _FULLY_UNROLLED:
+            return steps(as_index(0), length.static, sums)
+        whole, rest = e.variable("pass", length // _UNROLL), e.variable("rest", length % _UNROLL)
+        sums = e.fold(whole, sums, lambda carried: steps(whole.index * _UNROLL, _UNROLL, carried))
+        return e.fold(rest, sums, lambda carried: steps(whole.extent * _UNROLL + rest.index, 1, carried))
+
+    with e.scope():
+        sums = [
+            vector_at(target, place, width) if accumulate else e.constant(0, target.dtype, width)
+            for place, width in zip(places, widths, strict=True)
+        ]
         sums = loops(depth, sums)
         if finish:
-            finish(sums, lane)
+            finish(sums)
             return
-        for place, total in zip(places, sums, strict=True):
-            e.store(target, place + lane, total)
+        for place, width, total in zip(places, widths, sums, strict=True):
+            with e.vector(width) as lane:
+                e.store(target, place + lane, total)
 
 
 def multiply_add(e: CpuEmitter, instruction: CpuInstruction, a: Value, b: Value, total: Value) -> Value:

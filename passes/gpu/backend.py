@@ -22,6 +22,7 @@ class GpuBackend:
     tf32: bool = False
     declared_as: str = ""  # The attribute for a device that IREE's flags cannot name.
     products_pad = True
+    slides_windows = False
     claim_words = 0
 
     @property

@@ -194,6 +194,13 @@ def in_range(index: Index, extent: IndexLike) -> Expr:
     return nonneg(index) & nonneg(extent - index - 1)
 
 
+def conjuncts(test: Expr) -> list[Expr]:
+    """The conditions that must all hold for `test` to."""
+    if test.op == "and":
+        return [each for side in test.args for each in conjuncts(side)]
+    return [] if test is TRUE else [test]
+
+
 def lookup(value: Expr, extent: Index) -> Index:
     """`value` as an index into an axis of `extent`. It is clamped; reporting that is a Check's job."""
     known = _as_index(value)

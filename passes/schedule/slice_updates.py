@@ -3,13 +3,13 @@
 This is what `cache[:, position] = row` becomes. The slice is computed first, since it may read the old one.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..codegen.backend import Backend
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, volume
-from ..loops.expr import Expr, Rewriter, load
+from ..loops.expr import Expr, Rewriter, conjuncts, load
 from ..loops.index import ZERO, Index, Var, maximum, minimum
 from ..loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
 from ..loops.nodes import Map, Node, Scatter, Store
@@ -76,33 +76,24 @@ def _changed(old: Buffer, region: _Region, value: Expr) -> list[_Region]:
     parts: list[_Region] = []
     while value.op == "guarded":
         test, inside, value = value.args
-        narrowed, places = zip(*(_narrowed(loop, test) for loop in loops), strict=True) if loops else ((), ())
-        if narrowed == loops:
+        shorter, places = zip(*(narrowed(loop, test) for loop in loops), strict=True) if loops else ((), ())
+        if shorter == loops:
             return [region]
         move = Rewriter(dict(zip(loops, places, strict=True)))
-        parts += _changed(old, (narrowed, tuple(map(move.index, indices))), move(inside))
+        parts += _changed(old, (shorter, tuple(map(move.index, indices))), move(inside))
     return parts if value is load(old, indices) else [region]
 
 
-def _narrowed(loop: Var, test: Expr) -> tuple[Var, Index]:
+def narrowed(loop: Var, test: Expr) -> tuple[Var, Index]:
     """A loop over the values of `loop` that `test` can hold for, and `loop` in its terms."""
     first, end = ZERO, loop.extent
-    for bound in _conditions(test):
+    for bound in (each.indices[0] for each in conjuncts(test) if each.op == "nonneg"):
         if (bound - loop.index).is_size and not bound.is_size:
             first = maximum(first, loop.index - bound)
         elif (bound + loop.index).is_size and not bound.is_size:
             end = minimum(end, bound + loop.index + 1)
-    narrowed = Var(loop.name, maximum(end - first, 0))
-    return narrowed, first + narrowed.index
-
-
-def _conditions(test: Expr) -> Iterator[Index]:
-    """Indices that are not negative wherever `test` holds."""
-    if test.op == "nonneg":
-        yield test.indices[0]
-    elif test.op == "and":
-        for side in test.args:
-            yield from _conditions(side)
+    shorter = Var(loop.name, maximum(end - first, 0))
+    return shorter, first + shorter.index
 
 
 def _scattered(node: Map, old: Buffer, regions: Sequence[_Region]) -> list[Node]:

@@ -106,6 +106,7 @@ CHANGED = {
     "fuse-attention": (attended, random((5, 8), (7, 8)), "cpu"),
     "sparse-updates": (lambda *values: sparse_step(*values), sparse_arguments, "cpu"),
     "slice-updates": (lambda x, row: x[3:4].copy_(row).sum(), random((20, 7), (7,)), "cpu"),
+    "slide-windows": (lambda x, w: F.conv1d(x.mT, w, groups=8), random((1, 20, 8), (8, 1, 3)), "cpu"),
     "winograd": (lambda x, w: F.conv2d(x, w), random((1, 32, 26, 26), (32, 32, 3, 3)), "cpu"),
     "fuse-nodes": (lambda x: (x @ x).tanh().log_softmax(-1), random((7, 7)), "cpu"),
     "inline-into-rows": (spread, random((5, 7), (5, 7)), "cpu"),
