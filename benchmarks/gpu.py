@@ -22,6 +22,7 @@ from fxkiln._graph.ranges import samples
 from fxkiln._graph.sampling import RandomWeights, random_inputs
 from fxkiln.pipelines import gpu, parse_target
 from gpu_check import binaries, bundle, cases, steps, stock
+from gpu_check.hopper_cases import HOPPER_LARGE
 
 TARGETS = [*(f"cuda:{arch}" for arch in gpu.CUDA), *(f"vulkan:{profile}" for profile in gpu.VULKAN)]
 CPU_TARGETS = ("cpu:x86-64-v4", "cpu:x86-64-v3")
@@ -55,12 +56,13 @@ def entries(options: argparse.Namespace, target: str) -> Iterator[bundle.Entry]:
     for name, graph in workloads(options):
         cpu_targets = (options.cpu_target or CPU_TARGETS) if name in MODELS else ()
         yield bundle.Entry(name, graph, timed=True, cpu_targets=cpu_targets, candidates=options.candidates)
-    yield from named({name: kernels.pop(name) for name in cases.LARGE} | steps.LARGE, timed=True)
+    large = [name for name in kernels if name in cases.LARGE | HOPPER_LARGE]
+    yield from named({name: kernels.pop(name) for name in large} | steps.LARGE, timed=True)
     yield from named(kernels, timed=False)
 
 
 def build_bundle(options: argparse.Namespace) -> int:
-    (target,) = options.target or ["cuda:sm_90"]
+    (target,) = options.target or ["cuda:sm_90a"]
     with listening(lambda stage, name: print(name, flush=True) if stage == "bundle" else None):
         bundle.build(options.output, target, entries(options, target), plans=options.plans)
     print(f"{options.output}: {options.output.stat().st_size / 1e6:.1f} MB; run it with python")

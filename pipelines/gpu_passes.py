@@ -10,6 +10,7 @@ from ..passes.gpu.schedule import (
     restate_scatters,
     skip_hidden_keys,
     spread_attention,
+    stage_operands,
 )
 from ..passes.schedule import choose_plans, plan_updates
 from . import loop_passes, torch_passes
@@ -27,6 +28,8 @@ PASSES = (
     pack_operands.PASS,
     # Must follow pack-operands, since it chooses tiles for the operands as they then are.
     fuse_windows.PASS,
+    # Must follow fuse-windows, whose kernels have no use for the copies.
+    stage_operands.PASS,
     plan_updates.PASS,
     # Must follow plan-updates, which makes the order of the kernels final.
     group_kernels.PASS,

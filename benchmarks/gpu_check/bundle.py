@@ -24,6 +24,7 @@ from fxkiln._stages import resolve_target
 from fxkiln.pipelines import gpu
 
 from . import cases, graphs, steps, tuning
+from .hopper_cases import HOPPER, HOPPER_LARGE
 from .run import FORMAT_VERSION
 
 _MAIN = """import os, sys, tempfile, zipfile
@@ -60,9 +61,10 @@ def kernel_cases(target: str) -> dict[str, cases.Case]:
     """Those that the target has the types for."""
     resolved = resolve_target(target)
     has_doubles = resolved.kind == "cpu" or "f64" in gpu.device_of(resolved).floats
+    own = HOPPER | HOPPER_LARGE if resolved.arch == "sm_90a" else {}
     return {
         name: case
-        for name, case in (cases.CASES | cases.LARGE).items()
+        for name, case in (cases.CASES | cases.LARGE | own).items()
         if has_doubles or name not in cases.DOUBLES
     }
 
