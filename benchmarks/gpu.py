@@ -79,6 +79,8 @@ def examine(options: argparse.Namespace) -> int:
             if target.startswith("cuda"):
                 facts.append(f"{max(k.registers for k in kernels)} registers")
             facts.append(f"{found.tensor_core_flops / max(found.flops, 1):.1%} of FLOPs on matrix units")
+            if target.endswith("sm_90a"):
+                facts.append(f"{found.wgmma_flops / max(found.flops, 1):.1%} on wgmma")
             print(f"{name} on {target}: {', '.join(facts)}", *found.problems, sep="\n  ", flush=True)
             problems += len(found.problems)
     return 1 if problems else 0

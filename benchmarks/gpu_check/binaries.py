@@ -109,6 +109,9 @@ def _examine_ptx(paths: Iterable[Path], arch: str, code: bytes, findings: Findin
             binary.uses_wgmma = "wgmma.mma_async" in text
             binary.uses_mma = binary.uses_wgmma or "mma.sync" in text
             binary.registers = max(map(int, re.findall(r"Used (\d+) registers", report)), default=0)
+            # Warpgroups can only trade the registers that the workgroup starts with.
+            if "setmaxnreg" in text and (binary.registers + 8) * binary.threads <= _REGISTERS_OF_PROCESSOR:
+                findings.problems.append(f"{name}: {binary.registers} registers are too few for setmaxnreg")
             if spilled := sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", report))):
                 findings.problems.append(f"{name}: {spilled} bytes of spills and stack")
     findings.problems += [f"{name}: the module exports it, but no PTX has it" for name in launches]

@@ -62,6 +62,8 @@ HOPPER = {
 # Large enough to time, and for each workgroup to take several tiles.
 HOPPER_LARGE = {
     "large_matmul_plain_bf16": Case("matmul", torch.mm, "4096x4096xbf16 4096x4096xbf16"),
-    "large_matmul_shallow_f16": Case("matmul", _PRODUCTS["residual"][0], "16384x512xf16 512x1024xf16 16384x1024xf16"),
+    "large_matmul_shallow_f16": Case(
+        "matmul", _PRODUCTS["residual"][0], "16384x512xf16 512x1024xf16 16384x1024xf16"
+    ),
     "large_convolution_f16": Case("convolution", _convolution(padding=1), "32x28x28x128xf16 128x3x3x128xf16"),
 }

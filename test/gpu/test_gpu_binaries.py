@@ -7,7 +7,7 @@ import pytest
 import fxkiln
 from fxkiln import _stages
 from fxkiln.pipelines import gpu
-from gpu_check import binaries, bundle, cases
+from gpu_check import binaries, bundle
 
 TARGETS = [*(f"cuda:{arch}" for arch in gpu.CUDA), *(f"vulkan:{profile}" for profile in gpu.VULKAN)]
 QUICK = {
@@ -26,6 +26,7 @@ QUICK = {
         ),
         *("large_matmul_f16", "large_matmul_f32", "large_attention_f16", "matmul_dynamic_bf16"),
     ),
+    "cuda:sm_90a": ("large_matmul_f16", "large_matmul_shallow_f16"),
     "cuda:sm_75": ("matmul_unaligned_f16", "convolution_separable_f32"),
     "cuda:sm_120": ("matmul_dynamic_rows_f16",),
     "vulkan:nvidia": (
@@ -44,7 +45,7 @@ QUICK = {
 
 @functools.cache
 def graph_of(name):
-    return (cases.CASES | cases.LARGE)[name].capture()
+    return bundle.kernel_cases("cuda:sm_90a")[name].capture()
 
 
 def examined(graphs, target, **options):
@@ -61,7 +62,8 @@ def examined(graphs, target, **options):
 def test_some_kernels(target):
     findings = examined({name: graph_of(name) for name in QUICK[target]}, target)
     for name, binary in findings.kernels.items():
-        assert binary.uses_mma == ("_mma" in name or "_coop" in name)
+        assert binary.uses_wgmma == ("_wgmma" in name)
+        assert binary.uses_mma == ("mma_" in name or "_coop" in name)
         assert binary.shared_bytes > 0 or not name.startswith(("matmul", "attention"))
 
 
@@ -94,3 +96,10 @@ def test_every_kernel(target):
 def test_half_precision_dumps_use_tensor_cores(name, shared):
     findings = examined(fxkiln.read(shared / "dumps" / f"{name}.txt"), "cuda:sm_80")
     assert findings.tensor_core_flops >= 0.95 * findings.flops > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ffn_dynamo", "dit_backward_repro", "swin_aot"])
+def test_half_precision_dumps_use_wgmma(name, shared):
+    findings = examined(fxkiln.read(shared / "dumps" / f"{name}.txt"), "cuda:sm_90a")
+    assert findings.wgmma_flops >= 0.9 * findings.flops > 0

@@ -31,7 +31,9 @@ def test_a_kernel_of_every_target(name, run_case, cuda_as):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DUMPS)
 def test_a_dump(name, shared, cuda_as, command):
-    print(command("check", shared / "dumps" / f"{name}.txt", "--target", cuda_as("sm_90a"), "--no-locate").out)
+    print(
+        command("check", shared / "dumps" / f"{name}.txt", "--target", cuda_as("sm_90a"), "--no-locate").out
+    )
 
 
 @pytest.mark.slow

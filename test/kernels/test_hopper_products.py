@@ -101,7 +101,9 @@ def test_tensor_maps_follow_the_sizes_and_addresses_of_replayed_calls(cuda_as, a
         return torch.randn(depth, 24).half(), torch.randn(depth, 16).half()
 
     sizes = [{0: torch.export.Dim("depth")}] * 2
-    module = fxkiln.compile(lambda x, y: x.T @ y, arguments(9), target=cuda_as("sm_90a"), dynamic_shapes=sizes)
+    module = fxkiln.compile(
+        lambda x, y: x.T @ y, arguments(9), target=cuda_as("sm_90a"), dynamic_shapes=sizes
+    )
     assert [dispatch.kind for dispatch in module.report.dispatches] == ["matmul_wgmma"]
     for depth in (9, 200, 9, 200, 1, 9, 200):
         x, y = arguments(depth)

@@ -113,6 +113,7 @@ CHANGED = {
     "fuse-windows": (pooled, random((1, 3, 18, 18), (32, 3, 3, 3)), "vulkan"),
     "skip-hidden-keys": (windowed, random((5, 8), (150, 8)), "vulkan"),
     "spread-attention": (attended, random((2, 8), (600, 8)), "vulkan"),
+    "stage-operands": (torch.mm, lambda: torch.randn(2, 323, 323).half().unbind(), "cuda:sm_90a"),
     "group-kernels": (lambda x, y: (x.sin(), y.cos()), random((5, 7), (9,)), "vulkan"),
 }
 
@@ -121,6 +122,8 @@ CHANGED = {
 def test_each_optional_pass_on_and_off(matches_eager, request, name):
     function, arguments, target = CHANGED[name]
     target = request.getfixturevalue(target) if target == "vulkan" else target
+    if target.startswith("cuda:"):
+        request.getfixturevalue("cuda")
     torch.manual_seed(0)
     on, off = (matches_eager(function, *arguments(), target=target, skip=skip) for skip in ([], [name]))
     assert any(summary.applied for summary in on.report.passes if summary.name == name)
@@ -166,6 +169,8 @@ def step_that_keeps_the_old_table(table, tokens, gradient):
 def test_a_table_is_updated_only_where_its_gradient_reaches(matches_eager, request, target, step):
     arguments = sparse_arguments
     target = request.getfixturevalue(target) if target == "vulkan" else target
+    if target.startswith("cuda:"):
+        request.getfixturevalue("cuda")
     module = matches_eager(step, *arguments(), also=[arguments(), arguments()], target=target)
     table, tokens, gradient = arguments()
     moved = sum(dispatch.bytes_moved for dispatch in module.report.dispatches)

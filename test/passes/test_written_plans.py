@@ -123,5 +123,6 @@ def test_every_instruction_is_the_first_choice_somewhere(planned):
     texts = [planned(f"cpu:{name}", dtype) for name in processors for dtype in ("f32", "f64")]
     texts += [planned(GPU, dtype) for dtype in ("f16", "bf16", "f32", "f64")]
     texts += [planned("cuda:sm_75", "f16"), planned(GPU, flags=["--tf32"])]
+    texts += [planned("cuda:sm_90a", dtype) for dtype in ("f16", "bf16")]
     rows = (*cpu_instructions.INSTRUCTIONS, *gpu_instructions.INSTRUCTIONS)
     assert sorted(re.findall(r'instruction="(.+?)"', "".join(texts))) == sorted(row.name for row in rows)
