@@ -24,8 +24,8 @@ def _descriptor(g: CudaEmitter, placed: PlacedTile, row: IndexLike, k: int) -> V
     to_next_panel = 1 if tile.along_k else tile.lines * tile.span // 16
     low = constant + tile.offset(0, k).example // 16 + (to_next_panel << 16)
     high = 8 * tile.span // 16 | _SWIZZLE_MODES[tile.span] << 30
-    # Added in 32 bits, since nothing carries.
-    word = operation(g, "add", g.index(start - constant), g.constant(low, "i32"))
+    # Added in 32 bits, since nothing carries. An address's high bits are its workgroup's place in a cluster.
+    word = operation(g, "add", g.index((start - constant) % 2**14), g.constant(low, "i32"))
     return operation(g, "or", convert(g, g.bits_as(word, "u32"), "u64"), g.constant(high << 32, "u64"))
 
 
