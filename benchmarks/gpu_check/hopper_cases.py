@@ -50,6 +50,7 @@ _CONVOLUTIONS = {
     "strided": (_convolution(padding=1, stride=2), "2x12x10x24x@ 16x3x3x24x@"),
     "dilated": (_convolution(padding=(2, 0), dilation=2), "1xmxnx16x@ 24x3x1x16x@"),
     "grouped": (_convolution(padding=1, groups=2), "2x6x6x64x@ 32x3x3x32x@"),
+    "split": (_convolution(padding=1, stride=2), "1x8x6x256x@ 24x3x3x256x@"),
     "channels_first": (lambda x, y: F.conv2d(x, y, padding=1), "2x64x22x22x@ 64x64x3x3x@"),
 }
 HOPPER = {

@@ -8,12 +8,13 @@ from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, volume
 from ..loops.expr import Expr, Rewriter, cast, guarded, load, nonneg, substitute
-from ..loops.index import Var, ceil_div, flatten
+from ..loops.index import Var, ceil_div, flatten, unflatten
 from ..loops.loop_pass import Replacement
 from ..loops.nodes import Attention, Contraction, Map, Node, Product, Reduce, Store
 from ..schedule.phases import is_static
 from ..step import Decline
 from .device import Device
+from .hopper.matmul_plan import warpgroup_instruction
 from .matmul_plan import ProductPlanner, operands_of, workgroups
 from .precision import is_exact_in, multiplied_as
 
@@ -75,16 +76,20 @@ def _split_depth(node: Contraction, device: Device, tf32: bool) -> Replacement |
         return None
     if parts < 4:
         return Decline("it is deep, but has enough tiles to keep the device busy")
-    batch, k = Var("b", node.batch.extent * parts), Var("k", ceil_div(depth, 64 * parts) * 64)
-    position = batch.index % parts * k.extent + k.index
-    lhs, rhs = (
-        guarded(
-            nonneg(depth - 1 - position),
-            substitute(side.value, {side.k: position, node.batch: batch.index // parts}),
-            0,
+    taps = _taps_as_parts(node, parts) if warpgroup_instruction(node, device) else ()
+    parts = volume(taps).example if taps else parts
+    batch = Var("b", node.batch.extent * parts)
+    part, own = batch.index % parts, {node.batch: batch.index // parts}
+    if taps:
+        k, own = node.k[len(taps) :], own | dict(zip(taps, unflatten(part, extents_of(taps)), strict=True))
+        lhs, rhs = substitute(node.lhs, own), substitute(node.rhs, own)
+    else:
+        k = (Var("k", ceil_div(depth, 64 * parts) * 64),)
+        position = part * k[0].extent + k[0].index
+        lhs, rhs = (
+            guarded(nonneg(depth - 1 - position), substitute(side.value, {side.k: position, **own}), 0)
+            for side in operands_of(node)
         )
-        for side in operands_of(node)
-    )
     sums = Buffer(extents_of((batch, node.m, node.n)), node.dtype)
     store = Store(sums, indices_of((batch, node.m, node.n)), node.result)
     total = reduce(
@@ -92,10 +97,16 @@ def _split_depth(node: Contraction, device: Device, tf32: bool) -> Replacement |
     )
     stores = [each.rewritten(Rewriter(exprs={node.result: total})) for each in node.stores]
     steps = [
-        Contraction(batch, node.m, node.n, node.dtype, [store], (k,), lhs, rhs, origins=node.origins),
+        Contraction(batch, node.m, node.n, node.dtype, [store], k, lhs, rhs, origins=node.origins),
         Map((node.batch, node.m, node.n), stores, origins=node.origins),
     ]
     return Replacement("depth in parts", steps)
+
+
+def _taps_as_parts(node: Contraction, parts: int) -> tuple[Var, ...]:
+    """The outer loops of k that make about that many parts. TMA can only follow a split between loops."""
+    leading = (node.k[:count] for count in range(len(node.k) - 1, 0, -1))
+    return next((taps for taps in leading if 1 < (volume(taps).static or 0) <= 3 * parts // 2), ())
 
 
 def pack_weights(

@@ -125,6 +125,16 @@ class CudaEmitter(GpuEmitter):
             return self.pure(f"llvm.bitcast {both} : vector<2xf16> to i32", "i32")
         return self.ptx("cvt.rn.bf16x2.f32 $0, $2, $1", pair, ["i32"], pure=True)[0]
 
+    def encode(self, value: Value, dtype: str) -> Value:
+        if dtype != "bf16" or "sm_80" not in self.device.features or not value.width or value.width % 2:
+            return super().encode(value, dtype)
+        elements = self.elements(value)
+        words = self.from_elements(
+            [self.pack_halves(elements[n : n + 2], dtype) for n in range(0, value.width, 2)]
+        )
+        halves = mlir_type("u16", value.width)
+        return self.pure(f"llvm.bitcast {words} : {words.type} to {halves}", "u16", value.width)
+
     def _shared_address(self, array: Shared, position: Index) -> Value:
         base = self.base_address(array.name, array.type, "i32")
         constant, size = position.terms.get((), 0), dtypes.SIZES[array.dtype]
