@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from ..codegen import division
 from ..codegen.arithmetic import convert
 from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, volume
-from ..loops.expr import nonneg
+from ..loops.expr import Expr, cast, nonneg
+from ..loops.functions import FMOD_LARGEST_QUOTIENT, fmod
 from ..loops.index import (
     Index,
     Var,
@@ -23,6 +25,21 @@ _ENOUGH_UNITS = 48
 
 
 class CpuEmitter(WorkgroupEmitter):
+    def _compute(self, expr: Expr) -> Value:
+        if expr.op != "fmod":
+            return super()._compute(expr)
+
+        def largest(value: Value) -> Value:
+            return self.across_lanes("max", value)
+
+        x, y = (self.wrap(self.value(operand)) for operand in expr.args)
+        beyond = largest(self.value(cast(abs(x) > abs(y) * FMOD_LARGEST_QUOTIENT, "i32")))
+        return self.branch(
+            self.value(self.wrap(beyond) > 0),
+            lambda: [division.remainder(self, x, y, largest)],
+            lambda: [self.value(fmod(x, y))],
+        )[0]
+
     @contextmanager
     def shared_run(self, loops: Sequence[Var], cycles: Index) -> Iterator[None]:
         """This workgroup's share of all of `loops`, which take about `cycles`, in no fixed order."""

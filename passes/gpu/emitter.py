@@ -1,10 +1,12 @@
 """One GPU kernel being written: its threads, and how they reach global memory."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from ..codegen import division
 from ..codegen.arithmetic import convert, operation
 from ..codegen.backend import Kernel
 from ..codegen.limits import require_within
@@ -13,7 +15,6 @@ from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.expr import TRUE, Expr, apply, nonneg
 from ..loops.index import ONE, ZERO, Index, IndexLike, Var, as_index, ceil_div, maximum, minimum
-from . import division
 from .device import Device, Refusal
 from .instructions import GpuInstruction
 from .lanes import Lane, aligned_start, lane_of, without_lanes
@@ -130,11 +131,14 @@ class GpuEmitter(SharingEmitter, ABC):
             case "sigmoid" if expr.dtype == "f32":
                 return self.value(1 / (1 + apply("exp_nonpositive", -expr.args[0])))
             case "fmod":
-                return division.remainder(self, *expr.args)
+                return division.remainder(self, *expr.args, self._largest_lane)
             case name if name in _NATIVE and dtypes.is_float(expr.dtype):
                 # IREE 3.14 would expand the math dialect's operations into long sequences.
                 return self.native(name, self.alike(*map(self.value, expr.args)))
         return super()._compute(expr)
+
+    def _largest_lane(self, value: Value) -> Value:
+        return functools.reduce(lambda a, b: self.combine("max", a, b), self.elements(value))
 
     def _guarded(self, test: Expr, yes: Expr, no: Expr) -> Value:
         test = without_lanes(test)

@@ -5,12 +5,12 @@ Global memory is reached through device addresses, which `maxStorageBufferRange`
 
 from collections.abc import Sequence
 
+from ..codegen import division
 from ..codegen.arithmetic import convert, operation
 from ..codegen.writer import Value, mlir_type, names
 from ..loops import dtypes, halves
 from ..loops.buffer import Buffer
 from ..loops.expr import Expr, Rewriter, apply, bitcast, select
-from . import division
 from .emitter import GpuEmitter
 
 _FUNCTIONS = {"round": "RoundEven", "abs": "FAbs"}

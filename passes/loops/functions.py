@@ -312,8 +312,11 @@ def erf(x: Expr) -> Expr:
     return select(abs(x) < 0.5, x * _polynomial(x * x, series), 1 - erfc(x))
 
 
+FMOD_LARGEST_QUOTIENT = 2.0**60
+
+
 def fmod(x: Expr, y: Expr) -> Expr:
-    """Exact for quotients below 2**66 in f32 and 2**150 in f64: each round removes a mantissa of bits."""
+    """Exact up to FMOD_LARGEST_QUOTIENT: each round removes a mantissa of bits."""
     size, rest = abs(y), abs(x)
     for _ in range(3):
         rest = apply("fma", -apply("trunc", rest / size), size, rest)

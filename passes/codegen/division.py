@@ -4,13 +4,14 @@ Vulkan lets a division be 2.5 units in the last place off, and an fma round twic
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
 
-from ..codegen.writer import Value
 from ..loops.expr import Expr, apply, bitcast, cast, const, select
 from ..loops.functions import combine
-from .positions import PositionEmitter
+from .arithmetic import convert
+from .emitter import Emitter
+from .writer import Value
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class _Format:
 _FORMATS = {"f32": _Format("u32", 23, 127, 8), "f64": _Format("u64", 52, 1023, 11)}
 
 
-def remainder(g: PositionEmitter, x: Expr, y: Expr) -> Value:
+def remainder(g: Emitter, x: Expr, y: Expr, largest_lane: Callable[[Value], Value]) -> Value:
     """C's fmod, exactly, at any quotient. It takes a turn of a loop for each few bits of that."""
     form = _FORMATS[x.dtype]
     (top, high), (bottom, low) = form.parts(x), form.parts(y)
@@ -49,9 +50,9 @@ def remainder(g: PositionEmitter, x: Expr, y: Expr) -> Value:
         return [g.value(apply("rem", apply("shl", rest, shift), bottom)), g.value(left - shift)]
 
     start = g.alike(g.value(top), g.value(distance))
-    longest = reduce(lambda a, b: g.combine("max", a, b), g.elements(start[1]))
-    turns = g.value(cast(g.wrap(longest) / form.step + 1, "i32"))
-    rest, _ = g.for_range(g.constant(0, "i32"), turns, start, lambda _, state: advance(state))
+    turns = g.value(cast(g.wrap(largest_lane(start[1])) / form.step + 1, "i32"))
+    first, turns = g.constant(0, g.counter_dtype), convert(g, turns, g.counter_dtype)
+    rest, _ = g.for_range(first, turns, start, lambda _, state: advance(state))
     # Neither product rounds: the first gives a number below two, and the second scales it to y's exponent.
     scale = bitcast(apply("shl", low, form.fraction_bits), x.dtype)
     size = cast(g.wrap(rest), x.dtype) * 2.0**-form.fraction_bits * scale
