@@ -100,5 +100,6 @@ RULES: dict[str, Rule] = {
     "aten.mm": _matmul,
     "aten.mm.dtype": _matmul,
     "aten.bmm": _matmul,
+    "aten.bmm.dtype": _matmul,
     "aten.convolution": _convolution,
 }

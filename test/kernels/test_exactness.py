@@ -1,5 +1,6 @@
 """Programs that can see a small liberty which a kernel takes, and so must get none."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,6 +57,25 @@ def test_sines_of_every_magnitude(each_target, dtype):
     )
     for got, want in zip(fxkiln.compile(program, (x,), target=each_target)(x), program(x), strict=True):
         assert ((got - want).abs() <= tolerance).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_remainders_of_every_quotient(dtype):
+    torch.manual_seed(0)
+    reach = 120 if dtype == torch.float32 else 1000
+    x = torch.randn(2 * reach + 1, dtype=dtype) * 2 ** torch.arange(
+        -reach // 2, 3 * reach // 2 + 1, dtype=dtype
+    ).clamp(max=reach)
+    y = torch.randn(5, 1, dtype=dtype) * 2 ** torch.tensor(
+        [[-0.8], [-0.3], [0], [0.1], [0.9]], dtype=dtype
+    ).mul(reach)
+    # Eager's vector code gives NaN where the quotient overflows.
+    want = torch.from_numpy(np.fmod(x.numpy(), y.numpy()))
+    torch.testing.assert_close(fxkiln.compile(torch.fmod, (x, y))(x, y), want, rtol=0, atol=0)
+
+
+def test_one_head_of_queries_attends_to_each_head_of_keys(matches_eager):
+    matches_eager(F.scaled_dot_product_attention, torch.randn(1, 5, 8), *torch.randn(2, 3, 7, 8))
 
 
 READERS_OF_A_CONVOLUTION = {

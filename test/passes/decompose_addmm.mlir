@@ -35,3 +35,12 @@ func.func @half_is_rounded_once(%x: !half) -> !half {
   %y = torch.aten.addmm %x, %x, %x, %one, %one : !half, !half, !half, !torch.int, !torch.int -> !half
   return %y : !half
 }
+
+// CHECK-LABEL: func.func @batches_of_halves(
+// CHECK:       %[[P:.+]] = torch.operator "torch.aten.bmm.dtype"{{.+}} -> !torch.vtensor<[2,4,4],f32>
+// CHECK:       torch.aten.mul.Scalar %[[P]],
+func.func @batches_of_halves(%x: !torch.vtensor<[2,4,4],f16>, %bias: !half) -> !torch.vtensor<[2,4,4],f16> {
+  %two = torch.constant.int 2
+  %y = torch.aten.baddbmm %bias, %x, %x, %two, %two : !half, !torch.vtensor<[2,4,4],f16>, !torch.vtensor<[2,4,4],f16>, !torch.int, !torch.int -> !torch.vtensor<[2,4,4],f16>
+  return %y : !torch.vtensor<[2,4,4],f16>
+}

@@ -46,7 +46,7 @@ INDEXING = _aten(
 )
 
 # convolution has one to three spatial dimensions and is not transposed.
-CONTRACTIONS = _aten("mm bmm addmm convolution") | {"fxkiln.grouped_mm.default"}
+CONTRACTIONS = _aten("mm bmm addmm baddbmm convolution") | {"fxkiln.grouped_mm.default"}
 
 SYMBOLIC = frozenset({"fxkiln.size.default", "fxkiln.real.default"})
 

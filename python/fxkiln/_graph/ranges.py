@@ -122,8 +122,8 @@ def _demands_of(node: Any, own: _Demand, symbols: dict[str, int]) -> list[tuple[
         found += [(index, _Demand(below=size)) for index, size in zip(args[1], sizes, strict=False)]
     elif op in _ALONG_AN_AXIS:
         found.append((args[2], _Demand(below=(_shape(args[0], symbols) or [1])[args[1]])))
-    elif op in ("mm", "bmm", "addmm"):
-        right = args[2 if op == "addmm" else 1]
+    elif op in ("mm", "bmm", "addmm", "baddbmm"):
+        right = args[2 if "add" in op else 1]
         found.append((right, _Demand(contracted=_shape(right, symbols)[-2])))
     elif op == "convolution":
         found.append((args[1], _Demand(contracted=math.prod(_shape(args[1], symbols)[1:]))))

@@ -16,6 +16,7 @@ def _shared_heads(x: Tensor, query: Tensor) -> Tensor:
         x.dim() < 3
         or query.dim() < 3
         or is_known(x.shape[-3] == 1)
+        or is_known(query.shape[-3] == 1)
         or is_known(x.shape[-3] == query.shape[-3])
     ):
         return x

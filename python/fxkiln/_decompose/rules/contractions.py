@@ -1,4 +1,4 @@
-"""Matrix products as `mm`, `bmm` and `addmm`."""
+"""Matrix products as `mm`, `bmm`, `addmm` and `baddbmm`."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._graph.specs import HALF
 from ..registry import rule
 from ..state import tracer
 from .common import aten, is_known, widened
@@ -15,8 +16,8 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _product(op: Any, x: Tensor, y: Tensor, *before: Tensor) -> Tensor:
-    rank = 3 if op is aten.bmm.default else 2
+def _product(op: Any, x: Tensor, y: Tensor, *before: Tensor, **factors: Any) -> Tensor:
+    rank = 3 if op in (aten.bmm.default, aten.baddbmm.default) else 2
     if x.dim() != rank or y.dim() != rank or x.shape[-1] != y.shape[-2] or x.shape[:-2] != y.shape[:-2]:
         raise RuntimeError(f"shapes {list(x.shape)} and {list(y.shape)} cannot be multiplied")
     if any(other.dtype != x.dtype for other in (y, *before)):
@@ -24,7 +25,7 @@ def _product(op: Any, x: Tensor, y: Tensor, *before: Tensor) -> Tensor:
     result = tracer().recorder.blank([*x.shape[:-1], y.shape[-1]], x.dtype)
     for bias in before:
         bias.expand(result.shape)  # Raises if it does not broadcast.
-    return tracer().recorder.record(op, (*before, x, y), {}, result)
+    return tracer().recorder.record(op, (*before, x, y), factors, result)
 
 
 rule(aten.mm.default)(lambda x, y: _product(aten.mm.default, x, y))
@@ -44,21 +45,30 @@ def _scaled_sum(bias: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     return total.to(product.dtype)
 
 
+def _is_scaled_unrounded(x: Tensor, *factors: Any) -> bool:
+    """A product of halves may overflow before it is scaled, so it stays one primitive with its factors."""
+    return x.dtype in HALF and all(isinstance(factor, int | float) for factor in factors)
+
+
 @rule(aten.addmm.default)
 def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: Any, alpha: Any) -> Tensor:
     if beta == 1 and alpha == 1:
         return _product(aten.addmm.default, x, y, bias)
+    if _is_scaled_unrounded(x, beta, alpha):
+        return _product(aten.addmm.default, x, y, bias, beta=beta, alpha=alpha)
     return _scaled_sum(bias, x @ y, beta, alpha)
 
 
-@rule(aten.baddbmm.default, because="it widens half-precision operands before the product")
+@rule(aten.baddbmm.default)
 def baddbmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    if _is_scaled_unrounded(x, beta, alpha):
+        return _product(aten.baddbmm.default, x, y, bias, beta=beta, alpha=alpha)
     return _scaled_sum(bias, torch.bmm(x, y), beta, alpha)
 
 
 @rule(aten.addbmm)
 def addbmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: Any, alpha: Any) -> Tensor:
-    return _scaled_sum(bias, x.transpose(0, 1).flatten(1) @ y.flatten(0, 1), beta, alpha)
+    return addmm(bias, x.transpose(0, 1).flatten(1), y.flatten(0, 1), beta=beta, alpha=alpha)
 
 
 def broadcast_shape(first: Any, second: Any) -> list[Any]:

@@ -52,7 +52,9 @@ def convert_element_type(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @rule(aten._to_copy, because="it fails an assertion on a sparse layout")
-def to_copy(x: Tensor, *, dtype: Any, layout: Any, memory_format: Any, **_: Any) -> Tensor:
+def to_copy(x: Any, *, dtype: Any, layout: Any, memory_format: Any, **_: Any) -> Tensor:
+    if not isinstance(x, Tensor):  # As `vmap` promotes a Python number.
+        return torch.full((), x, dtype=dtype)
     if layout not in (None, torch.strided):
         raise Refusal(f"{layout} tensors are not supported")
     return clone(prims.convert_element_type(x, dtype or x.dtype), memory_format=memory_format)

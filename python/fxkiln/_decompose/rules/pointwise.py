@@ -11,7 +11,7 @@ from ..._base.primitives import POINTWISE
 from ..registry import RULES, Refusal, rule
 from ..scalars import depends_on_data
 from ..state import tracer
-from .common import aten, floating, prims, widened
+from .common import aten, common_dtype, floating, prims, widened
 
 _SIBLINGS = (
     ("Tensor", "Scalar"),
@@ -53,6 +53,9 @@ def _legal_scalars(op: Any) -> Callable[..., Any]:
         named = {**options, **({"alpha": alpha} if alpha is not None else {})}
         if depends_on_data(y) or isinstance(y, torch.SymBool) or not (with_tensor or with_number):
             return (with_tensor or op)(x, as_operand(y, x), **named)
+        if op in (aten.add.Scalar, aten.sub.Scalar) and x._has_symbolic_sizes_strides:  # type: ignore[attr-defined]
+            # PyTorch 2.13's meta kernel fixes the sizes of an operand that it must convert.
+            return tracer().emit(op, x.to(common_dtype(x, y)), y, *rest, **options)
         return with_number(x, y, **named) if with_number else NotImplemented
 
     return binary
