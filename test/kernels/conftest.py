@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fenced import fenced
 
 import fxkiln
 from fxkiln._diagnose.compare import TOLERANCES
@@ -26,7 +27,7 @@ def check_cases(assert_close):
             compare(module, name, *cases[name])
 
     def compare(module, name, function, inputs):
-        got = module[name](*inputs)
+        got = module[name](*map(fenced, inputs))
         want = function(*(x.float() if x.dtype in HALVES else x for x in inputs))
         got, want = ((got,), (want,)) if isinstance(got, torch.Tensor) else (got, want)
         tolerance = max((TOLERANCES[HALVES[x.dtype]] for x in inputs if x.dtype in HALVES), default=1e-4)
