@@ -18,6 +18,7 @@ from ._base.errors import (
 
 if TYPE_CHECKING:
     from ._api import capture, compile, read
+    from ._decompose.custom import register_decomposition
     from ._graph.graph import Graph
     from ._runtime.module import Module, load
     from ._runtime.tensors import DeviceTensor
@@ -51,6 +52,7 @@ __all__ = [
     "load_step",
     "read",
     "read_checkpoint",
+    "register_decomposition",
 ]
 
 # Imported on first use, so that running a module needs neither torch nor a compiler.
@@ -68,6 +70,7 @@ _HOMES = {
     "load_step": "_runtime.training.step",
     "read": "_api",
     "read_checkpoint": "_runtime.training.checkpoint",
+    "register_decomposition": "_decompose.custom",
 }
 
 if not TYPE_CHECKING:
@@ -78,7 +81,11 @@ if not TYPE_CHECKING:
         from ._graph.exclusive import tracing_alone
 
         # Two threads that enter PyTorch's circle of imports at different modules both fail.
-        with tracing_alone() if _HOMES[name].startswith("_torch.") else contextlib.nullcontext():
+        with (
+            tracing_alone()
+            if _HOMES[name].startswith(("_torch.", "_decompose."))
+            else contextlib.nullcontext()
+        ):
             value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
         return value
 

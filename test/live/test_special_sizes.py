@@ -70,3 +70,52 @@ def test_a_shortcut_that_computes_something_else_stays_refused():
 def test_unflatten_of_an_empty_tensor():
     graph = fxkiln.capture(lambda x: x.unflatten(0, (3, -1)), (torch.zeros(6, 0),))
     assert graph.signature.outputs[0].type.shape == (3, 2, 0)
+
+
+def cropped(x):
+    kept = int(x.shape[1] * 0.8)
+    assert isinstance(kept, int)
+    return x[:, :kept].reshape(len(x), -1) / len(x), x[:, : int(x.shape[1] / 3)]
+
+
+def test_int_and_len_leave_a_size_dynamic(matches_eager):
+    later = [(torch.randn(shape),) for shape in ((5, 35), (2, 1001), (1, 7))]
+    matches_eager(cropped, torch.randn(3, 20), also=later, dynamic_shapes=({0: Dim("b"), 1: Dim("n")},))
+    assert not {"int", "len"} & globals().keys()
+
+
+def test_code_that_sees_through_the_symbolic_int_keeps_its_meaning():
+    def exact(x):
+        return x * int(x.shape[0]) if type(x.dim()) is int else x
+
+    with pytest.raises(fxkiln.CaptureError, match="holds only where it is 4"):
+        fxkiln.capture(exact, (torch.ones(4),), dynamic_shapes=({0: Dim("n")},))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (({0: Dim("n")}, None), {"z": {0: Dim("n")}}),
+        {"args": [{0: Dim("n")}, {}], "named": {"z": {0: Dim("n")}}},
+    ],
+)
+def test_starred_arguments_are_spelt_as_for_export(sizes):
+    examples = (torch.ones(4), torch.ones(1)), {"z": torch.ones(4)}
+    graph = fxkiln.capture(lambda *args, **named: sum(args) + named["z"], *examples, dynamic_shapes=sizes)
+    assert [spec.type.shape for spec in graph.signature.inputs] == [("n",), (1,), ("n",)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [(56, 56), (70, 98)])
+def test_dinov2_at_its_native_resolution_and_others(example, assert_close):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2Config(
+        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=56
+    )
+    model = transformers.Dinov2Model(config).eval()
+    model.embeddings.position_embeddings.data.normal_()
+    sizes = ({0: Dim("batch"), 2: Dim("height", min=28), 3: Dim("width", min=28)},)
+    run = fxkiln.compile(model, (torch.randn(2, 3, *example),), dynamic_shapes=sizes)
+    for shape in ((2, 56, 56), (1, 56, 56), (1, 84, 84), (3, 28, 112), (2, 60, 60), (2, 56, 60), (1, 75, 45)):
+        x = torch.randn(shape[0], 3, *shape[1:])
+        assert_close(run(x).last_hidden_state, model(x).last_hidden_state.detach())

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.export import Dim
 
 import fxkiln
 
@@ -50,6 +51,44 @@ def test_decompositions_promote_first(name, assert_close):
     accepted = [use for use in uses(OPERATIONS[name]) if in_eager(use, operands) is not None]
     graph = fxkiln.capture(lambda xs, ys: [use(xs, ys) for use in accepted], operands)
     assert_close(graph.module(*operands[0], *operands[1]), [use(*operands) for use in accepted])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(OPERATIONS.keys() - {"isin"}))
+def test_promotion_leaves_a_size_dynamic(name):
+    operands = tensors(0), tensors(3)
+    accepted = [use for use in uses(OPERATIONS[name]) if in_eager(use, operands) is not None]
+    sizes = ([{0: Dim("n")}] * len(DTYPES),) * 2
+    graph = fxkiln.capture(lambda xs, ys: [use(xs, ys) for use in accepted], operands, dynamic_shapes=sizes)
+    assert not graph.signature.constraints
+
+
+def test_a_number_of_a_wider_kind_leaves_a_size_dynamic(matches_eager):
+    def program(counts):
+        return counts + 0.5, counts - 0.5, (counts > 1) + 3
+
+    matches_eager(program, torch.arange(5), also=[(torch.arange(9),)], dynamic_shapes=({0: Dim("n")},))
+
+
+def test_dtypes_that_the_meta_kernels_get_wrong(matches_eager):
+    def program(half, single):
+        losses = [loss(half, single) for loss in (F.huber_loss, F.soft_margin_loss)]
+        return losses, torch.addr(single[0], half, half)
+
+    matches_eager(program, torch.randn(8).half(), torch.randn(8))
+
+
+def test_a_product_of_halves_is_scaled_before_it_is_rounded(matches_eager, each_target):
+    def program(bias, x):
+        scaled = {"alpha": 1 / 256, "beta": 2}
+        return [
+            torch.baddbmm(bias, x, x.mT, **scaled),
+            torch.addbmm(bias, x, x.mT, **scaled),
+            torch.addmm(bias, x[0], x[0].T, **scaled),
+        ]
+
+    x = torch.rand(2, 16, 32).half() * 200
+    matches_eager(program, torch.randn(16).half(), x, target=each_target)
 
 
 def test_awkward_cases_of_compound_operations(matches_eager, each_target):

@@ -159,7 +159,7 @@ class _Trace:
     def _run(self) -> None:
         source, recorder = self.source, self.recorder
         for constraint in source.constraints:
-            if not self.sizes.parse(constraint):
+            if not self.sizes.assume(constraint):
                 raise TraceError(f"the example sizes do not satisfy {constraint}", recorder.origin)
         result = self.interpreter.run(source.root, source.graph, self._bind_placeholders())
         self.interpreter.close()

@@ -1,7 +1,8 @@
 """The dispatch mode that turns PyTorch operations into primitives, in one pass.
 
 It sits below autograd, so composite operations arrive whole. Each is, in order of preference:
-rewritten by one of our rules, made functional, recorded as a primitive, decomposed by its composite
+rewritten by the user's decomposition or Python body or by one of our rules,
+ made functional, recorded as a primitive, decomposed by its composite
 kernel or by PyTorch's table, or recorded as unsupported.
 """
 
@@ -21,7 +22,7 @@ from torch.utils._mode_utils import no_dispatch
 from .._base.errors import UnsupportedOp, UnsupportedOpError
 from .._base.primitives import PRIMITIVES
 from .._graph.nodes import unsupported_ops
-from . import complex_numbers, mutation, rules  # noqa: F401 (importing the rules registers them)
+from . import complex_numbers, custom, mutation, rules  # noqa: F401 (importing the rules registers them)
 from .aliasing import is_view, same_shape
 from .bounds import Budget
 from .recorder import Recorder
@@ -57,6 +58,11 @@ def _is_primitive(op: Any) -> bool:
     return str(op) in PRIMITIVES
 
 
+def _is_known(op: Any) -> bool:
+    has_rule = op in RULES or op.name() in NAMED_RULES or op in decomposition_table
+    return has_rule or not torch._C._dispatch_has_kernel(op.name()) or op._can_decompose()
+
+
 @functools.cache
 def _parameters(op: Any) -> tuple[tuple[str, bool, Any], ...]:
     return tuple((a.name, a.kwarg_only, _default(a)) for a in op._schema.arguments)
@@ -84,6 +90,8 @@ def with_defaults(op: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str,
 class Tracer(TraceState):
     def __init__(self, recorder: Recorder, budget: Budget) -> None:
         super().__init__(recorder, budget)
+        # Or a custom operation's body could hand a null pointer to native code.
+        recorder.fake_mode._allow_unsafe_data_ptr_access = False
         self._depth = 0
         self._has_unknown_sizes = False
 
@@ -145,6 +153,13 @@ class Tracer(TraceState):
 
     def _lower(self, op: Any, args: Any, kwargs: Any) -> Any:
         operands = list(leaves([args, list(kwargs.values())]))
+        if op in custom.REGISTERED:
+            function = functools.partial(custom.run_registered, op)
+            result = self._decompose(function, op, *with_defaults(op, args, kwargs), operands)
+            if result is not NotImplemented:
+                return result
+        if custom.is_custom(op) and not _is_known(op):
+            return self._decompose(functools.partial(custom.run_body, op), op, args, kwargs, operands)
         if complex_numbers.involved(op, operands):
             return self._lower_complex(op, args, kwargs)
         if (rule := RULES.get(op) or NAMED_RULES.get(op.name())) is not None:

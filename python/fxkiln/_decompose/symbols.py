@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._guards import ShapeGuard
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -55,6 +56,15 @@ class Sizes:
 
     def parse(self, size: Size) -> Any:
         return symbolic_value(size, self._values)
+
+    def assume(self, constraint: str) -> bool:
+        """Makes it a guard, if it holds at the examples."""
+        condition = self.parse(constraint)
+        if not (isinstance(condition, torch.SymBool) and isinstance(condition.node.expr, sympy.Or)):
+            return bool(condition)
+        # PyTorch 2.13 would learn nothing from alternatives, and may fail or take long to normalise them.
+        self.env.guards.append(ShapeGuard(condition.node.expr, self.env._get_sloc(), False))
+        return bool(condition.node.hint)
 
     def text(self, value: Any) -> Size:
         """A number or expression for `value`. Valid once the trace is over: guards equate symbols."""

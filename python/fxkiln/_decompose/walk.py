@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._higher_order_ops import auto_functionalize
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import TreeSpec
 
 from .._base.errors import Error, ReadError
 from .._graph.specs import Origin
@@ -16,6 +18,7 @@ from . import autocast, bounds
 from .complex_numbers import as_pairs
 from .cpu_equivalents import cpu_equivalent
 from .dispatch import Tracer
+from .flex_attention import flex_attention
 from .registry import Refusal
 from .run_time_floats import version_for
 from .scalars import depends_on_data
@@ -29,6 +32,13 @@ _IGNORED = {
     "_log_api_usage_once",
     "_assert_tensor_metadata.default",
     "sym_constrain_range_for_size.default",
+}
+# Higher-order operators that a plain function computes.
+_WRITTEN_OUT: dict[str, Callable[..., Any]] = {
+    "flex_attention": flex_attention,
+    "flat_apply": lambda *args, **kwargs: torch.ops.higher_order.flat_apply(*args, **kwargs),
+    "auto_functionalized": auto_functionalize.auto_functionalized_dense,
+    "auto_functionalized_v2": auto_functionalize.auto_functionalized_v2_dense,
 }
 
 
@@ -68,6 +78,11 @@ def _attribute(root: Any, path: str) -> Any:
     for name in path.split("."):
         root = getattr(root, name)
     return root
+
+
+def _is_object(value: Any) -> bool:
+    """Whether FX could not print it as an argument."""
+    return callable(value) or isinstance(value, TreeSpec)
 
 
 def _on_cpu(value: Any) -> Any:
@@ -257,6 +272,9 @@ class Interpreter:
         return self.run(body, body.graph, operands)
 
     def _higher_order(self, name: str, args: Any, kwargs: Any) -> Any:
+        if name in _WRITTEN_OUT:
+            held = fx.node.map_aggregate(args, lambda x: self._hold(x, x) if _is_object(x) else x)
+            return self.call(_WRITTEN_OUT[name], held, kwargs)
         if name in ("wrap", "tag_activation_checkpoint"):
             return self._inline(args[0], args[1:])
         if name == "wrap_with_set_grad_enabled":

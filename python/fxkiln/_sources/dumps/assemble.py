@@ -81,7 +81,10 @@ def _refusal(statement: Statement) -> str | None:
         if statement.target.startswith("<function boolean_dispatch"):
             return "a table does not say which pooling function this is; print the graph or its code instead"
         if statement.target.startswith("torch.ops.") and not statement.target.startswith(_OWN_LIBRARIES):
-            return "it comes from another library, and the dump does not hold its definition"
+            return (
+                "it comes from another library, and the dump does not hold its definition; "
+                "import that library and give it one with fxkiln.register_decomposition"
+            )
         return "it is not one of the tensor operations that a dump may call"
     return None
 

@@ -1,7 +1,8 @@
 """The allow-list: from the spelling of an operation to a callable.
 
 Only tensor and scalar arithmetic is reachable. No name is ever imported or followed attribute by
-attribute, and an operation from another library is reported, never called.
+attribute, and an operation from another library is reported, never called, unless the user has registered
+a decomposition for it.
 """
 
 import math
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..._decompose import custom
 from .brackets import words
 from .equivalents import EQUIVALENTS
 
@@ -180,7 +182,9 @@ def _packet(namespace: str, name: str) -> Any:
 
 
 def _registered(namespace: str, name: str = "", overload: str = "") -> Callable[..., Any] | None:
-    packet = _packet(namespace, name)
+    # The user vouches for an operation by giving it a decomposition.
+    vouched = (op.overloadpacket for op in custom.REGISTERED if op._schema.name == f"{namespace}::{name}")
+    packet = _packet(namespace, name) or next(vouched, None)
     if packet is None:
         return EQUIVALENTS.get((namespace, name))
     # Without an overload, or with one that has since been merged away, the arguments decide.

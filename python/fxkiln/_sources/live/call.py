@@ -13,6 +13,8 @@ from ..._base.errors import CaptureError
 from ..._base.signature import Tree
 from ..._graph import trees
 from ..._graph.eager import as_tensor
+from .checks import Checks
+from .symbolic_builtins import Namespace
 
 _CONSTANTS = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device, slice, type(...))
 
@@ -37,6 +39,7 @@ def parameter_names(function: Any, count: int, keywords: Sequence[str]) -> list[
 class Call:
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         names = parameter_names(function, len(args), list(kwargs))
+        self._function = function
         self._positional = len(args)
         self._keywords = list(kwargs)
         self._arguments = dict(zip(names, args, strict=False)) | {n: kwargs[n] for n in names[len(args) :]}
@@ -44,6 +47,9 @@ class Call:
         self.tree: Tree = tree
         self.names = list(trees.leaf_names(tree))
         self.leaves = [_leaf(name, leaf) for name, leaf in zip(self.names, leaves, strict=True)]
+        # What earlier traces of this call have learnt, for later ones.
+        self.checks = Checks()
+        self.shadowed: list[Namespace] = []
 
     def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Positional and keyword arguments that hold `leaves` in place of the examples."""
@@ -59,6 +65,41 @@ class Call:
 
     def dynamic_dimensions(self, dynamic_shapes: Any) -> list[dict[int | None, Any]]:
         """Per leaf, its dynamic dimensions as `torch.export` spells them; an integer's key is None."""
+        try:
+            return self._dimensions_by_argument(dynamic_shapes)
+        except CaptureError:
+            if (spread := self._spread(dynamic_shapes)) is None:
+                raise
+        return self._dimensions_by_argument(spread)
+
+    def _spread(self, dynamic_shapes: Any) -> dict[str, Any] | None:
+        """By argument, where `*args` and `**kwargs` have one entry each, as `torch.export` wants them."""
+        try:
+            signature = inspect.signature(self._function)
+        except (TypeError, ValueError):
+            return None
+        names = list(self._arguments)
+        bound = signature.bind(
+            *names[: self._positional], **{name: name for name in self._keywords}
+        ).arguments
+        if isinstance(dynamic_shapes, list | tuple) and len(dynamic_shapes) <= len(bound):
+            dynamic_shapes = dict(zip(bound, dynamic_shapes, strict=False))
+        if not isinstance(dynamic_shapes, Mapping) or all(isinstance(held, str) for held in bound.values()):
+            return None
+        spread = {}
+        for parameter, declared in dynamic_shapes.items():
+            held = bound.get(parameter, parameter)
+            if isinstance(held, tuple) and isinstance(declared, list | tuple) and len(held) == len(declared):
+                spread.update(zip(held, declared, strict=True))
+            elif isinstance(held, dict) and isinstance(declared, Mapping):
+                spread.update(declared)
+            elif isinstance(held, str):
+                spread[held] = declared
+            elif declared is not None:
+                return None
+        return spread
+
+    def _dimensions_by_argument(self, dynamic_shapes: Any) -> list[dict[int | None, Any]]:
         if isinstance(dynamic_shapes, list | tuple):
             names = [*list(self._arguments)[: self._positional], *self._keywords]
             if len(dynamic_shapes) > len(names):
@@ -86,6 +127,11 @@ def _leaf(name: str, value: Any) -> Any:
                 f"argument {name} is sparse, nested or quantised; only dense tensors are supported"
             )
         return value.detach()
+    if type(value).__name__ == "BlockMask":
+        raise CaptureError(
+            f"argument {name} is a BlockMask, which holds a Python function\n"
+            "  try: let the model hold it, or call create_block_mask inside the model"
+        )
     if not isinstance(value, _CONSTANTS):
         raise CaptureError(
             f"argument {name} is a {type(value).__name__}; arguments must be tensors, numbers or strings, "

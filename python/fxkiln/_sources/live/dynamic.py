@@ -8,9 +8,10 @@ nothing differs.
 import ast
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.export import Dim
@@ -28,6 +29,7 @@ Place = tuple[int, int | None]
 
 _LARGEST_SPECIAL_SIZE = 4096
 _MOST_SPECIAL_SIZES = 3
+_WIDEST_SHORTCUT = 32
 
 
 def _size_at(leaves: Any, place: Place) -> Any:
@@ -61,15 +63,40 @@ def _singles_out(constraint: str, relation: type[ast.cmpop]) -> bool:
     return False
 
 
+def _skewed(point: Mapping[str, int]) -> list[dict[str, int]]:
+    """Oblongs that may have as many patches, or pixels, as the square `point`."""
+    if len(point) != 2:
+        return []
+    (height, side), (width, _) = point.items()
+    return [{height: side, width: side + 1}, {height: side // 2, width: side * 2}]
+
+
 def trace_dynamically(model: Any, call: Call, dimensions: Dimensions) -> "DynamicCall":
     """Prefers a trace at another size if the example's own is special, and that trace covers it too."""
-    first = DynamicCall(model, call, dimensions, call.leaves)
+    first = _with_symbolic_builtins(model, call, DynamicCall(model, call, dimensions, call.leaves))
     if others := first.other_examples():
         with contextlib.suppress(CaptureError):
             second = DynamicCall(model, call, dimensions, _resized(first.leaves, others))
             if not second.other_examples() and second.admits(first.leaves):
                 return second
     return first
+
+
+def _with_symbolic_builtins(model: Any, call: Call, traced: "DynamicCall") -> "DynamicCall":
+    """Traces again where `int()` or `len()` may have tied a size to the example, if nothing else changes."""
+    while traced.other_examples():
+        known = call.shadowed
+        found = traced.exported.findings.namespaces.values()
+        call.shadowed = known + [space for space in found if not any(space is other for other in known)]
+        again = None
+        if len(call.shadowed) > len(known):
+            with contextlib.suppress(CaptureError):
+                again = DynamicCall(model, call, traced.dimensions, call.leaves)
+        if again is None or fingerprint(again.exported.program) != fingerprint(traced.exported.program):
+            call.shadowed = known
+            break
+        traced = again
+    return traced
 
 
 class DynamicCall:
@@ -93,9 +120,13 @@ class DynamicCall:
         specials = list(self._special_sizes())[:_MOST_SPECIAL_SIZES]
         symbols = self.sizes.symbols.values()
         ones = [{s.name: 1} for s in symbols if s.minimum <= 1 and s.example != 1]
-        ones, specials = ([point for point in points if self._allow(point)] for points in (ones, specials))
-        for special, one in itertools.product(specials, ones):
-            self._allow(one | special)
+        ones = [point for point in ones if self._allow(point)]
+        for special in specials:
+            for one in [{}, *ones]:
+                if not (self._allow_around(special, one) or self._allow(one | special)):
+                    break
+                if skewed := next((p for p in _skewed(special) if self._broken_at(one | p)), None):
+                    self._allow_around(skewed, one)
 
     def _examples_without_ones(self, leaves: Any) -> Iterator[tuple[Place, int]]:
         """A trace at size 1 would take broadcasting for granted. AUTO leaves that choice to the example."""
@@ -146,11 +177,10 @@ class DynamicCall:
     def _allow(self, point: Mapping[str, int]) -> bool:
         """Relaxes the constraints to let these symbols have these values, if a trace there is the same."""
         values = self._values(point)
-        broken = [text for text in self.sizes.constraints if not _holds(text, values)]
-        if not broken:
+        if not (broken := self._broken_at(point)):
             return True
         sizes = {symbol: evaluate(text, values) for symbol, text in self.sizes.texts.items()}
-        probe = self._export_at(values)
+        probe = self._export_at(values, values.keys())
         if probe is None or fingerprint(self.exported.program, sizes=sizes) != fingerprint(probe.program):
             return False
         there, examples = DynamicSizes(), self._values({})
@@ -165,15 +195,58 @@ class DynamicCall:
         self.sizes.constraints = kept + [f"{elsewhere} or ({t})" for t in there.constraints if t not in kept]
         return True
 
-    def _export_at(self, values: Mapping[str, int]) -> Export | None:
-        """With the sizes that differ from the example's made static."""
+    def _broken_at(self, point: Mapping[str, int]) -> list[str]:
+        values = self._values(point)
+        return [text for text in self.sizes.constraints if not _holds(text, values)]
+
+    def _allow_around(self, point: Mapping[str, int], fixed: Mapping[str, int]) -> bool:
+        """As `_allow`, for the other sizes too at which the model does what it does at `point`."""
+        if fixed.keys() & point.keys():
+            return False
+        values, broken = self._values({**fixed, **point}), self._broken_at({**fixed, **point})
+        moved = {name for name, value in self._values(fixed).items() if value != self._values({})[name]}
+        if not broken or (probe := self._export_at(values, moved)) is None:
+            return not broken
+        there = DynamicSizes()
+        for place, text in self._texts.items():
+            there.note(str(text), _size_at(probe.traced, place))
+        there.add_guards()
+
+        def is_same(size: Callable[[str], Any]) -> bool:
+            mine, theirs = ({s: size(text) for s, text in each.texts.items()} for each in (self.sizes, there))
+            return fingerprint(self.exported.program, sizes=mine) == fingerprint(probe.program, sizes=theirs)
+
+        def is_same_at(side: int) -> bool:
+            square = self._values({**fixed, **dict.fromkeys(point, side)})
+            return all(_holds(t, square) for t in there.constraints) and is_same(
+                lambda t: evaluate(t, square)
+            )
+
+        region = list(there.constraints)
+        if not is_same(
+            lambda text: evaluate(text, values) if symbols_in(text) <= moved else sympy.Symbol(text)
+        ):
+            # A shortcut can be compared only size by size.
+            (first, least), *others = point.items()
+            sides = list(itertools.takewhile(is_same_at, range(least, least + _WIDEST_SHORTCUT)))
+            if not sides:
+                return False
+            region += [f"{least} <= {first}", f"{first} <= {sides[-1]}"]
+            region += [f"{name} == {first}" for name, _ in others]
+        here = " and ".join(f"({text})" for text in dict.fromkeys(region))
+        self.sizes.constraints = [f"({t}) or ({here})" if t in broken else t for t in self.sizes.constraints]
+        return True
+
+    def _export_at(self, values: Mapping[str, int], static: Set[str]) -> Export | None:
+        """With the sizes that differ from the example's made static, if their symbols are among `static`."""
         sizes = {place: evaluate(text, values) for place, text in self._texts.items()}
         changed = {place: size for place, size in sizes.items() if size != _size_at(self.leaves, place)}
+        fixed = [place for place in changed if symbols_in(self._texts[place]) <= static]
         dimensions = [
             {axis: Dim.AUTO if (index, axis) in changed else dim for axis, dim in dims.items()}
             for index, dims in enumerate(self.dimensions)
         ]
-        for index, axis in changed:
+        for index, axis in fixed:
             if axis is not None:
                 del dimensions[index][axis]
         try:

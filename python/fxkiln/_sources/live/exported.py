@@ -72,6 +72,8 @@ def unlift(program: ExportedProgram, label: str, prefix: str = "") -> Unlifted:
     """`prefix` is dropped from the names of weights."""
     signature = program.graph_signature
     root = torch.nn.Module()
+    for node in program.graph.find_nodes(op="get_attr"):
+        setattr(root, node.target, getattr(program.graph_module, node.target))
     for name, child in program.graph_module.named_children():
         root.add_module(name, child)
     graph = fx.Graph(root)  # type: ignore[arg-type]

@@ -68,23 +68,28 @@ def _translated(text: str, names: Mapping[str, str]) -> str:
 def place_of(error: BaseException | None) -> str:
     """The innermost line of the model's code, which may be in the exception that led to `error`."""
     while error is not None:
-        if place := _innermost_own(reversed(list(traceback.walk_tb(error.__traceback__)))):
-            return place
+        if found := _innermost_own(reversed(list(traceback.walk_tb(error.__traceback__)))):
+            return place_in(*found)
         error = error.__cause__ or error.__context__
     return ""
 
 
-def place_of_caller() -> str:
-    """The innermost line of the model's code that is running now."""
+def running_frame() -> tuple[FrameType, int] | None:
+    """The innermost frame of the model's code that is running now, and its line."""
     frames = traceback.walk_stack(None)
     return _innermost_own(itertools.takewhile(lambda pair: pair[0].f_code.co_name != "run_traced", frames))
 
 
-def _innermost_own(frames: Iterable[tuple[FrameType, int]]) -> str:
+def place_in(frame: FrameType, number: int) -> str:
+    file = frame.f_code.co_filename
+    line = linecache.getline(file, number).strip()
+    return f"\n  at {file}:{number} in {frame.f_code.co_name}" + (f"\n      {line}" if line else "")
+
+
+def _innermost_own(frames: Iterable[tuple[FrameType, int]]) -> tuple[FrameType, int] | None:
     for frame, number in frames:
         file = frame.f_code.co_filename
         is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
         if not (is_standard or file.startswith((*LIBRARIES, "<eval_with_key", "<string>", "<frozen"))):
-            line = linecache.getline(file, number).strip()
-            return f"\n  at {file}:{number} in {frame.f_code.co_name}" + (f"\n      {line}" if line else "")
-    return ""
+            return frame, number
+    return None

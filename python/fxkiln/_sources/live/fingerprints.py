@@ -3,6 +3,7 @@
 import hashlib
 import math
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from ..._decompose.dispatch import with_defaults
+from ..._decompose.state import leaves
 from ..._decompose.symbols import SYMBOLIC_TYPES
 
 aten = torch.ops.aten
@@ -29,12 +32,13 @@ _BODY_POSITIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 
 def fingerprint(
-    program: ExportedProgram, *, sizes: Mapping[Any, int] | None = None, earlier_inputs: int | None = None
+    program: ExportedProgram, *, sizes: Mapping[Any, Any] | None = None, earlier_inputs: int | None = None
 ) -> str:
     """Equal for programs whose results and updates are the same expressions of inputs and weights.
 
-    Symbols have their example values, or those in `sizes`. With `earlier_inputs`, that many inputs belong
-    to an earlier call of the model, and updates to weights are left out, since each call repeats them.
+    Symbols have their example values, or those in `sizes`, which may be symbols again. With `earlier_inputs`,
+    that many inputs belong to an earlier call of the model, and updates to weights are left out, since each
+    call repeats them.
     """
     arguments, position = [], -(earlier_inputs or 0)
     for spec in program.graph_signature.input_specs:
@@ -60,7 +64,7 @@ def _digest(*parts: Any) -> str:
 
 
 class _Walk:
-    def __init__(self, sizes: Mapping[Any, int], counts_updates: bool) -> None:
+    def __init__(self, sizes: Mapping[Any, Any], counts_updates: bool) -> None:
         self._sizes = sizes
         self._counts_updates = counts_updates
         self.updates: list[str] = []
@@ -89,7 +93,9 @@ class _Walk:
         if not isinstance(value, SYMBOLIC_TYPES):
             return value
         expr = value.node.expr.xreplace({**value.node.shape_env.backed_var_to_val, **self._sizes})
-        return None if getattr(expr, "free_symbols", None) else value.node.pytype(expr)
+        if not (free := getattr(expr, "free_symbols", None)):
+            return value.node.pytype(expr)
+        return str(expr) if free <= set(self._sizes.values()) else None
 
     def _type(self, node: Any) -> Any:
         """Equal to no other node's if it is not known."""
@@ -123,6 +129,9 @@ class _Walk:
             return args[0]
         if target is aten.fill_.Tensor:
             target = aten.copy_.default
+        if target is aten.slice.Tensor:  # Indexing spells the bounds in another way if one is symbolic.
+            x, dim, start, end, step = with_defaults(target, args, kwargs)[0]
+            args, kwargs = (x, dim, start or 0, sys.maxsize if end is None else end, step), {}
         digest = _digest(len(self.updates), str(target), fx.node.map_aggregate((args, kwargs), self._plain))
         if not is_update:
             return self._rearranged(node, args, kwargs, digest)
@@ -135,7 +144,7 @@ class _Walk:
         """`digest`, or a weight's own name where `node` has taken it apart and put it together again."""
         if getattr(node.target, "overloadpacket", None) not in _REARRANGEMENTS:
             return digest
-        if any(isinstance(option, str) for option in args[1:]):  # It comes from data.
+        if any(isinstance(option, str) for option in leaves(args[1:])):  # It is not known.
             return digest
         is_list = isinstance(args[0], list | tuple)
         operands = zip(node.args[0], args[0], strict=True) if is_list else [(node.args[0], args[0])]

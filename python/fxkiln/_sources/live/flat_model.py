@@ -22,8 +22,10 @@ from ..._base.errors import CaptureError
 from ..._base.signature import Tree
 from ..._graph import trees
 from .call import Call
-from .failures import explaining, place_of_caller
+from .failures import explaining, place_in, running_frame
 from .python_state import Buffers, PythonState
+from .stand_ins import traceable_layers
+from .symbolic_builtins import BUILTINS, Namespace, shadowing_builtins
 from .watcher import Watcher
 
 # What the names of weights begin with.
@@ -41,6 +43,16 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     # By leaf and axis, the model's line at which a dynamic size became fixed.
     fixed_at: dict[tuple[int, int | None], str] = field(default_factory=dict)
+    # By their ids, the globals of code that asked about a dynamic size and may have called `int` or `len`.
+    namespaces: dict[int, Namespace] = field(default_factory=dict)
+
+    def note_guard(self, *_: Any) -> SLoc:
+        """Gives the place of the guard that is being added."""
+        if (found := running_frame()) is None:
+            return SLoc("", None)
+        if not BUILTINS.keys().isdisjoint(found[0].f_code.co_names):
+            self.namespaces[id(found[0].f_globals)] = found[0].f_globals
+        return SLoc(place_in(*found), None)
 
 
 @dataclass
@@ -57,6 +69,11 @@ def label_of(model: Any) -> str:
 
 def export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, calls: int = 1) -> Export:
     """Traces `calls` calls in a row, each on leaves of its own, and keeps the results of the last."""
+    with shadowing_builtins(call.shadowed), traceable_layers():
+        return call.checks.settled(lambda: _export(model, call, leaves, dynamic, calls))
+
+
+def _export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, calls: int) -> Export:
     varying = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) or dynamic[index]]
     owner, findings = _owner(model), Findings()
     names = _names_of_examples(call, varying)
@@ -66,7 +83,7 @@ def export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, c
         sizes = dict(_symbolic_sizes(dict(zip(varying, given, strict=False))))
         names.update({str(size): call.name_of(*place) for place, size in reversed(sizes.items())})
         for size in sizes.values():
-            size.node.shape_env._get_sloc = lambda: SLoc(place_of_caller(), None)
+            size.node.shape_env._get_sloc = findings.note_guard
         states.append(state := PythonState({"": model}))
         buffers, values = Buffers(owner), iter(given)
         try:
@@ -74,7 +91,7 @@ def export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, c
                 mine = dict(zip(varying, values, strict=False))
                 args, kwargs = call.arguments([mine.get(index, leaf) for index, leaf in enumerate(leaves)])
                 arguments = PythonState(call.by_name(args, kwargs))
-                with Watcher():
+                with Watcher(), call.checks.guarding():
                     result = model(*args, **kwargs)
                 results, findings.output_tree = trees.flatten(result, lambda o: _opened(o, findings.notes))
                 results = buffers.store(results)

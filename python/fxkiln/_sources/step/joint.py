@@ -18,10 +18,12 @@ from ..._base.errors import CaptureError
 from ..._base.signature import Tree
 from ..._decompose.aliasing import dense_strides
 from ..._graph import trees
+from ..live.checks import Checks
 from ..live.failures import explaining
 from ..live.fingerprints import digest_of_values
 from ..live.flat_model import quietly
 from ..live.python_state import PythonState, forgotten_state
+from ..live.stand_ins import traceable_layers
 from .batch import Batch
 from .modes import Calls, Origins, RepeatedDraws, Writes, assign
 from .substitutes import cumulative_batch_norms
@@ -53,10 +55,16 @@ def trace_joint(
     label: str,
 ) -> Joint:
     def trace() -> Joint:
-        with explaining(label), inventory.tensors_restored(), _tracing_state():
-            return _Trace(batch, inventory, trainable, label).run(model, loss_fn, autocast)
+        before = PythonState(roots)
 
-    roots = {"": model, "loss_fn": loss_fn}
+        def attempt() -> Joint:
+            before.restore()
+            with explaining(label), inventory.tensors_restored(), _tracing_state():
+                return _Trace(batch, inventory, trainable, label).run(model, loss_fn, autocast, checks)
+
+        return checks.settled(attempt)
+
+    roots, checks = {"": model, "loss_fn": loss_fn}, Checks()
     untouched = PythonState(roots)
     try:
         joint, after_one_call = trace(), PythonState(roots)
@@ -104,6 +112,7 @@ def _tracing_state() -> Iterator[None]:
         torch.backends.nnpack.flags(enabled=False),
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         _compiling_state_context(),
+        traceable_layers(),
     ):
         yield
 
@@ -119,7 +128,7 @@ class _Trace:
         self._state: dict[fx.Node, str] = {}
         self._tracer: Any = None
 
-    def run(self, model: nn.Module, loss_fn: Any, autocast: torch.dtype | None) -> Joint:
+    def run(self, model: nn.Module, loss_fn: Any, autocast: torch.dtype | None, checks: Checks) -> Joint:
         found: dict[str, Any] = {}
         writes = Writes()
 
@@ -130,7 +139,7 @@ class _Trace:
             attributes = [(module, tensor_attributes(module)) for module in self._inventory.modules]
             narrowed = torch.autocast("cpu", autocast) if autocast else contextlib.nullcontext()
             with writes, RepeatedDraws(), Calls(self._stand_in, origins):
-                with narrowed, cumulative_batch_norms(self._inventory.modules):
+                with narrowed, cumulative_batch_norms(self._inventory.modules), checks.guarding():
                     args, kwargs = self._batch.arguments(tensors)
                     leaves, found["tree"] = trees.flatten(loss_fn(model, *args, **kwargs))
                 results = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -144,7 +153,9 @@ class _Trace:
         examples = [self._blank([], torch.float32)]
         examples += [self._blank(shape, dtype) for shape, dtype in self._batch.symbolic_types]
         with self._fake_mode, enable_python_dispatcher():
-            module = proxy_tensor.make_fx(joint, _disable_torch_fn_metadata_mode=True)(*examples)
+            module = proxy_tensor.make_fx(
+                joint, _disable_torch_fn_metadata_mode=True, _error_on_data_dependent_ops=False
+            )(*examples)
         self._check_constants(module)
         seed, *inputs = [
             node for node in module.graph.find_nodes(op="placeholder") if node not in self._state

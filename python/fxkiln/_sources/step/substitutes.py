@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from ..._decompose.rules.interpolation import RESIZES
 from ..._decompose.rules.random import layers_with_dropout
+from ..live.stand_ins import STAND_INS
 from .attention import attention
 from .pooling import max_pool2d
 
@@ -58,6 +59,7 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     functional.max_pool2d: max_pool2d,
     Tensor.contiguous: _contiguous,
     **RESIZES,
+    **STAND_INS,
     **{
         op: functools.partial(_recurrent, op)
         for op in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
