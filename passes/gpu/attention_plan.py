@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from ..codegen.planner import Planner, unless_among, unless_multiple
 from ..loops import dtypes
 from ..loops.nodes import Attention, AttentionGradient
+from ..schedule.inline import cost
 from .device import Device
 from .engine_kinds import engine_for
 from .engines import Engine
 from .epilogue import epilogue_words
 from .instructions import GpuInstruction
-from .lanes import WIDTH
+from .lanes import WIDTH, is_multiple
 from .planner import unless_it_fits, useful_bytes
 from .plans import GpuAttentionPlan
 from .precision import usable_instructions
@@ -22,6 +23,7 @@ from .tiles import Operand, Tile
 _SHAPES = ((64, 64, 128), (64, 32, 128), (64, 32, 64), (32, 32, 64), (32, 32, 32), (16, 32, 16), (16, 16, 8))
 # The scores and sums that a thread has registers for, beside its fragments and addresses.
 _MOST_HELD = 192
+_CAUSAL_COST = 2
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class AttentionPlanner(Planner[GpuAttentionPlan]):
         usable = usable_instructions([operand.value for operand in self._operands], device, tf32=False)
         if isinstance(node, AttentionGradient):
             usable = [each for each in usable if each.operand in (node.dtype, node.weight_dtype)]
+        self.multiplied_as = usable[0].operand
         self._instructions = {each.name: each for each in usable if each.engine != "coop"}
 
     def tiling(self, plan: GpuAttentionPlan) -> AttentionTiling:
@@ -106,6 +109,9 @@ class AttentionPlanner(Planner[GpuAttentionPlan]):
         for keys in (64, 32):
             plan = replace(self._shaped(instruction, rows, keys, 128), blocks=2)
             held = plan.columns + keys * (len(node.dots) + (not is_light))
+            # Each copy of a ragged tile needs a test and an address of its own.
+            is_ragged = not is_multiple(node.key.extent, keys) or plan.columns != node.n.extent
+            held += keys // 2 * (is_ragged or cost(node.score) > _CAUSAL_COST)
             if held <= _MOST_HELD and self._shared_bytes(plan) <= useful_bytes(self._device):
                 yield plan
 

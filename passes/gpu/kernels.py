@@ -7,14 +7,14 @@ from ..._base.errors import UsageError
 from ..codegen.backend import Site
 from ..codegen.planner import Generator
 from ..loops.nodes import Attention, Check, Contraction, Map, Node, Plan, Rows, Scan, Scatter, Sort
-from .attention import generate_attention
-from .attention_plan import AttentionPlanner
 from .device import Device
 from .elementwise import generate_check, generate_map
 from .elementwise_plan import MapPlanner
 from .emitter import GpuEmitter
 from .groups import Group
 from .hopper import matmul as hopper
+from .hopper.attention import generate_attention
+from .hopper.attention_plan import planner_for
 from .hopper.matmul_plan import HopperProductPlanner, WgmmaPlanner, warpgroup_instruction
 from .instructions import INSTRUCTIONS
 from .matmul import generate_matmul, generate_matmuls
@@ -45,7 +45,7 @@ def generator_for(node: Node, device: Device, tf32: bool, site: Site) -> Generat
                 return Generator(kind, both, hopper.generate_matmul)
             return Generator(kind, planner, generate_matmul)
         case Attention():
-            return Generator("attention", AttentionPlanner(node, device), generate_attention)
+            return Generator("attention", planner_for(node, device), generate_attention)
         case Map():
             return Generator("elementwise", MapPlanner(node, device), generate_map)
         case Rows():

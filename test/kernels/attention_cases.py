@@ -123,3 +123,21 @@ def gradient_cases(dtype, length=150):
         "causal_grouped": (with_gradients(causal=True), with_grad(heads=2, shared=1)),
         "with_bias": (with_gradients(), (*with_grad(queries=length - 9, keys=length + 5), bias.to(dtype))),
     }
+
+
+def large_cases(dtype):
+    """Real heads; and more blocks than an H100 has processors, which also gives a warp of mma 32 rows."""
+
+    def as_tokens(q, k, v, rest):
+        return causal(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2).flatten(2) + rest
+
+    by_token = [torch.randn(2, 131, 2, 64).to(dtype) for _ in range(3)]
+    return {
+        "many_blocks": (causal, operands(dtype, queries=380, keys=380, heads=46, shared=2)),
+        "head_128": (sdpa, operands(dtype, queries=100, keys=270, depth=128)),
+        "head_80": (causal, operands(dtype, queries=140, keys=140, depth=80, width=40)),
+        "head_256": (sdpa, operands(dtype, queries=70, keys=70, depth=256)),
+        "by_token": (as_tokens, (*by_token, torch.randn(2, 131, 128).to(dtype))),
+        "bias": (sdpa, (*operands(dtype, queries=90, keys=201, depth=64), torch.randn(90, 201).to(dtype))),
+        "transposed": (lambda q, k, v: sdpa(q, k.mT, v.mT), operands(dtype, 72, 80, depth=80)),
+    }

@@ -4,7 +4,16 @@ import math
 
 import pytest
 import torch
-from attention_cases import causal, decoding_cases, gradient_cases, masked_cases, operands, sdpa, under
+from attention_cases import (
+    causal,
+    decoding_cases,
+    gradient_cases,
+    large_cases,
+    masked_cases,
+    operands,
+    sdpa,
+    under,
+)
 
 import fxkiln
 
@@ -43,6 +52,38 @@ def test_every_case_on_cuda(check_cases, cuda_as, declared_bounds, group, arch, 
 @pytest.mark.parametrize("dtype", [F32, F16])
 def test_every_case_on_vulkan(check_cases, vulkan, group, dtype):
     check_cases(GROUPS[group](dtype), vulkan)
+
+
+def test_a_case_of_each_sort_on_wgmma(check_cases, cuda_as, declared_bounds):
+    cases = masked_cases(F16) | large_cases(F16)
+    check_cases({name: cases[name] for name in ("empty_rows", "by_token")}, cuda_as("sm_90a"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_80", BF16), ("sm_90a", F16)])
+def test_large_heads_and_many_blocks(check_cases, cuda_as, declared_bounds, arch, dtype):
+    check_cases(large_cases(dtype), cuda_as(arch))
+
+
+@pytest.mark.slow
+def test_dynamic_sizes_on_wgmma(cuda_as, declared_bounds):
+    attend = under(lambda i, j, at: j <= at[:, None])
+    queries, keys = torch.export.Dim("queries"), torch.export.Dim("keys")
+
+    def arguments(queries, keys):
+        return *operands(F16, queries, keys, heads=2, depth=64), torch.randint(-9, keys, (queries,)).sort()[0]
+
+    graph = fxkiln.capture(
+        lambda q, k, v, at: attend(q, k, v, at),
+        arguments(200, 300),
+        dynamic_shapes=({2: queries}, {2: keys}, {2: keys}, {0: queries}),
+    )
+    module = fxkiln.compile(graph, target=cuda_as("sm_90a"))
+    assert [dispatch.kind for dispatch in module.report.dispatches] == ["attention_wgmma"]
+    for *qkv, at in (arguments(*sizes) for sizes in ((200, 300), (1, 1), (129, 77), (3, 513))):
+        torch.testing.assert_close(
+            module(*qkv, at).float(), attend(*(x.float() for x in qkv), at), atol=5e-3, rtol=5e-3
+        )
 
 
 def test_gradients_on_a_cpu(check_cases):
