@@ -6,6 +6,7 @@ Values of a half type are computed in f32, and need not be rounded between fused
 from iree.compiler import ir
 
 from . import torch_ir
+from .loops.control import is_director
 from .loops.program import Program
 from .lowering.function import lower_function
 from .rewrite import Lowering
@@ -16,7 +17,8 @@ def lower_to_loops(module: ir.Module) -> list[Program]:
     programs = [lower_function(function) for function in torch_ir.functions(module)]
     _share_state(programs)
     for program in programs:
-        remove_dead_code(program)
+        if not is_director(program):
+            remove_dead_code(program)
     return programs
 
 

@@ -10,6 +10,7 @@ from iree.compiler import ir
 from .._base.errors import UsageError
 from .._base.report import PassSummary, Report, Rewrite
 from ..passes.driver import run_pass
+from ..passes.loops.control import is_director
 from ..passes.loops.loop_pass import Log, LoopPass, PrecisionPass
 from ..passes.loops.node_rules import Violation
 from ..passes.loops.program import Program
@@ -94,6 +95,8 @@ class Compilation:
         if self.is_finished:
             raise UsageError(f"{step.name} cannot run once the kernels have been emitted")
         if isinstance(code, list):
+            if not isinstance(step, Emission):
+                code = [program for program in code if not is_director(program)]
             if isinstance(step, LoopPass):
                 logs = [Log(step.name, program.name) for program in code]
                 is_given = step is choose_plans.PASS and (self.target.plans or self.target.defaults_from)

@@ -1,6 +1,6 @@
 """What a target supplies to the scheduler and to the host program."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +10,8 @@ from ..loops.nodes import Node, Plan
 
 # The device's worker count, which the host asks for at load. A kernel's grid may use it.
 THREADS = Symbol("threads.count", 1, 4)
+# How many steps one call of a loop's body takes.
+STEPS = Symbol("steps.count", 1, 256)
 
 
 @dataclass(frozen=True)
@@ -72,3 +74,11 @@ class Backend(Protocol):
         """Raises UsageError unless the node has a plan that works. So does `generate`."""
 
     def generate(self, node: Node, site: Site) -> Kernel: ...
+
+    def generate_steps(
+        self, nodes: Sequence[tuple[Node, Site]], step: Symbol | None, flag: Buffer | None
+    ) -> Kernel | None:
+        """One kernel that runs the nodes `STEPS` times, if that is quicker than launching each.
+
+        It counts up from `step`, or else does nothing once `flag` is zero.
+        """

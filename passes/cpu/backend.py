@@ -1,14 +1,17 @@
 """The back end for CPUs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..codegen.backend import Kernel, Site
+from ..loops.buffer import Buffer
+from ..loops.index import Symbol
 from ..loops.nodes import Node, Plan
 from .emitter import CpuEmitter
 from .kernels import generator_for
 from .machine import Machine
 from .sharing import CLAIM_WORDS
+from .steps import steps_kernel
 
 
 @dataclass(frozen=True)
@@ -32,3 +35,8 @@ class CpuBackend:
         with e.kernel(node.in_place):
             generator.run(e, node.plan)
         return e.finished(generator.kind)
+
+    def generate_steps(
+        self, nodes: Sequence[tuple[Node, Site]], step: Symbol | None, flag: Buffer | None
+    ) -> Kernel | None:
+        return steps_kernel(nodes, step, flag, self.machine)

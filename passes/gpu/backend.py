@@ -58,6 +58,9 @@ class GpuBackend:
             generator.run(g, node.plan)
             return g.kernel(generator.kind + engine_suffix(node.plan))
 
+    def generate_steps(self, nodes: object, step: object, flag: object) -> None:
+        """Workgroups cannot wait for each other."""
+
 
 @contextmanager
 def _refusing(node: Node) -> Iterator[None]:

@@ -160,7 +160,8 @@ class CommandWriter(IndexWriter):
         once: bool = False,
     ) -> None:
         """Runs the launches in order, waits for them, and fails if one of their guards did."""
-        messages = [launch.node.message for launch in launches if isinstance(launch.node, Check)]
+        nodes = (node for launch in launches for node in launch.node.members_or_self)
+        messages = [node.message for node in nodes if isinstance(node, Check)]
         captured: dict[Resource, str] = {}
 
         def inside(resource: Resource) -> str:

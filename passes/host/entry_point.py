@@ -3,11 +3,12 @@
 Mutated inputs and state are written in place. An input that no kernel reads is not looked at.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..._base.errors import CompileError
 from ..._base.sizes import solvable
 from ..codegen.arithmetic import convert, operation
+from ..codegen.backend import STEPS
 from ..codegen.writer import Value, element_type
 from ..loops.buffer import Buffer
 from ..loops.index import ZERO, Index, Symbol, as_index
@@ -16,21 +17,31 @@ from ..loops.text.expression_printer import ExpressionPrinter
 from .commands import ON, CommandWriter, Global, Place, Resource, quoted
 from .launches import Launch, Library
 from .loading import Loader
+from .repetition import Repetition, batches
 from .workspace import Workspace
 
 # A smaller result comes from malloc, which is quicker than the device's queue.
 _POOLED_BYTES = 128 << 10
 _LARGEST_SYMBOL = 2**31 - 1
+KEPT_APART = "attributes {inlining_policy = #util.inline.never}"
 
 
 class EntryPoint(CommandWriter):
     spare_quarters = 0  # How much more than a call needs a workspace grows to.
 
-    def __init__(self, library: Library, program: Program, launches: Sequence[Launch]) -> None:
+    def __init__(
+        self,
+        library: Library,
+        program: Program,
+        launches: Sequence[Launch],
+        repetition: Repetition | None = None,
+    ) -> None:
         super().__init__(library)
         self._program = program
         self._launches = launches
         self._arguments = {f"%argument{n}": argument for n, argument in enumerate(program.arguments)}
+        self._repetition = repetition
+        self._arguments |= {"%steps": STEPS.index} if repetition else {}
         self._bound = {buffer for launch in launches for buffer in launch.kernel.buffers}
         self._places: dict[Buffer, Place] = {}
 
@@ -47,14 +58,40 @@ class EntryPoint(CommandWriter):
         self._place_temporaries(plan, workspace)
         for buffer, (stored, offset) in counters.items():
             self._places[buffer] = Place(self.load_global(stored), as_index(offset))
-        if self._launches:
-            self.run(self._launches, lambda b: self._places.get(b) or loader.place(self, b), ready)
+
+        def run(launches: Sequence[Launch]) -> None:
+            self.run(launches, lambda b: self._places.get(b) or loader.place(self, b), ready)
+
+        if self._launches and (step := self._counted_step):
+            self._in_batches(step, batches(self._launches, step), run)
+        elif self._launches:
+            run(self._launches)
         return self._function(
             {
                 buffer: self.export(self._places[buffer].resource, shape, buffer.dtype)
                 for buffer, shape in self._outputs
             }
         )
+
+    @property
+    def _counted_step(self) -> Symbol | None:
+        """Of a loop's body, if the host must repeat its launches."""
+        return self._repetition.step if self._repetition and not self._repetition.is_in_kernel else None
+
+    def _in_batches(
+        self,
+        step: Symbol,
+        batched: Sequence[tuple[int, Sequence[Launch]]],
+        run: Callable[[Sequence[Launch]], None],
+    ) -> None:
+        """Takes the steps as many at a time as each batch has, for as long as that many are left."""
+        start, left = step.index if step in self.known else ZERO, STEPS.index
+        for count, launches in batched:
+            turn = self.variable("turn", left // count)
+            with self.loop(turn):
+                self.known[step] = self.index(start + STEPS.index - left + turn.index * count)
+                run(launches)
+            left = left % count
 
     @property
     def _outputs(self) -> list[tuple[Buffer, Sequence[Index]]]:
@@ -73,7 +110,9 @@ class EntryPoint(CommandWriter):
         results = [views.get(buffer) or outputs[buffer.storage] for buffer, _ in self._program.results]
         types = ", ".join(["!hal.buffer_view"] * len(results))
         returned = f"util.return {', '.join(results)} : {types}" if results else "util.return"
-        head = f"util.func public @{quoted(self._program.name)}({', '.join(self._parameters)}) -> ({types})"
+        head = f"@{quoted(self._program.name)}({', '.join(self._parameters)}) -> ({types})"
+        is_callee = self._program.name in self.library.callees
+        head = f"util.func private {head} {KEPT_APART}" if is_callee else f"util.func public {head}"
         return f"{head} {{\n{self.text}\n{returned}\n}}"
 
     def _import_arguments(self) -> None:
@@ -92,7 +131,7 @@ class EntryPoint(CommandWriter):
             else:
                 dimension = f"hal.buffer_view.dim<{name} : !hal.buffer_view>"
                 facts += [(size, f"{dimension}[{axis}] : index") for axis, size in enumerate(argument.shape)]
-        symbols = self._program.symbols
+        symbols = self._program.symbols | ({"__steps": STEPS} if self._repetition else {})
         printer = ExpressionPrinter({}, {symbol: name for name, symbol in symbols.items()})
         solved: set[str] = set()
         for position, name in solvable([printer.index(size) for size, _ in facts], solved):
@@ -111,12 +150,14 @@ class EntryPoint(CommandWriter):
         self.known[actual] = self.pure(text, "index")
         sign = -1 if factor.example < 0 else 1
         value = self.known[symbol] = self.index((actual.index - rest) * sign // (factor * sign))
-        # Kernels take sizes as 32 bits, and their indices were simplified knowing the minimum.
+        self.require_in_range(symbol, convert(self, value, "i64"), symbol.name)
+
+    def require_in_range(self, symbol: Symbol, wide: Value, described: str) -> None:
+        """Kernels take sizes as 32 bits, and their indices were simplified knowing the minimum."""
         least = max(symbol.minimum, -_LARGEST_SYMBOL)
-        wide = convert(self, value, "i64")
         low = operation(self, "lt", wide, self.constant(least, "i64"))
         high = operation(self, "lt", self.constant(_LARGEST_SYMBOL, "i64"), wide)
-        message = f"{symbol.name} must be from {least} to {_LARGEST_SYMBOL}"
+        message = f"{described} must be from {least} to {_LARGEST_SYMBOL}"
         self.fail_if(operation(self, "or", low, high), message)
 
     def leaf(self, atom: object) -> Value:

@@ -46,6 +46,7 @@ class Library:
         self.status = Buffer((ONE,), "i32", "status")
         self.claims = Buffer((as_index(backend.claim_words),), "i64", "status")
         self.codes: dict[str, int] = {}
+        self.callees: set[str] = set()  # The functions that only directors call.
         # Counts that depend on the threads alone. As globals, they let IREE record a call's commands once.
         self.fixed_counts = {THREADS.index: "__threads"}
         self._symbols: dict[str, tuple[str, str]] = {}
@@ -53,8 +54,11 @@ class Library:
         self._sizes: list[int] = []
         self._generated: dict[Hashable, tuple[Kernel, list[Buffer]]] = {}
 
+    def code_of(self, node: Node) -> int:
+        return self.codes.setdefault(node.message, len(self.codes) + 1) if isinstance(node, Check) else 0
+
     def launch(self, node: Node, guarded: bool, timeline: Buffer | None = None) -> Launch:
-        code = self.codes.setdefault(node.message, len(self.codes) + 1) if isinstance(node, Check) else 0
+        code = self.code_of(node)
         claims = None if node.at_load else self.claims
         kernel = self._generate(node, Site(self.status if guarded else None, code, timeline, claims))
         for count in kernel.grid:

@@ -9,15 +9,18 @@ from ..codegen.backend import THREADS, Backend
 from ..codegen.limits import require_callable
 from ..codegen.writer import Value
 from ..loops.buffer import Buffer
+from ..loops.control import Loop, is_director, steps_of
 from ..loops.index import ONE
 from ..loops.nodes import Check, Map
 from ..loops.program import Program
 from .commands import DEVICE, STAGING, CommandWriter, Global, Resource, quoted
+from .director import NUMBER, WATCHING, write_director
 from .entry_point import EntryPoint
 from .launches import Launch, Library
 from .loading import Loader
 from .recording import OWN_STATUS, RecordedEntryPoint, recording_functions
 from .relay import relay_function
+from .repetition import Repetition, in_one_kernel, on_the_host
 from .workspace import plan_workspace
 
 _TICK_BYTES = 8
@@ -27,10 +30,22 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     library = Library(backend)
     ticks: list[Buffer] | None = [] if profile else None
     at_load, per_call, housed = [], [], []
+    functions, steps = programs, list(steps_of(programs))
+    programs = [program for program in functions if not is_director(program)]
+    library.callees = {name for step in steps for name in step.callees}
+    loops = {step.function: step for step in steps if isinstance(step, Loop)}
+    repetitions: dict[str, Repetition | None] = {}
     for program in programs:
         require_callable(program)
         early = [library.launch(node, isinstance(node, Check)) for node in program.nodes if node.at_load]
-        late = _launch_per_call(library, program, ticks)
+        loop = loops.get(program.name)
+        if loop and (fused := in_one_kernel(library, program, loop)):
+            late, repetitions[program.name] = [fused[0]], fused[1]
+        else:
+            late, repetitions[program.name] = (
+                _launch_per_call(library, program, ticks),
+                loop and on_the_host(loop),
+            )
         report.dispatches += [each.describe(program.name) for each in early + late[: -1 if profile else None]]
         at_load += early
         per_call.append(late)
@@ -48,6 +63,7 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     own = [stored for stored in (STAGING if library.codes else None, workspace, timeline, claims) if stored]
     recording = [*recording_functions(library), relay_function(library)] if library.is_recorded else []
     own += [OWN_STATUS] if recording else []
+    own += [NUMBER] if steps and backend.device != "local" else []
     counters = {tick: (timeline, _TICK_BYTES * n) for n, tick in enumerate(ticks or ()) if timeline}
     counters |= {library.claims: (claims, 0)} if claims else {}
 
@@ -64,7 +80,12 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
         lines.append("util.global private mutable @__workspace_size = 0 : index")
     entry_point = RecordedEntryPoint if library.is_recorded else EntryPoint
     for program, launches, plan in zip(programs, per_call, plans, strict=True):
-        lines.append(entry_point(library, program, launches).write(loader, plan, workspace, counters))
+        writer = entry_point(library, program, launches, repetitions[program.name])
+        lines.append(writer.write(loader, plan, workspace, counters))
+    lines += [
+        write_director(library, each, functions, repetitions) for each in functions if is_director(each)
+    ]
+    lines += [WATCHING] if any(loop.count is None for loop in loops.values()) else []
     if loader.state:
         w = CommandWriter(library)
         lines.append(

@@ -16,8 +16,8 @@ from ..codegen.writer import Value, names
 from ..loops.buffer import Buffer
 from ..loops.index import ZERO, Index
 from .commands import DEVICE, STAGING, CommandWriter, Global, Place, Resource, quoted
-from .entry_point import EntryPoint
-from .launches import Library
+from .entry_point import KEPT_APART, EntryPoint
+from .launches import Launch, Library
 from .loading import Loader
 from .workspace import Workspace
 
@@ -98,7 +98,7 @@ class RecordedEntryPoint(EntryPoint, HalWriter):
         workspace: Global | None,
         counters: dict[Buffer, tuple[Global, int]],
     ) -> str:
-        recorder = RecordedEntryPoint(self.library, self._program, self._launches)
+        recorder = RecordedEntryPoint(self.library, self._program, self._launches, self._repetition)
         return f"{recorder._write_recorder(loader, plan, workspace)}\n{self._write_caller()}"
 
     @property
@@ -113,7 +113,17 @@ class RecordedEntryPoint(EntryPoint, HalWriter):
         replaced = self._place_temporaries(plan, workspace) or self.constant(False, "bool")
         status = self.library.status
         self._places[status] = Place(self._import("%status", status, status.shape))
-        for launch in self._launches:
+        if step := self._counted_step:
+            self._in_batches(step, [(1, self._launches)], lambda launches: self._record(launches, loader))
+        else:
+            self._record(self._launches, loader)
+        self.line(f"util.return {convert(self, replaced, 'i32')} : i32")
+        views = [f"{name}: !hal.buffer_view" for name in ("%status", *results)]
+        parameters = ", ".join([COMMANDS, views[0], *self._parameters, *views[1:]])
+        return f"util.func public {self._recorder}({parameters}) -> i32 {KEPT_APART} {{\n{self.text}\n}}"
+
+    def _record(self, launches: Sequence[Launch], loader: Loader) -> None:
+        for launch in launches:
             bindings = []
             for buffer in launch.kernel.buffers:
                 place = self._places.get(buffer) or loader.place(self, buffer)
@@ -123,11 +133,6 @@ class RecordedEntryPoint(EntryPoint, HalWriter):
             if table := launch.kernel.table:
                 self.fill(self._places[table], scalars)
             self.dispatch(launch.symbol, grid, [] if table else scalars, bindings)
-        self.line(f"util.return {convert(self, replaced, 'i32')} : i32")
-        views = [f"{name}: !hal.buffer_view" for name in ("%status", *results)]
-        parameters = ", ".join([COMMANDS, views[0], *self._parameters, *views[1:]])
-        kept_apart = "attributes {inlining_policy = #util.inline.never}"
-        return f"util.func public {self._recorder}({parameters}) -> i32 {kept_apart} {{\n{self.text}\n}}"
 
     def _write_caller(self) -> str:
         self._solve_symbols()

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from . import dtypes
 from .buffer import Buffer
+from .control import Control, is_director, problem_of_step
 from .domain import same_index
 from .index import Index, flatten, product
 from .node_rules import Violation, is_size_of, verify_node
@@ -57,7 +58,12 @@ class _Verifier:
         """The members of a group run at once, so none sees what another writes."""
         for node in launch.members_or_self:
             state = [list(value) if isinstance(value, list) else value for value in vars(node).values()]
-            if self._sound.get(node) != state:
+            if isinstance(node, Control) != is_director(self._program):
+                raise Violation("a function that calls others cannot have nests of its own", node)
+            if isinstance(node, Control):
+                if problem := problem_of_step(node):
+                    raise Violation(problem, node)
+            elif self._sound.get(node) != state:
                 verify_node(node, self._symbols)
                 self._own_reads(node)
                 self._sound[node] = state

@@ -1,5 +1,6 @@
 """Lowers one function of the torch dialect to a Program."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..loops.domain import indices_of, same_index, variables_for
 from ..loops.expr import const
 from ..loops.index import Index, Symbol, as_index, flatten, product
 from ..loops.program import Program
-from . import contractions, grouped, indexing, pointwise, reductions, sorting, views
+from . import contractions, control, grouped, indexing, pointwise, reductions, sorting, views
 from .builder import LoopBuilder, Rule, Tensor, Unsupported
 from .sizes import parse_scalar, parse_size
 
@@ -23,6 +24,7 @@ RULES: dict[str, Rule] = (
 ) | grouped.RULES
 # Handled here, not by a rule: they make values that are not tensors, or make no code.
 STRUCTURAL = frozenset({"prim.ListConstruct", "vtensor.literal", "fxkiln.size", "fxkiln.real", "func.return"})
+STRUCTURAL |= control.OPERATIONS
 _UNCHECKED_VIEWS = 4
 
 
@@ -51,6 +53,8 @@ class _Lowering:
         for position, argument in enumerate(self._function.regions[0].blocks[0].arguments):
             self._bind_argument(position, argument)
         *operations, terminator = torch_ir.body(self._function)
+        if any(torch_ir.op_name(op) in control.OPERATIONS for op in operations[:1]):
+            return self._direct(operations, terminator)
         for op in operations:
             try:
                 self._lower(op)
@@ -58,6 +62,23 @@ class _Lowering:
                 origin = torch_ir.source_op(op)
                 raise UnsupportedOpError([UnsupportedOp(origin.op, origin.location, str(refusal))]) from None
         self._bind_results(terminator)
+        return self._program
+
+    def _direct(self, operations: Sequence[ir.Operation], terminator: ir.Operation) -> Program:
+        parameters = self._function.regions[0].blocks[0].arguments
+        buffers = {parameters[position]: buffer for position, buffer in self._arguments.items()}
+        for op in operations:
+            results = [
+                Buffer(tuple(map(self._size, torch_ir.shape(r))), torch_ir.dtype(r)) for r in op.results
+            ]
+            buffers |= zip(op.results, results, strict=True)
+            self._builder.origins = (torch_ir.source_op(op),)
+            self._builder.add(
+                control.lower_step(op, [buffers[each] for each in op.operands], results, self._size)
+            )
+        for buffer in (buffers[value] for value in terminator.operands):
+            buffer.role = "output" if buffer.role == "temporary" else buffer.role
+            self._program.results.append((buffer, buffer.shape))
         return self._program
 
     def _size(self, size: int | str | None) -> Index:

@@ -133,6 +133,11 @@ def _scatter_reduce(
     return _scatter(b, x, dim, index, source, combine)
 
 
+def _put_row(b: LoopBuilder, x: Tensor, row: Tensor, place: Index) -> Tensor:
+    """A loop's own step needs no guard."""
+    return _scattered(b, x, row.shape, slice(0, 0), None, lambda i: ((place, *i), row.at(i)))
+
+
 def _assert(b: LoopBuilder, condition: Tensor, message: str) -> list[Tensor]:
     b.check(condition.shape, lambda i: element(condition, i, "bool"), message)
     return []
@@ -147,5 +152,6 @@ RULES: dict[str, Rule] = {
     "aten.scatter.src": _scatter,
     "aten.scatter_add": lambda b, x, dim, index, source: _scatter(b, x, dim, index, source, "add"),
     "aten.scatter_reduce.two": _scatter_reduce,
+    "fxkiln.put_row": _put_row,
     "aten._assert_async.msg": _assert,
 }

@@ -200,7 +200,6 @@ def test_limits(text, monkeypatch):
 
 
 LONG = "x.new_ones(100000000)"
-CELL = "x[:1, :1, None], [x.T[:, :1], x.T[:, :1]], False, 1, 0.0, False, False, False"
 
 
 @pytest.mark.parametrize("types", [': "f32[2, 3]"', ""], ids=["typed", "deduced"])
@@ -218,7 +217,6 @@ CELL = "x[:1, :1, None], [x.T[:, :1], x.T[:, :1]], False, 1, 0.0, False, False, 
         f"{LONG}.split(1)",
         f"{LONG}.chunk(100000000)",
         f"{LONG}.diff(99999999)",
-        f"torch.gru({LONG}.view(-1, 1, 1), {CELL})",
         "x.tensor_split(999999999)",
         "x.polygamma(999999999)",
         "torch.special.hermite_polynomial_h(x, 999999999)",
@@ -257,12 +255,6 @@ def test_one_cause_is_given_once():
     graph = read_text(code(*["x = torch.linalg.matrix_exp(x[:, :2])"] * 3))
     error = unsupported_ops_error(graph.module.graph)
     assert len(error.ops) == 3 and str(error).count("matrix_exp") == 1 and "at 2 more places" in str(error)
-
-
-def test_what_follows_from_a_size_that_comes_from_data_is_not_blamed():
-    check = "torch.ops.aten._assert_scalar.default(n <= 3, 'too many')"
-    error = refusal(code("y = x[x > 0]", "n = torch.ops.aten.sym_size.int(y, 0)", check))
-    assert [op.name for op in error.ops] == ["aten.index.Tensor"] and "tensor values" in str(error)
 
 
 def test_a_fault_of_the_reader_is_an_error_that_says_so(monkeypatch):

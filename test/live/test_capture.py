@@ -169,12 +169,6 @@ def test_every_unsupported_operation_is_named_with_its_line():
     assert f"test_capture.py:{function.__code__.co_firstlineno + 1}" in first.location
 
 
-def test_a_size_that_depends_on_values_is_refused():
-    with pytest.raises(fxkiln.UnsupportedOpError, match="depends on tensor values") as caught:
-        fxkiln.compile(lambda x: x[x > 0].sum(), (randn(4),))
-    assert len(caught.value.ops) == 1
-
-
 @pytest.mark.parametrize(
     ("model", "args", "shapes", "message"),
     [

@@ -5,6 +5,7 @@ import functools
 import typing
 from typing import Any, Literal, NamedTuple
 
+from ..control import Control
 from ..expr import Expr
 from ..index import Var
 from ..nodes import AlongAxis, Nest, Node, Plan, Product, Store
@@ -12,7 +13,7 @@ from ..nodes import AlongAxis, Nest, Node, Plan, Product, Store
 # header: in `with Kind(...)`. named: `field = ...` in its body. stores, blocks: the body's other statements.
 Place = Literal["header", "named", "stores", "blocks"]
 
-_ABSTRACT = (Node, Nest, AlongAxis, Product, Plan)
+_ABSTRACT = (Node, Control, Nest, AlongAxis, Product, Plan)
 # These would crowd the header, so they open the body.
 REMARKS = ("origins", "plan")
 

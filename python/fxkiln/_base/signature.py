@@ -93,3 +93,5 @@ class Signature:
     weights: tuple[Weight, ...] = ()
     symbols: tuple[Symbol, ...] = ()
     constraints: tuple[str, ...] = field(default=())
+    # Sizes that a call finds as it runs. The shapes of results may have them.
+    data_sizes: tuple[Symbol, ...] = ()

@@ -1,8 +1,10 @@
 """Graphs of primitives to the torch dialect, with torch-mlir's FxImporter."""
 
+import contextlib
 import io
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,10 +16,12 @@ from torch_mlir.extras import fx_importer
 
 from .._base.dtypes import TABLE
 from .._base.errors import UnsupportedOpError
-from .._base.signature import Size, TensorType
+from .._base.signature import Size, TensorType, Weight
+from .._graph import control
 from .._graph.graph import Graph
 from .._graph.nodes import REAL, SIZE, unsupported_ops_error
 from .._graph.specs import DTYPE_NAMES, DTYPES, Origin
+from .outline import Function, Outline
 
 _LIST_ELEMENTS = {"int": "int", "Tensor": "vtensor", "Optional[Tensor]": "optional<vtensor>"}
 
@@ -87,19 +91,93 @@ def _import_function(importer: Any, name: str, graph: Graph) -> None:
     result_attributes += [{"fxkiln.updates": _index_attribute(i)} for i, flag in enumerate(mutated) if flag]
 
     nodes = graph.module.graph
+    placeholders = nodes.find_nodes(op="placeholder")
     results: Any = nodes.output_node().args[0]
-    result_types = [_tensor_type(node.meta["type"]) for node in results]
-    with ir.InsertionPoint(importer.module.body), ir.Location.file(graph.source, 0, 0):
-        function = func_dialect.FuncOp(name, (argument_types, result_types))
-    function.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(a) for a in argument_attributes])
-    function.result_attrs = ir.ArrayAttr.get([ir.DictAttr.get(a) for a in result_attributes])
-    function.attributes["fxkiln.symbols"] = ir.DictAttr.get(
-        {s.name: ir.DenseI64ArrayAttr.get([s.minimum, s.example]) for s in signature.symbols}
+    header = _Header(name, graph, importer)
+    arguments = list(zip(placeholders, argument_types, argument_attributes, strict=True))
+    if not any(map(control.is_control, nodes.nodes)):
+        returned = zip((node.meta["type"] for node in results), result_attributes, strict=True)
+        with header.opened(arguments, list(returned), [s.name for s in signature.symbols]) as body:
+            body.import_nodes(
+                placeholders, [n for n in nodes.nodes if n.op in ("get_attr", "call_function")], results
+            )
+        return
+
+    weights = dict(zip(placeholders[len(inputs) :], signature.weights, strict=True))
+    outline = Outline(nodes, list(weights), [node for node, weight in weights.items() if weight.mutated])
+    aliases = [output.alias for output in signature.outputs if output.kind == "tensor"]
+    updated = [node for node, flag in zip(placeholders, mutated, strict=True) if flag]
+    tensors = [node for node, spec in zip(placeholders, inputs, strict=False) if spec.type is not None]
+    fresh = [node for node, alias in zip(results, aliases, strict=False) if alias is None]
+    main = outline.director(
+        name, nodes, tensors, fresh, dict(zip(updated, results[len(aliases) :], strict=True))
     )
-    locations = [_location(node.meta["fxkiln"]) for node in nodes.find_nodes(op="placeholder")]
-    block = function.add_entry_block(locations)
-    with ir.InsertionPoint(block):
-        _PrimitiveImporter(importer, importer.module.context, importer._cc, block).import_graph(graph.module)
+    for function in outline.functions[:-1]:
+        _import_callee(_Header(function.name, graph, importer), function, outline, weights)
+    given, made = dict(zip(tensors, main.arguments, strict=True)), iter(main.returned)
+    main.returned = [
+        next(made) if n is None else given[placeholders[_argument_index(graph, n)]] for n in aliases
+    ]
+    returned = zip((value.type for value in main.returned), result_attributes, strict=False)
+    with header.opened(arguments[: len(inputs)], list(returned)) as body:
+        body.import_steps([given.get(node) for node in placeholders[: len(inputs)]], main)
+
+
+def _import_callee(
+    header: "_Header", function: Function, outline: Outline, weights: Mapping[fx.Node, Weight]
+) -> None:
+    ending = header.graph.module.graph.output_node()
+    arguments = [
+        (ending, ir.Type.parse("!torch.int"), {"fxkiln.value": _sizes_attribute([s])}) for s in function.sizes
+    ]
+    for node in (*function.parameters, *function.weights):
+        type_ = node.meta["type"]
+        attributes = {"fxkiln.shape": _sizes_attribute(type_.shape)} if _is_dynamic(type_) else {}
+        attributes |= {"fxkiln.weight": ir.StringAttr.get(weights[node].name)} if node in weights else {}
+        arguments.append((node, _tensor_type(type_), attributes))
+    sizes = [None] * len(function.sizes)
+    if function.steps:
+        with header.opened(arguments, [(value.type, {}) for value in function.returned]) as body:
+            body.import_steps([*sizes, *function.arguments], function)
+        return
+    parameters = [*sizes, *function.parameters, *function.weights]
+    returned: list[Any] = [(node.meta["type"], {}) for node in function.results]
+    for old, new in function.updates.items():
+        returned.append((new.meta["type"], {"fxkiln.updates": _index_attribute(parameters.index(old))}))
+    with header.opened(arguments, returned, function.sizes, outline.source) as body:
+        body.import_nodes(parameters, function.nodes, [*function.results, *function.updates.values()])
+
+
+@dataclass(frozen=True)
+class _Header:
+    name: str
+    graph: Graph
+    importer: Any
+
+    @contextlib.contextmanager
+    def opened(
+        self,
+        arguments: Sequence[tuple[fx.Node, Any, Any]],
+        results: Sequence[tuple[TensorType, Any]],
+        symbols: Container[str] | None = None,
+        source: Callable[[fx.Node], fx.Node] = lambda node: node,
+    ) -> Iterator["_PrimitiveImporter"]:
+        """An argument is where it comes from, its type and its attributes. By default it has all symbols."""
+        importer, signature = self.importer, self.graph.signature
+        types = [type_ for _, type_, _ in arguments], [_tensor_type(type_) for type_, _ in results]
+        with ir.InsertionPoint(importer.module.body), ir.Location.file(self.graph.source, 0, 0):
+            function = func_dialect.FuncOp(self.name, types)
+        function.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(each) for *_, each in arguments])
+        function.result_attrs = ir.ArrayAttr.get([ir.DictAttr.get(each) for _, each in results])
+        own = [s for s in (*signature.symbols, *signature.data_sizes) if symbols is None or s.name in symbols]
+        function.attributes["fxkiln.symbols"] = ir.DictAttr.get(
+            {s.name: ir.DenseI64ArrayAttr.get([s.minimum, s.example]) for s in own}
+        )
+        block = function.add_entry_block([_location(node.meta["fxkiln"]) for node, *_ in arguments])
+        with ir.InsertionPoint(block):
+            yield _PrimitiveImporter(
+                self.graph.module, source, importer, importer.module.context, importer._cc, block
+            )
 
 
 def _argument_index(graph: Graph, position: int) -> int:
@@ -109,25 +187,50 @@ def _argument_index(graph: Graph, position: int) -> int:
 class _PrimitiveImporter(fx_importer.GraphNodeImporter):
     """Takes types from the nodes' symbolic sizes, and makes each constant once."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, module: fx.GraphModule, source: Callable[[fx.Node], fx.Node], *args: Any) -> None:
         super().__init__(*args)
+        self._module, self._source = module, source
         self._constants: dict[tuple[str, str], Any] = {}
         self._types: dict[TensorType, Any] = {}
 
-    def import_graph(self, module: fx.GraphModule) -> None:
-        arguments = iter(self._b.arguments)
-        for node in module.graph.nodes:
+    def resolve_node_value(self, node: fx.Node, result_index: int = 0) -> Any:
+        return super().resolve_node_value(self._source(node), result_index)
+
+    def import_nodes(
+        self, parameters: Sequence[Any], nodes: Sequence[Any], results: Sequence[fx.Node]
+    ) -> None:
+        for node, argument in zip(parameters, self._b.arguments, strict=True):
+            if node is not None:
+                self.bind_node_value(node, argument)
+        for node in nodes:
             with _location(node.meta["fxkiln"]) as location:
-                if node.op == "placeholder":
-                    self.bind_node_value(node, next(arguments))
-                elif node.op == "get_attr":
-                    self.bind_node_value(node, self._literal(getattr(module, node.target), node.meta["type"]))
-                elif node.op == "output":
-                    func_dialect.ReturnOp([self.resolve_node_value(result) for result in node.args[0]])
+                if node.op == "get_attr":
+                    self.bind_node_value(
+                        node, self._literal(getattr(self._module, node.target), node.meta["type"])
+                    )
                 elif node.target is operator.getitem:
                     self.bind_node_value(node, self.resolve_node_value(*node.args))
                 else:
                     self._import_call(location, node)
+        with _location(self._module.graph.output_node().meta["fxkiln"]):
+            func_dialect.ReturnOp([self.resolve_node_value(result) for result in results])
+
+    def import_steps(self, parameters: Sequence[Any], director: Function) -> None:
+        values = dict(zip(parameters, self._b.arguments, strict=True))
+        for step in director.steps:
+            attributes = {
+                "name": ir.StringAttr.get(f"torch.fxkiln.{step.name}"),
+                "functions": ir.ArrayAttr.get([ir.StringAttr.get(name) for name in step.functions]),
+                "sizes": ir.ArrayAttr.get([_sizes_attribute([size]) for size in step.sizes]),
+                "fxkiln.shapes": ir.ArrayAttr.get(
+                    [_sizes_attribute(each.type.shape) for each in step.results]
+                ),
+            }
+            types, operands = [self._type(each.type) for each in step.results], map(values.get, step.operands)
+            location = _location(step.origin.meta["fxkiln"])
+            operation = ir.Operation.create("torch.operator", types, list(operands), attributes, loc=location)
+            values |= zip(step.results, operation.results, strict=True)
+        func_dialect.ReturnOp([values[value] for value in director.returned])
 
     def _type(self, type_: TensorType) -> Any:
         if type_ not in self._types:

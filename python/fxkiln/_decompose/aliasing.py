@@ -22,6 +22,7 @@ class Storage:
     constant: Tensor | None = None
     # Set when a view of it had to be traced as a copy.
     frozen: bool = False
+    region: Any = None  # The only one that may write to it.
 
 
 @dataclass(eq=False)
@@ -78,7 +79,12 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int] | None = None) -> l
 
 
 def example(size: Any) -> int:
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    if not isinstance(size, torch.SymInt):
+        return size
+    if size.node.hint is not None:
+        return size.node.hint
+    env = size.node.shape_env
+    return int(size.node.expr.xreplace({**env.backed_var_to_val, **env.real_tensor_prop_unbacked_vals}))
 
 
 def memory_order(tensor: Tensor) -> list[int] | None:
@@ -108,6 +114,8 @@ def view_strides(tensor: Tensor, shape: Sequence[Any]) -> list[Any] | None:
     step, left = chunks.pop(0) if chunks else (1, 1)
     for size in reversed(shape):
         if left == 1 and example(size) != 1:
+            if not chunks:  # The sizes agree only at run time.
+                return None
             step, left = chunks.pop(0)
         if left % example(size):
             return None

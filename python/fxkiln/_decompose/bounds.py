@@ -1,7 +1,7 @@
 """Keeps the work of a trace in proportion to its source.
 
-One short call can ask for any amount of it: `unbind` of a long vector, a recurrent layer over a long
-sequence, `n ** n`. So calls are checked before they run, and the values that they give afterwards.
+One short call can ask for any amount of it: `unbind` of a long vector, a recurrent net of many
+layers, `n ** n`. So calls are checked before they run, and the values that they give afterwards.
 """
 
 import math
@@ -83,11 +83,9 @@ def _chunks(x: Tensor, chunks: int, dim: int = 0) -> int:
     return min(chunks, _length(x, dim) or chunks)
 
 
-def _recurrent_steps(x: Tensor, *rest: Any) -> int:
-    if isinstance(rest[2], list | tuple):  # A packed sequence, whose batch sizes come first.
-        return _CELL * _length(rest[0], 0)
-    _, _, _, layers, _, _, is_bidirectional, batch_first = rest
-    return int(_CELL * _length(x, int(batch_first)) * layers * (1 + is_bidirectional))
+def _recurrent_layers(x: Tensor, *rest: Any) -> int:
+    is_packed = isinstance(rest[2], list | tuple)  # Its batch sizes come first.
+    return int(_CELL * rest[3 + is_packed] * (1 + rest[6 + is_packed]))
 
 
 _UNROLLINGS: dict[str, Callable[..., Any]] = {
@@ -101,7 +99,7 @@ _UNROLLINGS: dict[str, Callable[..., Any]] = {
     "diff": lambda x, times=1, *_: times,
     "combinations": lambda x, length=2, *_: length * length,
     **dict.fromkeys(("tensor_split", "hsplit", "vsplit", "dsplit"), _sections),
-    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent_steps),
+    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent_layers),
 }
 
 

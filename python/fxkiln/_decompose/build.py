@@ -298,6 +298,7 @@ class _Trace:
             ),
             symbols=self.sizes.symbols(),
             constraints=self.sizes.constraints(),
+            data_sizes=self.sizes.data_sizes(self.recorder.data_sizes),
         )
 
     def _input(self, name: str, value: Any, node: fx.Node | None) -> Input:

@@ -1,19 +1,23 @@
 """The graph of primitives under construction, and the traced tensors that stand for its nodes."""
 
+import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._mode_utils import no_dispatch
 
 from .._base.signature import TensorType
+from .._graph import control
 from .._graph.nodes import REAL, SIZE
 from .._graph.size_text import InexpressibleError
 from .._graph.specs import DTYPE_NAMES, Origin, dtype_name
 from .aliasing import Storage, Value, dense_strides, write_through
+from .regions import Region, outline_bodies
 from .registry import Refusal
 from .symbols import SYMBOLIC_TYPES, Sizes
 
@@ -37,6 +41,36 @@ class Recorder:
         self._values: dict[int, Value] = {}
         self._literals: dict[int, tuple[Tensor, Tensor]] = {}
         self._scalars: dict[Any, fx.Node] = {}
+        self.region = Region()
+        # After `finish`, the symbols that depend on tensor values and that some size or operand has.
+        self.data_sizes: set[Any] = set()
+
+    @contextlib.contextmanager
+    def entering(self) -> Iterator[Region]:
+        """What is recorded meanwhile is the body of a branch or a loop."""
+        outer = self.region
+        self.region = Region(outer)
+        try:
+            yield self.region
+        finally:
+            self.region = outer
+
+    @contextlib.contextmanager
+    def back_at(self, node: fx.Node) -> Iterator[None]:
+        """What is recorded meanwhile goes just before `node`."""
+        saved = self.region, self.origin, self._scalars
+        self.region, self.origin, self._scalars = node.meta["region"], node.meta["fxkiln"], {}
+        with self.graph.inserting_before(node):
+            yield
+        self.region, self.origin, self._scalars = saved
+
+    def measure(self, number: Any, value: Tensor) -> fx.Node:
+        """Records that the symbol `number` is `value`. The node stays only if something needs the size."""
+        node = self._node(
+            "call_function", control.measure, (self.read(value), self.sizes.name_of(number)), {}, None
+        )
+        node.meta |= {"symbol": number.node._expr, "is_barrier": False}
+        return node
 
     def blank(self, shape: Sequence[Any], dtype: torch.dtype, strides: Any = None, offset: Any = 0) -> Tensor:
         """A fake tensor that stands for nothing yet."""
@@ -51,7 +85,7 @@ class Recorder:
 
     def bind(self, tensor: Tensor, node: fx.Node) -> Tensor:
         """Makes `tensor` the base of a new storage that holds `node`."""
-        self._values[id(tensor)] = Value(tensor, node, Storage())
+        self._values[id(tensor)] = Value(tensor, node, Storage(region=self.region))
         return tensor
 
     def bind_view(self, tensor: Tensor, source: Tensor, op: Any, args: tuple[Any, ...]) -> Tensor:
@@ -78,7 +112,7 @@ class Recorder:
             node = self._node("placeholder", name, (), {}, value)
         node.target = node.name
         if isinstance(value, Tensor):
-            self.bind(value, node)
+            self.value(self.bind(value, node)).storage.region = self.region.lineage()[-1]
         return node
 
     def literal(self, real: Tensor) -> Tensor:
@@ -112,6 +146,10 @@ class Recorder:
         value = self.value(target)
         if value.storage.frozen:
             raise Refusal("it writes to memory that a view of a complex tensor shares")
+        if value.storage.region is not self.region:
+            raise Refusal(
+                "a branch or a loop writes to a tensor that it did not make; return a new one instead"
+            )
         while value.parent is not None:
             new = write_through(value.op, value.args, value.parent.tensor, new)
             value = value.parent
@@ -119,10 +157,13 @@ class Recorder:
         value.storage.version += 1
         value.storage.constant = None
 
-    def record(self, op: Any, args: Any, kwargs: Any, result: Any, unsupported: str | None = None) -> Any:
+    def record(
+        self, op: Any, args: Any, kwargs: Any, result: Any, unsupported: str | None = None, **meta: Any
+    ) -> Any:
         """Adds a call whose `result`, one fake tensor or several, is new memory."""
         operands = {name: self._operands(value) for name, value in kwargs.items()}
         node = self._node("call_function", op, self._operands(tuple(args)), operands, result)
+        node.meta |= meta
         if unsupported is not None:
             node.meta["unsupported"] = unsupported
         if isinstance(result, Tensor):
@@ -150,7 +191,7 @@ class Recorder:
 
     def _node(self, kind: str, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
         node = self.graph.create_node(kind, target, args, kwargs)
-        node.meta["fxkiln"] = self.origin
+        node.meta |= {"fxkiln": self.origin, "region": self.region}
         if isinstance(result, Tensor):
             node.meta["results"] = (result.dtype, result.shape)
         elif isinstance(result, tuple | list):
@@ -160,15 +201,30 @@ class Recorder:
     def finish(self, results: Sequence[fx.Node]) -> None:
         """Returns `results`, drops dead nodes, and writes every symbolic size as text."""
         self.graph.output(tuple(results)).meta["fxkiln"] = self.origin
-        for node in reversed(self.graph.nodes):
-            if node.op in ("call_function", "get_attr") and not node.users and not _has_effect(node):
-                self.graph.erase_node(node)
+        self._drop_dead_nodes()
         for node in list(self.graph.nodes):
             try:
                 self._settle(node)
             except InexpressibleError as error:
                 for blamed in list(node.users) if node.target in (SIZE, REAL) else [node]:
                     blamed.meta.setdefault("unsupported", _explain(str(error)))
+        outline_bodies(self.graph)
+
+    def _drop_dead_nodes(self) -> None:
+        effects = {node for node in self.graph.nodes if _has_effect(node)}
+        for region in (region for node in effects for region in node.meta["region"].lineage()):
+            region.has_guards = True
+        for node in reversed(self.graph.nodes):
+            if node.target is control.measure:
+                is_needed = node.meta["symbol"] in self.data_sizes and "is_repeat" not in node.meta
+                if is_needed := is_needed or (node.meta["is_barrier"] and _is_wanted(node)):
+                    self.data_sizes.add(node.meta["symbol"])
+            else:
+                is_needed = node in effects or any(each.has_guards for each in node.meta.get("regions", ()))
+            if node.op in ("call_function", "get_attr") and not node.users and not is_needed:
+                self.graph.erase_node(node)
+            elif self.sizes.env.real_tensor_prop_unbacked_vals:
+                self.data_sizes |= _data_symbols(node)
 
     def _settle(self, node: fx.Node) -> None:
         if (scalar := node.meta.pop("scalar", None)) is not None:
@@ -201,7 +257,20 @@ def first_call(graph: fx.Graph) -> fx.Node:
     return next(node for node in graph.nodes if node.op != "placeholder")
 
 
+def _data_symbols(node: fx.Node) -> set[Any]:
+    results = node.meta.get("results", [])
+    values = [size for _, shape in (results if isinstance(results, list) else [results]) for size in shape]
+    symbolic = [each for each in (*values, node.meta.get("scalar")) if isinstance(each, SYMBOLIC_TYPES)]
+    return {*free_unbacked_symbols([each.node.expr for each in symbolic]), *node.meta.get("defines", ())}
+
+
+def _is_wanted(node: fx.Node) -> bool:
+    return not any(region.is_abandoned for region in node.meta["region"].lineage())
+
+
 def _has_effect(node: fx.Node) -> bool:
+    if node.op != "call_function" or not _is_wanted(node):
+        return False
     if node.target is aten._assert_async.msg:
         return True
     schema = getattr(node.target, "_schema", None)

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base.errors import CallError
 from .._graph.graph import Graph
+from .._graph.recurrences import CELLS
 from .._graph.specs import RANDOM_STATE
 from . import mutation
 from .dispatch import is_composite, with_defaults
@@ -75,6 +76,10 @@ class _OwnRandomOperations(TorchDispatchMode):
         with self:
             if getattr(RULES.get(func), "__module__", None) == random.__name__:
                 result = RULES[func](*positional, **named)
+                if result is not NotImplemented:
+                    return result
+            if func.overloadpacket.__name__ in CELLS and func._overloadname == "input":
+                result = random.layers_with_dropout(func, *positional)
                 if result is not NotImplemented:
                     return result
             if is_composite(func):

@@ -41,8 +41,6 @@ class TraceState(TorchDispatchMode):
         self.budget = budget
         self.scalars = DataScalars(recorder)
         self.draws = Draws()
-        # Set inside a branch of `cond`: both branches run, and the other one must raise nothing.
-        self.predicate: Tensor | None = None
         self.inputs: set[int] = set()
         # By id, each complex tensor and the real one that holds its parts.
         self.pairs: dict[int, tuple[Tensor, Tensor]] = {}

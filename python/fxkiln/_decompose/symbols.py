@@ -4,7 +4,7 @@ Symbols range down to 1, not to PyTorch's usual 2, so every decision that would 
 leaves a guard, and so a constraint in the signature.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -24,6 +24,7 @@ SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEFAULT_EXAMPLE = 32
 # No tensor is this large; comparisons with such numbers come from open-ended slices.
 _UNREACHABLE = 2**62
+_LARGEST_SIZE = 2**31 - 1
 
 
 def example_value(symbol: Symbol) -> int:
@@ -36,11 +37,13 @@ def example_value(symbol: Symbol) -> int:
 class Sizes:
     def __init__(self, symbols: Sequence[Symbol], examples: Mapping[str, int]) -> None:
         self.env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self.env._log_real_tensor_propagation = lambda *_: None  # type: ignore[method-assign,assignment]
         self._declared = {symbol.name: symbol for symbol in symbols}
         self._examples = examples
         self._values: dict[str, Any] = {}
         self._names: dict[sympy.Symbol, str] = {}
         self._printed: dict[Any, Size] = {}
+        self._data_examples: dict[sympy.Symbol, int] = {}
         for symbol in symbols:
             expr: Any = self.env.create_symbol(
                 examples[symbol.name],
@@ -53,6 +56,45 @@ class Sizes:
             self.env.var_to_range[expr] = ValueRanges(symbol.minimum, upper)
             self._names[expr] = symbol.name
             self._values[symbol.name] = self.env.create_symintnode(expr, hint=examples[symbol.name])
+
+    def new_integer(self, example: int = _DEFAULT_EXAMPLE) -> Any:
+        """A symbol for a number that depends on tensor values. `example` affects only speed.
+
+        Where the trace must decide something about it, it supposes a typical size, and the call checks that.
+        """
+        number: Any = self.env.create_unbacked_symint()
+        self.env.pending_fresh_unbacked_symbols.clear()
+        self.env.real_tensor_prop_unbacked_vals[number.node.expr] = sympy.Integer(_DEFAULT_EXAMPLE)
+        name = f"u{len(self._data_examples)}"
+        while name in self._declared:
+            name += "_"
+        self._names[number.node.expr], self._data_examples[number.node.expr] = name, example
+        return number
+
+    def new_size(self, example: int = _DEFAULT_EXAMPLE, least: int = 0, most: Any = None) -> Any:
+        """Likewise, for one that is known to be within bounds."""
+        size = self.new_integer(example)
+        self.env.var_to_range[size.node.expr] = ValueRanges(least, most if isinstance(most, int) else int_oo)
+        return size
+
+    def name_of(self, number: Any) -> str:
+        return self._names.get(number.node._expr, "")
+
+    def example(self, size: Any) -> int:
+        if not isinstance(size, torch.SymInt):
+            return int(size)
+        return int(size.node.expr.xreplace({**self.env.backed_var_to_val, **self._data_examples}))
+
+    def data_sizes(self, used: Container[sympy.Symbol]) -> tuple[Symbol, ...]:
+        found = []
+        for expr, example in self._data_examples.items():
+            if expr in used:
+                least = int(max(self.env.var_to_range[expr].lower, -_LARGEST_SIZE))
+                found.append(Symbol(self._names[expr], least, None, max(example, least)))
+        return tuple(found)
+
+    def _of_inputs(self) -> list[tuple[sympy.Symbol, str]]:
+        return [(expr, name) for expr, name in self._names.items() if name in self._declared]
 
     def parse(self, size: Size) -> Any:
         return symbolic_value(size, self._values)
@@ -78,7 +120,7 @@ class Sizes:
 
     def symbols(self) -> tuple[Symbol, ...]:
         found = []
-        for expr, name in self._names.items():
+        for expr, name in self._of_inputs():
             if expr in self.env.replacements:
                 continue
             bounds = self.env.var_to_range[expr]
@@ -97,7 +139,7 @@ class Sizes:
     def _conditions(self) -> Iterator[Any]:
         for guard in self.env.guards:
             yield from sympy.And.make_args(guard.expr)
-        for expr, name in self._names.items():
+        for expr, name in self._of_inputs():
             if expr in self.env.replacements:
                 symbol = self._declared[name]
                 yield sympy.Ge(expr, symbol.minimum, evaluate=False)
@@ -113,8 +155,8 @@ class Sizes:
         """Examples that satisfy the equality whose failure just ended the trace, if there was one."""
         if not self.env.guards or not isinstance(failed := self.env.guards[-1].expr, sympy.Ne):
             return None
-        known = {expr: self._examples[name] for expr, name in self._names.items()}
-        for expr, name in self._names.items():
+        known = {expr: self._examples[name] for expr, name in self._of_inputs()}
+        for expr, name in self._of_inputs():
             if self._declared[name].example is not None or expr not in failed.free_symbols:
                 continue
             others = {other: value for other, value in known.items() if other != expr}

@@ -1,8 +1,9 @@
 """Runs a source graph under the tracer, and copies it into one that eager runs on the CPU."""
 
+import functools
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from .complex_numbers import as_pairs
 from .cpu_equivalents import cpu_equivalent
 from .dispatch import Tracer
 from .flex_attention import flex_attention
+from .higher_order import OPERATORS, Operator
 from .registry import Refusal
 from .run_time_floats import version_for
 from .scalars import depends_on_data
@@ -286,64 +288,54 @@ class Interpreter:
             result = self._inline(args[4], args[5:])
             self._exit_autocast(region)
             return result
-        if name == "cond":
-            return self._cond(*args)
-        if name == "map_impl":
-            return self._map(*args)
+        if name == "cond" and isinstance(condition := self.values(args[0]), bool):
+            return self._inline(args[1 if condition else 2], args[3])
+        if name in OPERATORS and not kwargs:
+            return self._control_flow(OPERATORS[name], args)
         raise Refusal(f"the higher-order operator {name} is not supported")
 
-    def _cond(self, predicate: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> Any:
-        """Computes both branches and selects. The copy keeps them apart, to run only one."""
-        condition = self.values(predicate)
-        if isinstance(condition, bool):
-            return self._inline(then if condition else otherwise, operands)
-        if not isinstance(condition, Tensor):
-            condition = self.tracer.scalars.tensor(condition)
-        condition = condition.reshape(()).bool()
-        outer, branches, results = self.tracer.predicate, [], []
-        for body, taken in ((then, condition), (otherwise, ~condition)):
-            self.tracer.predicate = taken if outer is None else outer & taken
-            branch = Interpreter(self.tracer, self.source, self._cuda_autocast[-1])
-            inputs = [branch.placeholder("operand", value) for value in self.values(tuple(operands))]
-            result = branch._inline(body, inputs)
-            branch.eager.output(result)
-            branches.append(self._hold(fx.GraphModule(branch.attributes, branch.eager), None))
-            results.append(branch.values(result))
-        self.tracer.predicate = outer
-        value = _zip_results(lambda a, b: _select(condition, a, b), *results)
-        return self._add("call_function", run_branch, (predicate, *branches, tuple(operands)), None, value)
+    def _control_flow(self, known: Operator, args: Sequence[Any]) -> fx.Node:
+        copies: dict[int, fx.GraphModule] = {}
+        origin = self.tracer.recorder.origin
 
-    def _map(self, body: Any, mapped: Sequence[Any], shared: Sequence[Any]) -> list[fx.Node]:
-        def steps() -> Iterator[Any]:
-            count = int(self.traced[mapped[0]].shape[0])
-            self.tracer.budget.spend(count * len(body.graph.nodes))
-            for index in range(count):
-                rows = [self.call(aten.select.int, (operand, 0, index)) for operand in mapped]
-                yield self._inline(body, [*rows, *shared])
+        def run(position: int, *operands: Any) -> Any:
+            body = args[position]
+            inner = Interpreter(self.tracer, self.source, self._cuda_autocast[-1])
+            self.tracer.budget.spend(len(body.graph.nodes) * (position in copies))
+            drawn = self.tracer.draws.count
+            result = inner._inline(body, [inner.placeholder("operand", value) for value in operands])
+            inner.eager.output(result)
+            copy = fx.GraphModule(inner.attributes, inner.eager)
+            copies[position] = copy
+            # Each step that is written out draws numbers of its own, which a replay must find.
+            if self.tracer.draws.count > drawn:
+                drawing.setdefault(position, {})[drawn] = copy
+            self.tracer.recorder.origin = origin
+            return inner.values(result)
 
-        return [self.call(aten.stack.default, (list(rows),)) for rows in zip(*steps(), strict=True)]
+        drawing: dict[int, dict[int, fx.GraphModule]] = {}
+        is_graph = [isinstance(each, fx.GraphModule) for each in args]
+        value = known.trace(
+            *(functools.partial(run, n) if is_graph[n] else self.values(each) for n, each in enumerate(args))
+        )
+
+        def held(position: int) -> Any:
+            steps = [self._hold(copy, None) for copy in drawing.get(position, {}).values()]
+            if len(steps) < 2:
+                return self._hold(copies[position], None)
+            return self._add("call_function", in_turn, steps, None, None)
+
+        operands = [held(n) if is_graph[n] else each for n, each in enumerate(args)]
+        return self._add("call_function", known.run, operands, None, value)
+
+
+def in_turn(*functions: Callable[..., Any]) -> Callable[..., Any]:
+    remaining = iter(functions)
+    return lambda *operands: next(remaining)(*operands)
 
 
 def run_module(module: Any, state: Any, args: Any, kwargs: Any) -> Any:
     return torch.func.functional_call(module, dict(state), tuple(args), dict(kwargs))
-
-
-def run_branch(predicate: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> Any:
-    return (then if predicate else otherwise)(*operands)
-
-
-def _zip_results(combine: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
-    if isinstance(first, list | tuple):
-        return tuple(combine(a, b) for a, b in zip(first, second, strict=True))
-    return combine(first, second)
-
-
-def _select(condition: Tensor, first: Any, second: Any) -> Any:
-    if first is None and second is None:
-        return None
-    if not isinstance(first, Tensor) or first.dtype != second.dtype or first.shape != second.shape:
-        raise Refusal("its branches must return tensors of the same shapes and dtypes")
-    return torch.where(condition, first, second)
 
 
 def _could_match(actual: Sequence[Any], annotated: Sequence[Any]) -> bool:

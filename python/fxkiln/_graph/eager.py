@@ -1,6 +1,7 @@
 """Running a Graph in eager PyTorch: the source for the reference, or its primitives."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, fx
 from .._base.errors import CallError
 from .._base.signature import Signature
 from .._base.sizes import evaluate, facts, solve_partly
+from . import control
 from .nodes import REAL, SIZE
 from .widening import Widened, can_widen, uses_half, widened
 
@@ -96,15 +98,37 @@ def symbol_values(signature: Signature, inputs: Sequence[Any]) -> dict[str, int]
 class PrimitiveInterpreter(fx.Interpreter):
     """Runs `Graph.module`, in which tensors are values and sizes are expressions over `symbols`."""
 
-    def __init__(self, module: fx.GraphModule, symbols: Mapping[str, int]) -> None:
-        super().__init__(module)
+    def __init__(
+        self, module: fx.GraphModule, symbols: Mapping[str, int], graph: fx.Graph | None = None
+    ) -> None:
+        super().__init__(module, graph=graph)
         self.extra_traceback = False
-        self._symbols = symbols
+        self._symbols = dict(symbols)
+
+    def _run(self, body: control.Body, *operands: Any) -> Any:
+        return PrimitiveInterpreter(self.module, self._symbols, body.graph).run(*operands)  # type: ignore[arg-type]
+
+    def _branch(self, test: Any, then: Any, otherwise: Any, operands: Any, symbols: Any) -> Any:
+        results = self._run(then if test else otherwise, *operands)
+        self._symbols |= {name: results[result].shape[axis] for name, (result, axis) in symbols.items()}
+        return results
+
+    def _loop(self, count: Any, step: Any, body: Any, carried: Any, operands: Any) -> Any:
+        for number in itertools.count() if count is None else range(count):
+            if count is None and not carried[0]:
+                break
+            self._symbols[step or ""] = number
+            carried = self._run(body, *carried, *operands)
+        return carried
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in (SIZE, REAL):
             value = evaluate(args[0], self._symbols)
             return float(value) if target is REAL else value
+        if target is control.measure:
+            return self._symbols.update({args[1]: int(args[0])})
+        if target in (control.branch, control.loop):
+            return (self._branch if target is control.branch else self._loop)(*args)
         if target is aten.view.default:
             return args[0].reshape(args[1])
         if target is aten.as_strided.default:

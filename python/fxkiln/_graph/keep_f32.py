@@ -19,7 +19,7 @@ from .._base.dtypes import HALVES
 from .._base.errors import UsageError
 from .._base.primitives import SYMBOLIC, VIEWS
 from .._base.signature import TensorType
-from . import stepping
+from . import control, stepping
 from .graph import Graph
 from .specs import DTYPES, Origin
 from .variants import source_groups
@@ -46,6 +46,11 @@ def keep_in_f32(graphs: dict[str, Graph], patterns: str | Sequence[str]) -> dict
 
 def _is_half(node: fx.Node) -> bool:
     return getattr(node.meta.get("type"), "dtype", None) in HALVES
+
+
+def _is_of_control(node: fx.Node) -> bool:
+    """A branch or a loop keeps the types of its body."""
+    return control.is_control(node.all_input_nodes[0] if node.target is operator.getitem else node)
 
 
 def _as_f32(declared: Any) -> Any:
@@ -88,7 +93,7 @@ class _Widening:
             return self._cast(self._copies[node], "f32", origin) if _is_half(node) else self._copies[node]
 
         for node in group:
-            if not widens or node.target is torch.ops.aten.view.dtype:
+            if not widens or node.target is torch.ops.aten.view.dtype or _is_of_control(node):
                 self._copies[node] = self._copy.node_copy(node, lambda n: self._declared(n, origin))
                 continue
             copy = self._copies[node] = self._copy.node_copy(node, wide)

@@ -6,11 +6,14 @@ import torch
 from torch import fx
 
 from .._base.errors import UnsupportedOp, UnsupportedOpError
+from .control import all_nodes
 
 _LIBRARY = torch.library.Library("fxkiln", "DEF")
 _LIBRARY.define("size(str expression) -> SymInt")
 _LIBRARY.define("real(str expression) -> float")
 _LIBRARY.define("grouped_mm(Tensor rows, Tensor matrices, Tensor starts) -> Tensor")
+_LIBRARY.define("put_row(Tensor rows, Tensor row, SymInt place) -> Tensor")
+PUT_ROW = torch.ops.fxkiln.put_row.default
 GROUPED_MM = torch.ops.fxkiln.grouped_mm.default
 SIZE = torch.ops.fxkiln.size.default
 REAL = torch.ops.fxkiln.real.default
@@ -23,6 +26,7 @@ def _grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, starts: torch.Tensor
 
 
 _LIBRARY.impl("grouped_mm", _grouped_mm, "CPU")
+_LIBRARY.impl("put_row", lambda rows, row, place: rows.select_scatter(row, 0, place), "CPU")
 
 
 def unsupported_ops_error(graph: fx.Graph) -> UnsupportedOpError | None:
@@ -32,7 +36,7 @@ def unsupported_ops_error(graph: fx.Graph) -> UnsupportedOpError | None:
 
 def unsupported_ops(graph: fx.Graph) -> list[UnsupportedOp]:
     found: dict[UnsupportedOp, None] = {}
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         if "unsupported" not in node.meta or node.target is operator.getitem:
             continue
         reason = node.meta["unsupported"]

@@ -17,7 +17,8 @@ _MASK_DENSITY = 0.75
 
 
 def example_symbols(signature: Signature) -> dict[str, int]:
-    return {s.name: max(s.minimum, 2) if s.example is None else s.example for s in signature.symbols}
+    symbols = (*signature.symbols, *signature.data_sizes)
+    return {s.name: max(s.minimum, 2) if s.example is None else s.example for s in symbols}
 
 
 def draw(sample: Sample, dtype: str, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:

@@ -49,10 +49,21 @@ def mapped(buffer: Any, count: int, dtype: np.dtype[Any] = _BYTE) -> np.ndarray:
 
 
 @functools.cache
+def _host_allocator() -> Any:
+    keep_forever(device := create_hal_driver("local-sync").create_default_device())
+    return device.allocator
+
+
+def borrow_on_host(address: int, length: int) -> Any:
+    """A buffer that a module's host program can read, whatever its device."""
+    memory = _ADDRESS_SPACE[address : address + length]
+    return _host_allocator().import_host_allocation(memory, _HOST_MEMORY, _HOST_USAGE)
+
+
+@functools.cache
 def _nowhere() -> Any:
     """A buffer with no memory behind it, long enough for any view: IREE 3.14 checks that a view fits."""
-    keep_forever(device := create_hal_driver("local-sync").create_default_device())
-    return device.allocator.import_host_allocation(_ADDRESS_SPACE[64:], _HOST_MEMORY, _HOST_USAGE)
+    return borrow_on_host(64, len(_ADDRESS_SPACE) - 64)
 
 
 class Device:

@@ -20,6 +20,8 @@ from .session import Session
 from .tensors import DLPACK_DEVICE_TYPES, DeviceTensor, to_torch
 
 REMEMBERED_SIZES = 256
+# The length of a result whose shape only the call finds.
+_FROM_DATA = -1
 # DLPack is the quickest way to torch, but IREE 3.14's views do not tell the other types from signed integers.
 _DLPACK_DTYPES = dtypes.FLOATS | {"i8", "i16", "i32", "i64"}
 
@@ -200,13 +202,15 @@ class Function:
             if output.kind != "tensor" or output.type is None:
                 continue
             view += 1
-            shape = tuple(int(sizes.evaluate(size, symbols)) for size in output.type.shape)
+            is_known = all(sizes.symbols_in(size) <= symbols.keys() for size in output.type.shape)
+            shape = tuple(int(sizes.evaluate(size, symbols)) for size in output.type.shape if is_known)
             if any(size < 0 for size in shape):
                 raise CallError(f"these sizes would give a result of shape {list(shape)}")
             if output.alias is None:
                 name, count = output.type.dtype, math.prod(shape)
                 dtype = dtypes.NUMPY[name]
-                plan.tensors.append(_Result(leaf, view, shape, name, dtype, count, count * dtype.itemsize))
+                length = count * dtype.itemsize if is_known else _FROM_DATA
+                plan.tensors.append(_Result(leaf, view, shape, name, dtype, count, length))
         return plan
 
     def _results(self, views: Any, plan: Plan, kind: int) -> list[Any]:
@@ -214,7 +218,9 @@ class Function:
         read = mapped if device.is_host else device.read
         for leaf, position, shape, dtype, numpy_dtype, elements, length in plan.tensors:
             view = views.get_as_object(position, rt.HalBufferView)
-            if view.byte_length != length:
+            if length == _FROM_DATA:
+                shape, elements = tuple(view.shape), math.prod(view.shape)
+            elif view.byte_length != length:
                 raise DeviceError(f"result {position} has shape {view.shape}, but should have {list(shape)}")
             if kind == TORCH and device.is_host and elements and dtype in _DLPACK_DTYPES:
                 capsule = device.hal.create_dlpack_capsule(view, DLPACK_DEVICE_TYPES["cpu"], 0)

@@ -20,6 +20,7 @@ from .._base.progress import announce
 from .archive import DATA_ALIGNMENT, Stored, WeightFile
 from .device import IREE_ERRORS, Device
 from .discovery import iree_message
+from .interrupts import StopWord
 from .lifetime import keep_forever
 from .opening import check_not_forked, open_device
 from .program import CompiledProgram
@@ -70,6 +71,7 @@ class Session:
             name: weight.type for name, weight in sorted(program.manifest.weights.items()) if weight.mutated
         }
         self._functions: dict[str, Any] = {}
+        self._stop: StopWord | None = None
         self._forked = False
         self._forked_during_call = False
         declared = program.manifest.weights
@@ -107,6 +109,10 @@ class Session:
         self._mapped_files = parameters.mapped_files
         self._functions = {name: module.lookup_function(name) for name in module.function_names}
         self._state: dict[str, Any] = {}
+        if self.has_function("__watch"):
+            self._stop, arguments = StopWord(), rt.VmVariantList(1)
+            arguments.push_ref(self._stop.view)
+            self.invoke("__watch", arguments, 0)
         if self.state_types:
             views = self.invoke("__state", rt.VmVariantList(0), len(self.state_types))
             for position, name in enumerate(self.state_types):
@@ -138,7 +144,12 @@ class Session:
     def invoke(self, name: str, arguments: Any, result_count: int) -> Any:
         results = rt.VmVariantList(result_count)
         try:
-            self.device.invoke(self._native[2], self._functions[name], arguments, results)
+            if self._stop is None or name not in self.program.manifest.entry_points:
+                self.device.invoke(self._native[2], self._functions[name], arguments, results)
+            else:
+                self._stop.run(
+                    lambda: self.device.invoke(self._native[2], self._functions[name], arguments, results)
+                )
         except IREE_ERRORS as error:
             raise failure(error, CallError, f"the call failed on {self.device.info.name}") from error
         return results

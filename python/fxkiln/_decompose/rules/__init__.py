@@ -20,9 +20,11 @@ from . import (  # noqa: F401
     pooling,
     prims,
     random,
+    recurrent,
     reductions,
     resampling,
     segments,
+    selection,
     special,
     views,
 )

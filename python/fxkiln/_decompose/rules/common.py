@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import expect_true, statically_known_true
 
 from ..._graph.specs import HALF
+from ..scalars import depends_on_data
 
 aten = torch.ops.aten
 prims = torch.ops.prims
@@ -17,6 +18,11 @@ prims = torch.ops.prims
 def is_known(condition: Any) -> bool:
     """Whether `condition` holds at every size. Unlike `bool`, it adds no constraint."""
     return statically_known_true(condition)
+
+
+def holds(condition: Any) -> bool:
+    """For what an operation demands of its sizes. If that depends on tensor values, each call checks it."""
+    return bool(expect_true(condition) if depends_on_data(condition) else condition)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -25,8 +25,6 @@ def dtype_of(number: Any) -> torch.dtype:
 def full(shape: Any, value: Any, *, dtype: Any = None, layout: Any = None, **_: Any) -> Tensor:
     if layout not in (None, torch.strided):
         raise Refusal(f"{layout} tensors are not supported")
-    if any(map(depends_on_data, shape)):
-        raise Refusal("its size depends on tensor values")
     dtype = dtype or dtype_of(value)
     if depends_on_data(value) or isinstance(value, torch.SymBool):
         return tracer().scalars.tensor(value).to(dtype).expand(shape)
@@ -62,8 +60,6 @@ def fill(x: Tensor, value: Any) -> Tensor:
 
 @rule(prims.iota)
 def iota(length: Any, *, start: Any, step: Any, dtype: torch.dtype, **_: Any) -> Tensor:
-    if depends_on_data(length):
-        raise Refusal("its size depends on tensor values")
     if depends_on_data(start):
         return (iota(length, start=0, step=step, dtype=torch.int64) + start).to(dtype)
     options = {"start": start, "step": step, "dtype": dtype, "device": torch.device("cpu")}
@@ -78,15 +74,18 @@ def arange(start: Any, end: Any, step: Any, *, dtype: Any, **_: Any) -> Tensor:
     integral = all(isinstance(bound, _INTEGERS) for bound in (start, end, step))
     dtype = dtype or (torch.int64 if integral else torch.get_default_dtype())
     if depends_on_data(end - start):
-        raise Refusal("its size depends on tensor values")
-    if step == 0 or ((end < start) if step > 0 else (end > start)):
+        torch._check((end - start) * step >= 0, lambda: "a range cannot reach its end with this step")
+    elif step == 0 or ((end < start) if step > 0 else (end > start)):
         raise RuntimeError(f"a range cannot go from {start} to {end} in steps of {step}")
     if dtype == torch.int64 and not integral:
         start, end, step, integral = math.trunc(start), math.trunc(end), math.trunc(step), True
     if integral:
         length = (end - start + step + (-1 if step > 0 else 1)) // step
         return iota(length, start=start, step=step, dtype=torch.int64).to(dtype)
-    counts = iota(math.ceil((end - start) / step), start=0, step=1, dtype=torch.int64)
+    length = math.ceil((end - start) / step)
+    if depends_on_data(length):
+        length = tracer().scalars.size(tracer().scalars.tensor(length).clamp(min=0))
+    counts = iota(length, start=0, step=1, dtype=torch.int64)
     return (counts.to(torch.float64 if dtype == torch.float64 else torch.float32) * step + start).to(dtype)
 
 

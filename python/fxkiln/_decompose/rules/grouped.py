@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._graph.nodes import GROUPED_MM
-from ..registry import NAMED_RULES, Refusal, rule
+from .. import flow
+from ..registry import NAMED_RULES, rule
 from ..state import tracer
 from .common import aten, pad_dim, positions
 
@@ -39,7 +40,15 @@ def by_rows(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 def by_depth(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
     """A matrix for each group of the terms that are summed: the gradient of the matrices of `by_rows`."""
-    raise Refusal("its groups divide the axis that is summed")
+    if x.dim() != 2 or y.dim() != 2 or x.shape[1] != y.shape[0]:
+        raise RuntimeError(f"shapes {list(x.shape)} and {list(y.shape)} cannot be multiplied in groups")
+
+    def product(_: Any, edges: Any) -> tuple[list[Tensor], list[Tensor]]:
+        example = tracer().recorder.sizes.example(y.shape[0]) // ends.shape[0]
+        terms = edges[0] + torch.arange(tracer().scalars.size(edges[1] - edges[0], example=example + 1))
+        return [], [x.t()[terms].t() @ y[terms]]
+
+    return flow.scan(product, [], _checked(ends, y.shape[0]), most_unrolled=0)[1][0]
 
 
 @rule(aten._grouped_mm.default)

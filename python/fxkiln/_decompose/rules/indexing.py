@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import flow
 from ..registry import Refusal, rule
 from ..state import tracer
+from . import selection
 from .common import along, aten, common_dtype, highest, is_known, lowest, resized, wrap_dim
 
 _WRAPS = "it accepts negative indices, which eager rejects"
@@ -15,49 +17,54 @@ _MOST_COMPARED_MEMBERS = 48
 _MASKS = (torch.bool, torch.uint8)
 
 
-def _guarded(index: Tensor) -> Tensor:
-    """`index`, or zeros in the branch of a `cond` that is not taken, where it may be out of range."""
-    predicate = tracer().predicate
-    return index if predicate is None else torch.where(predicate, index, 0)
-
-
 def _like(op: Any, shape: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return tracer().recorder.record(op, (x, *args), kwargs, tracer().recorder.blank(shape, x.dtype))
 
 
-def _integer_indices(indices: list[Tensor | None]) -> list[Tensor | None]:
+def _is_constant(mask: Tensor) -> bool:
+    value = tracer().recorder.value(mask)
+    return value.parent is None and value.storage.constant is not None
+
+
+def _integer_indices(x: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
     result: list[Tensor | None] = []
     for index in indices:
         if index is None or index.dtype not in _MASKS:
-            result.append(index if index is None else _guarded(index))
+            result.append(index)
             continue
-        value = tracer().recorder.value(index)
-        if value.parent is not None or value.storage.constant is None or index.dim() == 0:
-            raise Refusal("indexing with a mask gives a size that depends on tensor values")
+        if index.dim() == 0:
+            raise Refusal("a mask of rank 0 must be the only index")
+        selection.require_fit(x, len(result), index)
+        if not _is_constant(index):
+            result += selection.coordinates(index)
+            continue
+        constant: Any = tracer().recorder.value(index).storage.constant
         with torch.utils._mode_utils.no_dispatch():
-            places = value.storage.constant.nonzero().unbind(1)
+            places = constant.nonzero().unbind(1)
         result += [tracer().recorder.literal(place) for place in places]
     return result
 
 
+def _only_mask(indices: list[Any]) -> tuple[int, Tensor] | None:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    return given[0] if len(given) == 1 and given[0][1].dtype in _MASKS else None
+
+
 @rule(aten.index.Tensor)
 def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    return tracer().emit(aten.index.Tensor, x, _integer_indices(indices))
+    if (only := _only_mask(indices)) and not (_is_constant(only[1]) and only[1].dim()):
+        return selection.selected(x, *only)
+    return tracer().emit(aten.index.Tensor, x, _integer_indices(x, indices))
 
 
 @rule(aten.index_put.default, aten._index_put_impl)
 def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, *_: Any) -> Tensor:
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and given[0][1].dtype in _MASKS:
-        dim, mask = given[0]
-        inner = x.dim() - dim - mask.dim()
-        while values.dim() > inner and is_known(values.shape[0] == 1):
-            values = values[0]
-        if values.dim() <= inner:
-            mask = mask.bool().view(*mask.shape, *[1] * inner)
-            return torch.where(mask, x + values if accumulate else values.to(x.dtype), x)
+    if only := _only_mask(indices):
+        dim, mask = only
+        if not _is_constant(mask) or math.prod(values.shape[: dim + mask.dim() - x.dim() or None]) == 1:
+            return selection.assigned(x, dim, mask, values, accumulate)
     return _like(
-        aten.index_put.default, x.shape, x, _integer_indices(indices), values.to(x.dtype), accumulate
+        aten.index_put.default, x.shape, x, _integer_indices(x, indices), values.to(x.dtype), accumulate
     )
 
 
@@ -65,14 +72,14 @@ def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, *
 def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
     if weight.dim() != 2 or indices.dtype not in (torch.int32, torch.int64):
         raise RuntimeError("embedding takes a 2-D weight and i32 or i64 indices")
-    return _like(aten.embedding.default, [*indices.shape, weight.shape[1]], weight, _guarded(indices))
+    return _like(aten.embedding.default, [*indices.shape, weight.shape[1]], weight, indices)
 
 
 @rule(aten.index_select.default)
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if x.dim() == 0:
         return index_select(x.view(1), 0, index).view(())
-    dim, index = wrap_dim(dim, x.dim()), _guarded(index.flatten())
+    dim, index = wrap_dim(dim, x.dim()), index.flatten()
     return _like(aten.index_select.default, resized(x.shape, dim, index.shape[0]), x, dim, index)
 
 
@@ -82,7 +89,7 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool) -> Tensor:
         return x.new_zeros(index.shape)
     if x.dim() == 0 or index.dim() == 0:
         return torch.atleast_1d(x).gather(0, torch.atleast_1d(index)).view(index.shape)
-    return tracer().emit(aten.gather.default, x, wrap_dim(dim, x.dim()), _guarded(index))
+    return tracer().emit(aten.gather.default, x, wrap_dim(dim, x.dim()), index)
 
 
 def _scattered(op: Any, x: Tensor, dim: int, index: Tensor, source: Any, *rest: Any) -> Tensor:
@@ -96,7 +103,7 @@ def _scattered(op: Any, x: Tensor, dim: int, index: Tensor, source: Any, *rest: 
         source = source.narrow(axis, 0, size)
         if axis != dim and size > flat.shape[axis]:
             raise RuntimeError(f"an index of shape {list(index.shape)} does not fit {list(x.shape)}")
-    return _like(op, flat.shape, flat, dim, _guarded(index), source, *rest).view(x.shape)
+    return _like(op, flat.shape, flat, dim, index, source, *rest).view(x.shape)
 
 
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
@@ -183,13 +190,20 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if is_known(x.numel() == 0):
         return x
     taken = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(x.shape)
-    return torch.where(mask, source.flatten()[taken], x)
+    source = source.flatten()
+    if not is_known(source.shape[0] > 0):
+        aten._assert_async(mask.sum() <= source.shape[0], "masked_scatter: the source has too few elements")
+        source = aten.constant_pad_nd(source, [0, 1])
+    return torch.where(mask, source[taken], x)
 
 
 @rule(aten.one_hot, because="it checks the classes in two reductions")
 def one_hot(x: Tensor, classes: int) -> Tensor:
-    if classes < 0:
-        raise Refusal("without num_classes, its output size depends on tensor values")
+    if is_known(classes < 0):
+        aten._assert_async(
+            torch.full((), x.numel()) > 0, "one_hot: an empty tensor does not tell its classes"
+        )
+        classes = selection.class_count(x)
     aten._assert_async(((x >= 0) & (x < classes)).all(), "one_hot: a class is negative or too large")
     return (x.unsqueeze(-1) == torch.arange(classes)).long()
 
@@ -202,13 +216,22 @@ def searchsorted(
     ordered = ordered if sorter is None else ordered.gather(-1, sorter)
     flat = values.flatten() if ordered.dim() == 1 else values
     dtype = torch.result_type(ordered, values)
-    ordered, flat, length = ordered.to(dtype), flat.to(dtype), int(ordered.shape[-1])
+    ordered, flat, length = ordered.to(dtype), flat.to(dtype), ordered.shape[-1]
     found = torch.zeros_like(flat, dtype=torch.int64)
-    for level in reversed(range(length.bit_length())):
-        probe = found + 2**level
+
+    def advanced(found: Tensor, step: Any) -> Tensor:
+        probe = found + step
         pivot = ordered.gather(-1, (probe - 1).clamp(max=length - 1))
         after = ~(pivot > flat) if right or side == "right" else ~(pivot >= flat)
-        found = torch.where(after & (probe <= length), probe, found)
+        return torch.where(after & (probe <= length), probe, found)
+
+    if isinstance(length, int):
+        for level in reversed(range(length.bit_length())):
+            found = advanced(found, 2**level)
+    else:
+        powers = torch.ones((), dtype=torch.int64) << torch.arange(31)
+        first = torch.where(powers <= length, powers, 0).amax()
+        found, _ = flow.while_loop(lambda c: c[1] > 0, lambda c: [advanced(*c), c[1] >> 1], [found, first])
     return found.view(values.shape).to(torch.int32 if out_int32 else torch.int64)
 
 
@@ -229,20 +252,10 @@ def isin(x: Tensor, members: Tensor, *, assume_unique: bool, invert: bool) -> Te
     return ~found if invert else found
 
 
-@rule(aten.repeat_interleave.Tensor)
-def repeat_interleave(counts: Tensor, *, output_size: Any) -> Tensor:
-    if output_size is None:
-        raise Refusal("without output_size, its output size depends on tensor values")
-    aten._assert_async(
-        (counts >= 0).all() & (counts.sum() == output_size), "repeat_interleave: wrong output_size"
-    )
-    return torch.searchsorted(counts.cumsum(0), torch.arange(output_size), right=True).to(counts.dtype)
-
-
 @rule(aten.nonzero_static)
 def nonzero_static(x: Tensor, *, size: Any, fill_value: int) -> Tensor:
     if x.dim() == 0 or is_known(x.numel() == 0):
         return torch.full((size, x.dim()), fill_value)
-    flat = torch.searchsorted((x != 0).flatten().cumsum(0), torch.arange(size), right=True)
+    flat = selection.edges_passed((x != 0).flatten().cumsum(0), size)
     places = [flat // math.prod(x.shape[dim + 1 :]) % x.shape[dim] for dim in range(x.dim())]
     return torch.where((flat < x.numel()).unsqueeze(1), torch.stack(places, 1), fill_value)

@@ -93,7 +93,7 @@ def cat(tensors: list[Tensor], dim: int) -> Tensor:
         dtype = torch.promote_types(dtype, part.dtype)
     # A 1-D empty tensor joins anything.
     parts = [part for part in tensors if not same_shape(part.shape, [0])] or tensors[:1]
-    dim = wrap_dim(dim, parts[0].dim()) if parts[0].shape != (0,) else 0
+    dim = wrap_dim(dim, parts[0].dim()) if not same_shape(parts[0].shape, [0]) else 0
     others = resized(parts[0].shape, dim)
     if any(part.dim() != parts[0].dim() or resized(part.shape, dim) != others for part in parts):
         raise RuntimeError(f"cannot join shapes {[list(part.shape) for part in parts]} along {dim}")

@@ -125,15 +125,14 @@ def item(x: Tensor) -> Any:
 @rule(aten._assert_async)
 def assert_async(condition: Tensor, message: str = "an assertion in the model failed") -> None:
     condition = condition.reshape(()).bool()
-    if (predicate := tracer().predicate) is not None:
-        condition = condition | ~predicate
     tracer().recorder.record(aten._assert_async.msg, (condition, message), {}, None)
 
 
 @rule(aten._assert_scalar)
 def assert_scalar(condition: Any, message: str) -> None:
     if depends_on_data(condition):
-        assert_async(tracer().scalars.tensor(condition), message)
+        if not tracer().scalars.assume(condition, message):
+            assert_async(tracer().scalars.tensor(condition), message)
     elif not condition:
         raise RuntimeError(message)
 

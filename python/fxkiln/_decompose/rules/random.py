@@ -4,7 +4,6 @@ The key comes from the module's random state and the draw's number, and the stat
 call. The values have eager's distributions, not eager's bits.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -222,9 +221,3 @@ def layers_with_dropout(op: Any, x: Tensor, hidden: Any, weights: Any, *options:
         x, *final = op(x, start, own_weights, has_biases, 1, 0.0, train, bidirectional, batch_first)
         finals.append(final)
     return x, *map(torch.cat, zip(*finals, strict=True))
-
-
-for _op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
-    rule(_op, because="it leaves the dropout out")(
-        functools.wraps(layers_with_dropout)(functools.partial(layers_with_dropout, _op))
-    )

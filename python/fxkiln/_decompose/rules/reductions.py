@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..registry import rule
+from ..scalars import depends_on_data
 from ..state import tracer
 from .common import aten, highest, is_known, lowest, pad_dim, positions, widened, wrap_dim
 
@@ -51,8 +52,20 @@ def prod(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any) -> Te
     return _in_own_dtype(x, lambda x: tracer().emit(aten.prod.dim_int, x, wrap_dim(dim, x.dim()), keepdim))
 
 
-rule(aten.amax)(lambda x, dims, keepdim: _reduce(aten.amax.default, x, dims, keepdim))
-rule(aten.amin)(lambda x, dims, keepdim: _reduce(aten.amin.default, x, dims, keepdim))
+def _extreme(op: Any, x: Tensor, dims: Any, keepdim: bool) -> Tensor:
+    """An axis whose size comes from data is checked where it is reduced, which may be in a branch."""
+    axes, is_position = all_dims(x, dims), op in (aten.argmax.default, aten.argmin.default)
+    arguments = (x, axes[0] if is_position else axes, keepdim)
+    if not depends_on_data(length := math.prod(x.shape[axis] for axis in axes)):
+        return tracer().emit(op, *arguments)
+    aten._assert_async(torch.full((), length > 0), "an empty tensor has no largest or smallest element")
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
+    result = tracer().recorder.blank(shape, torch.int64 if is_position else x.dtype)
+    return tracer().recorder.record(op, arguments, {}, result)
+
+
+rule(aten.amax)(lambda x, dims, keepdim: _extreme(aten.amax.default, x, dims, keepdim) if x.dim() else x)
+rule(aten.amin)(lambda x, dims, keepdim: _extreme(aten.amin.default, x, dims, keepdim) if x.dim() else x)
 rule(aten.max.default)(lambda x: x.amax())
 rule(aten.min.default)(lambda x: x.amin())
 rule(aten.max.dim)(lambda x, dim, keepdim: (x.amax(dim, keepdim), _number(x).argmax(dim, keepdim)))
@@ -67,8 +80,8 @@ def _position_of_extreme(op: Any) -> None:
     @rule(op)
     def position(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
         if dim is None or x.dim() == 0:
-            return tracer().emit(op, x.flatten(), 0, False).view([1] * x.dim() if keepdim else [])
-        return tracer().emit(op, x, wrap_dim(dim, x.dim()), keepdim)
+            return _extreme(op, x.flatten(), 0, False).view([1] * x.dim() if keepdim else [])
+        return _extreme(op, x, dim, keepdim)
 
 
 _position_of_extreme(aten.argmax.default)
@@ -104,6 +117,8 @@ def var_mean(x: Tensor, dims: Any, *, correction: Any, keepdim: bool) -> Any:
 def std_mean(x: Tensor, dims: Any, *, correction: Any, keepdim: bool) -> Any:
     """Eager keeps the variance in f64, so values whose squares would leave f32's range are scaled."""
     if x.dtype not in (torch.float32, torch.bfloat16) or is_known(x.numel() == 0) or x.dim() == 0:
+        return NotImplemented
+    if depends_on_data(x.numel()):  # It may be empty.
         return NotImplemented
     largest = widened(x).abs().amax(all_dims(x, dims), keepdim=True)
     scale = torch.where(largest > 2.0**45, 2.0**-80, torch.where(largest < 2.0**-35, 2.0**80, 1.0))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..registry import Refusal, rule
 from .common import aten, highest, is_known, lowest, positions, resized, widened, wrap_dim
+from .selection import edges_passed
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -26,7 +27,7 @@ def embedding_bag(
 ) -> tuple[Tensor, ...]:
     """The sums, and what the backward pass needs: each index's bag, the bags' sizes and the winners."""
     bags, width = offsets.shape[0] - include_last_offset, weight.shape[1]
-    bag = torch.searchsorted(offsets[:bags].long(), torch.arange(indices.shape[0]), right=True) - 1
+    bag = edges_passed(offsets[:bags], indices.shape[0]) - 1
     counted = indices != padding_index
     sizes = bag.new_zeros(bags).scatter_add(0, bag, counted.long())
     rows, spread = widened(aten.embedding(weight, indices)), bag.unsqueeze(1).expand(-1, width)

@@ -11,7 +11,7 @@ from ..aliasing import dense_strides, example, memory_order, same_shape, view_st
 from ..registry import Refusal, rule
 from ..scalars import depends_on_data
 from ..state import tracer
-from .common import aten, is_known, resized, wrap_dim
+from .common import aten, holds, is_known, resized, wrap_dim
 
 _STRIDED = "it reads through as_strided, which needs the layout in memory"
 _NO_END = 2**63 - 1
@@ -36,15 +36,15 @@ def unchanged(x: Tensor) -> Tensor:
 
 
 def _resolved_shape(old: Any, shape: Any) -> list[Any]:
-    if any(map(depends_on_data, (*shape, *old))):
-        raise Refusal("a size depends on tensor values")
     shape, count = list(shape), math.prod(old)
     free = [dim for dim, size in enumerate(shape) if isinstance(size, int) and size == -1]
     if len(free) == 1:
         rest = math.prod(size for dim, size in enumerate(shape) if dim != free[0])
         if example(rest) != 0:
             shape[free[0]] = count // rest
-    if any(example(size) < 0 for size in shape) or math.prod(shape) != count:
+    if any(example(size) < 0 and not depends_on_data(size) for size in shape) or not holds(
+        math.prod(shape) == count
+    ):
         raise RuntimeError(f"shape {shape} is invalid for a tensor of shape {list(old)}")
     return shape
 
@@ -127,8 +127,6 @@ def t(x: Tensor) -> Tensor:
 
 @rule(aten.expand)
 def expand(x: Tensor, shape: Any, *, implicit: bool = False) -> Tensor:
-    if any(map(depends_on_data, shape)):
-        raise Refusal("a size depends on tensor values")
     added = len(shape) - x.dim()
     if added < 0:
         raise RuntimeError(f"cannot expand {list(x.shape)} to {list(shape)}")
@@ -137,7 +135,7 @@ def expand(x: Tensor, shape: Any, *, implicit: bool = False) -> Tensor:
         if is_known(size == 1) and not is_known(wanted == -1):
             sizes.append(wanted)
             strides.append(stride if is_known(wanted == 1) else 0)
-        elif is_known(wanted == -1) or wanted == size or size == 1:
+        elif is_known(wanted == -1) or holds(wanted == size) or size == 1:
             sizes.append(size if is_known(wanted == -1) else wanted)
             strides.append(stride)
         else:
@@ -145,12 +143,43 @@ def expand(x: Tensor, shape: Any, *, implicit: bool = False) -> Tensor:
     return alias(x) if same_shape(sizes, x.shape) else _view(x, aten.expand.default, (sizes,), sizes, strides)
 
 
+def _open_bound(bound: Any, size: Any, default: Any) -> Any:
+    """Clamps it without deciding anything about a size that depends on tensor values."""
+    if bound is None or is_known(bound >= _NO_END):
+        return default if bound is None else size
+    if is_known(bound >= 0) and is_known(bound <= size):
+        return bound
+    if not depends_on_data(bound):
+        return torch.sym_max(bound + size, 0) if bound < 0 else torch.sym_min(bound, size)
+
+    def clamped() -> Any:
+        value = tracer().scalars.tensor(bound)
+        return tracer().scalars.size(torch.where(value < 0, value + size, value).clamp(0, size), most=size)
+
+    return tracer().scalars.shared(("bound", str(bound), str(size)), clamped)
+
+
+def _part(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    """A slice that is known to lie inside `x`."""
+    arguments = (dim, start, start + length, 1)
+    return _view(
+        x, aten.slice.Tensor, arguments, resized(x.shape, dim, length), x.stride(), start * x.stride(dim)
+    )
+
+
+def leading(x: Tensor, count: Any) -> Tensor:
+    """`x[:count]`, which is known to have that many rows."""
+    return _part(x, 0, 0, count)
+
+
 def slice_bounds(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any, Any]:
     """Start, end and length of a slice, with `0 <= start <= end <= size`."""
-    if any(map(depends_on_data, (start, end, step))):
-        raise Refusal("its bounds depend on tensor values")
-    if step <= 0:
+    if not holds(step > 0):
         raise RuntimeError("the step of a slice must be positive")
+    if any(map(depends_on_data, (size, start, end))):
+        start, end = (_open_bound(bound, size, default) for bound, default in ((start, 0), (end, size)))
+        end = end if is_known(end >= start) else torch.sym_max(start, end)
+        return start, end, (end - start + step - 1) // step
 
     def clamp(bound: Any) -> Any:
         if is_known(bound >= _NO_END):
@@ -198,6 +227,10 @@ def slice_(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
 def narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     if depends_on_data(start) and not depends_on_data(length):
         return _window(x, wrap_dim(dim, x.dim()), start, length)
+    if any(map(depends_on_data, (length, x.shape[dim]))):
+        start = start + x.shape[dim] if is_known(start < 0) else start
+        if all(map(holds, (start >= 0, length >= 0, start + length <= x.shape[dim]))):
+            return _part(x, wrap_dim(dim, x.dim()), start, length)
     start = start + x.shape[dim] if start < 0 else start
     if start < 0 or length < 0 or start + length > x.shape[dim]:
         raise RuntimeError(f"{length} elements from {start} do not fit a dimension of {x.shape[dim]}")
@@ -214,8 +247,9 @@ def wrap_index(index: Any, size: Any) -> Any:
 def select(x: Tensor, dim: int, index: Any) -> Tensor:
     dim = wrap_dim(dim, x.dim())
     shape, strides = resized(x.shape, dim), resized(x.stride(), dim)
-    if depends_on_data(index):
-        indices = [*[None] * dim, tracer().scalars.tensor(index)]
+    size = x.shape[dim]
+    if depends_on_data(index) or (depends_on_data(size) and not is_known((index < size) & (index >= -size))):
+        indices = [*[None] * dim, torch.full((), index)]
         result = _view(x, aten.index.Tensor, (indices,), shape, strides)
         tracer().recorder.value(result).layout_known = False
         return result
@@ -237,7 +271,7 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 @rule(aten.split_with_sizes, because=_STRIDED)
 def split_with_sizes(x: Tensor, sizes: Any, dim: int) -> list[Tensor]:
-    if sum(sizes) != x.shape[dim]:
+    if not holds(sum(sizes) == x.shape[dim]):
         raise RuntimeError(f"sizes {list(sizes)} do not add up to {x.shape[dim]}")
     starts = itertools.accumulate(sizes, initial=0)
     return [narrow(x, dim, start, size) for start, size in zip(starts, sizes, strict=False)]

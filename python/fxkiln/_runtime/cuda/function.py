@@ -46,17 +46,17 @@ class CudaFunction(Function):
         with self._device.current():
             if self._staging.is_shared:
                 self._device.pool.wait_for_other_libraries()
-            self._launcher.call(self.name, key, layout, values, is_static=not self.signature.symbols)
+            views = self._launcher.call(self.name, key, layout, values, is_static=not self.signature.symbols)
 
-        results = plan.leaves.copy()
-        for result in plan.tensors:
+        results = plan.leaves.copy() if views is None else self._results(views, plan, kind)
+        for result in plan.tensors if views is None else ():
             value = values[first_result + result.view]
             if kind <= TORCH:
                 results[result.leaf] = to_torch(value) if kind == TORCH else value
             else:
-                results[result.leaf] = tensor = DeviceTensor(self._device, value, result.shape, result.dtype)
-                if kind == TORCH_CUDA:
-                    results[result.leaf] = sys.modules["torch"].from_dlpack(tensor.__dlpack__())
+                results[result.leaf] = DeviceTensor(self._device, value, result.shape, result.dtype)
+        for result in plan.tensors if kind == TORCH_CUDA else ():
+            results[result.leaf] = sys.modules["torch"].from_dlpack(results[result.leaf].__dlpack__())
         return self._finish(leaves, results, given)
 
     def _slots(self, values: Sequence[Any], plan: Plan, to_host: bool) -> list[Slot]:
@@ -70,5 +70,5 @@ class CudaFunction(Function):
             )
         return slots + [
             Slot(len(values) + result.view, result.shape, result.dtype, result.length, to_host, False, True)
-            for result in plan.tensors
+            for result in (plan.tensors if self._launcher.can_record(self.name) else ())
         ]

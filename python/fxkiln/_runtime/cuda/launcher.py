@@ -28,7 +28,6 @@ class Launcher:
     def __init__(self, session: Session, device: CudaDevice) -> None:
         self._session = session
         self._device = device
-        self._can_record = session.has_function("__begin")
         dispatches = session.program.manifest.report.dispatches
         self._launches = Counter(dispatch.function for dispatch in dispatches if not dispatch.at_load)
         self._graphs = Graphs()
@@ -39,26 +38,32 @@ class Launcher:
     def __del__(self) -> None:
         self._device.dispose(vars(self))
 
+    def can_record(self, name: str) -> bool:
+        """Not if the call waits for the device on the way, or if the module is from fxkiln 0.1.0."""
+        return self._session.has_function(f"{name}.record")
+
     def lay_out(self, name: str, slots: Sequence[Slot]) -> Layout:
         is_guarded = self._session.has_function("__raise")
-        return Layout(slots, self._launches[name], has_block=self._can_record, is_guarded=is_guarded)
+        return Layout(slots, self._launches[name], has_block=self.can_record(name), is_guarded=is_guarded)
 
-    def call(self, name: str, sizes: Hashable, layout: Layout, values: list[Any], is_static: bool) -> None:
+    def call(self, name: str, sizes: Hashable, layout: Layout, values: list[Any], is_static: bool) -> Any:
         """`values` holds what `CudaOperand` gives for each argument, then a place for each result.
 
-        Results are left there as arrays or `Memory`, and mutated arrays are written.
+        Results are left there as arrays or `Memory`, and mutated arrays are written. A function that cannot
+        record has no slots for its results: it allocates them, and the list of their views is returned.
         """
         device, hosted = self._device, values.copy()
         device.pool.expect(layout.pooled_bytes)
         for slot in layout.pooled:
             if slot.goes_in:
                 values[slot.position] = device.upload(as_bytes(values[slot.position]), slot.shape, slot.dtype)
-            elif self._can_record:
+            else:
                 values[slot.position] = device.pool.take(slot.length)
-        if self._can_record:
+        returned = None
+        if self.can_record(name):
             self._replay(name, sizes, layout, values, is_static)
         else:
-            self._call_directly(name, layout, values)
+            returned = self._invoke(name, *self._views(layout, values, layout.slots))
 
         for slot in layout.staged_out:
             self._deliver(slot, self._staged_array(slot), values, hosted, is_own=False)
@@ -67,6 +72,7 @@ class Launcher:
                 dtype = dtypes.NUMPY[slot.dtype]
                 array = device.read(values[slot.position], slot.length // dtype.itemsize, dtype)
                 self._deliver(slot, array.reshape(slot.shape), values, hosted, is_own=True)
+        return returned
 
     @staticmethod
     def _deliver(slot: Slot, array: np.ndarray, values: list[Any], hosted: list[Any], is_own: bool) -> None:
@@ -160,15 +166,6 @@ class Launcher:
             address = self._block.address + slot.offset if in_block else values[slot.position].address
             views[slot.position] = self._device.view_at(address, slot.length, slot.shape, slot.dtype)
         return [view for view in views if view is not None]
-
-    def _call_directly(self, name: str, layout: Layout, values: list[Any]) -> None:
-        """For a module from fxkiln 0.1.0, which cannot record its launches, and allocates its own results."""
-        returned = self._invoke(name, *self._views(layout, values, [s for s in layout.slots if s.goes_in]))
-        first = len(values) - len(returned)
-        for slot in layout.slots:
-            if not slot.goes_in:
-                view = returned.get_as_object(slot.position - first, rt.HalBufferView)
-                values[slot.position] = self._device.adopt(view)
 
     def _invoke(self, name: str, *operands: Any) -> Any:
         arguments = rt.VmVariantList(len(operands))

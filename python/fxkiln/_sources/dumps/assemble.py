@@ -8,12 +8,14 @@ from torch import fx
 from ..._base.errors import UnsupportedOp, UnsupportedOpError
 from ..._graph.specs import DTYPES, Origin
 from . import targets
-from .inline import COND, MAP, higher_order_name
+from .inline import CONTROL_FLOW, higher_order_name
 from .operations import NotAllowed, check_arguments, operation
 from .program import Shaped, SourceProgram, Statement, map_refs
 
 _OWN_LIBRARIES = ("torch.ops.aten.", "torch.ops.prims.")
-_KEEP_GRAPHS = {COND: torch.ops.higher_order.cond, MAP: torch.ops.higher_order.map_impl}
+_KEEP_GRAPHS = {
+    f"torch.ops.higher_order.{name}": getattr(torch.ops.higher_order, name) for name in CONTROL_FLOW
+}
 
 
 def check_operations(program: SourceProgram, source: str) -> None:

@@ -151,7 +151,8 @@ def _declare_attributes(program: SourceProgram) -> None:
         for statement in child.statements:
             if statement.kind in ("get_attr", "call_module") and statement.target not in child.children:
                 raise ReadError(
-                    "a branch of cond may use only its operands, not attributes", line=statement.line
+                    "the body of a branch or a loop may use only its operands, not attributes",
+                    line=statement.line,
                 )
         _declare_attributes(child)
 

@@ -1,4 +1,4 @@
-"""Replaces each wrapper of a nested graph by the graph's statements. `cond` and `map` keep their graphs."""
+"""Replaces each wrapper of a nested graph by the graph's statements. Branches and loops keep their graphs."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,8 +19,15 @@ _WRAPPERS = {
     "hints_wrapper": (0, 1),
     "strict_mode": (0, 1),
 }
-COND = "torch.ops.higher_order.cond"
-MAP = "torch.ops.higher_order.map_impl"
+# For each operator that keeps its graphs: where those are, and where its lists of operands are.
+CONTROL_FLOW = {
+    "cond": ((1, 2), (3,)),
+    "while_loop": ((0, 1), (2, 3)),
+    "while_loop_stack_output": ((0, 1), (2, 3)),
+    "scan": ((0,), (1, 2, 3)),
+    "associative_scan": ((0,), (1, 2)),
+    "map_impl": ((0,), (1, 2)),
+}
 # How the names start of bookkeeping that tracers record and that computes nothing.
 _INERT = (
     "torch._C._set_grad_enabled",
@@ -125,15 +132,19 @@ class _Expansion:
             return self._wrapper(statement, wrapper, args)
         if wrapper == "autograd_function_apply" and len(args) >= 2:
             return self._autograd_function(statement, args)
-        if wrapper == "cond" and len(args) == 4 and isinstance(args[3], list | tuple):
-            branches = [self._branch(statement, position) for position in (1, 2)]
-            return self._copy(statement, COND, (args[0], *branches, tuple(args[3])), {})
-        if wrapper == "map_impl" and len(args) == 3:
-            return self._copy(statement, MAP, (self._branch(statement, 0), *args[1:]), {})
+        if wrapper in CONTROL_FLOW:
+            return self._control_flow(statement, wrapper, args)
         if wrapper and args and isinstance(statement.args[0], OpName):
             # auto_functionalized and the like: the wrapped operation is the one to report.
             return self._copy(statement, f"{statement.args[0].target} (in {wrapper})", args[1:], kwargs)
         return self._copy(statement, target, args, kwargs)
+
+    def _control_flow(self, statement: Statement, name: str, args: tuple[Any, ...]) -> Ref:
+        graphs, lists = CONTROL_FLOW[name]
+        if len(args) != lists[-1] + 1 or not all(isinstance(args[n], list | tuple) for n in lists):
+            raise ReadError(f"these are not the arguments of {name}", line=statement.line)
+        args = tuple(self._branch(statement, n) if n in graphs else each for n, each in enumerate(args))
+        return self._copy(statement, f"torch.ops.higher_order.{name}", args, {})
 
     def _graph(self, statement: Statement, position: int) -> tuple[SourceProgram, str]:
         argument = statement.args[position] if position < len(statement.args) else None

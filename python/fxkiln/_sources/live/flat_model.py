@@ -24,6 +24,7 @@ from ..._graph import trees
 from .call import Call
 from .failures import explaining, place_in, running_frame
 from .python_state import Buffers, PythonState
+from .recurrences import tracing_packed_sequences
 from .stand_ins import traceable_layers
 from .symbolic_builtins import BUILTINS, Namespace, shadowing_builtins
 from .watcher import Watcher
@@ -91,7 +92,7 @@ def _export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, 
                 mine = dict(zip(varying, values, strict=False))
                 args, kwargs = call.arguments([mine.get(index, leaf) for index, leaf in enumerate(leaves)])
                 arguments = PythonState(call.by_name(args, kwargs))
-                with Watcher(), call.checks.guarding():
+                with Watcher(), tracing_packed_sequences(), call.checks.guarding():
                     result = model(*args, **kwargs)
                 results, findings.output_tree = trees.flatten(result, lambda o: _opened(o, findings.notes))
                 results = buffers.store(results)

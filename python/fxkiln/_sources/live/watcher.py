@@ -12,6 +12,7 @@ from ..._base.errors import CaptureError
 from ..._decompose import custom
 from ..._decompose.dispatch import with_defaults
 from .failures import LIBRARIES
+from .recurrences import SUBSTITUTES
 from .stand_ins import STAND_INS
 
 _DATA: Any = Tensor.data
@@ -42,7 +43,7 @@ class Watcher(TorchFunctionMode):
         if body := _body_without_fake_kernel(func):
             with self:
                 return body(*args, **(kwargs or {}))
-        func = STAND_INS.get(func, func)
+        func = STAND_INS.get(func) or SUBSTITUTES.get(func, func)
         with fx.traceback.preserve_node_meta():
             fx.traceback.set_stack_trace([_calling_line()])
             return func(*args, **(kwargs or {}))
