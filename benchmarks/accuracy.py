@@ -47,7 +47,10 @@ def _graph(model: nn.Module, ids: Tensor) -> fxkiln.Graph:
 
 def minilm(text: str) -> Iterator[Figure]:
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model, tokenizer = _Output(hf.AutoModel.from_pretrained(name)).eval(), hf.AutoTokenizer.from_pretrained(name)
+    model, tokenizer = (
+        _Output(hf.AutoModel.from_pretrained(name)).eval(),
+        hf.AutoTokenizer.from_pretrained(name),
+    )
     sentences = [torch.tensor([tokenizer(each).input_ids[:512]]) for each in re.split(r"(?<=\.) ", text)[:40]]
     graph = _graph(model, sentences[0])
     for precision, limit in (("bf16", 0.002), ("int8", 0.002), ("int4", None)):
@@ -81,12 +84,16 @@ def _as_llama_cpp(model: nn.Module) -> nn.Module:
 
 def smollm2(text: str) -> Iterator[Figure]:
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = _Output(hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)).eval()
+    model = _Output(
+        hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    ).eval()
     ids = torch.tensor([hf.AutoTokenizer.from_pretrained(name)(text).input_ids[:TOKENS]])
     want, parameters = model(ids)[0].log_softmax(-1), sum(each.numel() for each in model.parameters())
 
     def divergence(logits: Tensor) -> float:
-        return nn.functional.kl_div(logits[0].log_softmax(-1), want, reduction="batchmean", log_target=True).item()
+        return nn.functional.kl_div(
+            logits[0].log_softmax(-1), want, reduction="batchmean", log_target=True
+        ).item()
 
     of_q4_0 = divergence(_as_llama_cpp(model)(ids))
     yield "SmolLM2 Q4_0, simulated: KL divergence", of_q4_0, None
@@ -104,7 +111,9 @@ def smollm2(text: str) -> Iterator[Figure]:
 
 def main() -> int:
     models = {"minilm": minilm, "smollm2": smollm2}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("models", nargs="*", metavar="MODEL", help=" or ".join(models))
     parser.add_argument("--text", type=Path, help="by default, the Python reference on objects and types")
     arguments = parser.parse_args()
@@ -115,7 +124,9 @@ def main() -> int:
     with torch.no_grad():
         for name in arguments.models or models:
             for label, value, limit in models[name](text):
-                print(f"{label}: {value:.3g}" + ("" if limit is None else f" (limit {limit:.3g})"), flush=True)
+                print(
+                    f"{label}: {value:.3g}" + ("" if limit is None else f" (limit {limit:.3g})"), flush=True
+                )
                 failed |= limit is not None and not value <= limit
     return int(failed)
 

@@ -97,6 +97,7 @@ def _by_tap(node: Contraction, window: _Window) -> Contraction:
         node.k,
         *operands,
         origins=node.origins,
+        operand_dtype=node.operand_dtype,
         is_convolution=node.is_convolution,
     )
 

@@ -27,6 +27,10 @@ _TWICE_IN_32 = ((6, 2), (3, 4), (12, 1))
 _TWICE_IN_16 = ((5, 2), (6, 1))
 
 
+def _of_pairs(name: str, lanes: int, feature: str, intrinsic: str) -> CpuInstruction:
+    return CpuInstruction(name, "bf16", "f32", (1, lanes, 2), 2, feature, True, _IN_32_REGISTERS, intrinsic)
+
+
 def _of_bytes(
     name: str,
     shape: tuple[int, int, int],
@@ -51,6 +55,8 @@ INSTRUCTIONS = (
     CpuInstruction("neon.f64", "f64", "f64", (1, 2, 1), 1, "neon", True, _IN_32_REGISTERS),
     CpuInstruction("baseline.f32", "f32", "f32", (1, 4, 1), 1, "", False, _IN_15_REGISTERS),
     CpuInstruction("baseline.f64", "f64", "f64", (1, 2, 1), 1, "", False, _IN_15_REGISTERS),
+    _of_pairs("avx512.bf16", 16, "avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
+    _of_pairs("neon.bf16", 4, "bf16", "aarch64.neon.bfdot"),
     _of_bytes("avx512vnni.i8", (1, 16, 4), "avx512vnni", _TWICE_IN_32, "vnni", "x86.avx512.vpdpbusd.512"),
     _of_bytes("avxvnni.i8", (1, 8, 4), "avxvnni", _TWICE_IN_16, "vnni", "x86.avx512.vpdpbusd.256"),
     _of_bytes("avx512bw.i8", (1, 16, 4), "avx512bw", _TWICE_IN_32, "nibbles", "x86.avx512.pmaddubs.w.512"),

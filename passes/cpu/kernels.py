@@ -22,18 +22,22 @@ from .rows_plan import RowsPlanner
 from .serial import emit_check, emit_scan, emit_scatter
 from .sliding import Sliding, SlidingPlanner, emit_sliding
 from .sort import emit_sort
+from .words import word_reader
 
 
 def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
     match node:
         case Map():
-            nest = MapPlanner(node.variables, node.stores, machine, shared=True)
+            read = word_reader(node.exprs)
+            nest = MapPlanner(
+                node.variables, [store.rewritten(read) for store in node.stores], machine, shared=True
+            )
             return Generator("elementwise", nest, emit_planned_map)
         case Rows():
             return Generator("rows", RowsPlanner(node, machine), emit_rows)
         case Packed():
             kind = "convolution" if node.is_convolution else "matmul"
-            return Generator(kind, ProductPlanner(node, machine), emit_matmul)
+            return Generator(kind + "_bf16" * node.is_paired, ProductPlanner(node, machine), emit_matmul)
         case Tiled():
             kind = f"{'convolution' if len(node.k) > 1 else 'matmul'}_int{node.bits}"
             return Generator(kind, QuantisedPlanner(node, machine), emit_quantised)

@@ -24,8 +24,10 @@ class ProductPlanner(TilePlanner[CpuProductPlan]):
     plan_type = CpuProductPlan
 
     def __init__(self, node: Packed, machine: Machine) -> None:
-        super().__init__(machine, node.dtype)
-        self.whole, self.node = node, one_group(node)
+        super().__init__(machine, node.multiplied_as)
+        self.whole, self.node = node, one_group(node.in_words())
+        if not self.instructions:
+            raise UsageError(f"this processor cannot multiply {node.multiplied_as}")
         if node.panel_width and (node.rhs.op != "load" or node.rhs.buffer.shape[-1:] != (node.panel_width,)):
             raise UsageError(f"rhs must load from panels of {node.panel_width} columns, as panel_width says")
 
@@ -34,7 +36,10 @@ class ProductPlanner(TilePlanner[CpuProductPlan]):
 
     def proposals(self) -> Iterator[CpuProductPlan]:
         node = self.node
-        tiles = [tile.fitted(node.m.extent) for tile in ranked_tiles(self.machine, node.n.extent, node.dtype)]
+        tiles = [
+            tile.fitted(node.m.extent)
+            for tile in ranked_tiles(self.machine, node.n.extent, node.multiplied_as)
+        ]
         first, *others = [tile for tile in tiles if node.panel_width in (0, tile.width)] or tiles
         best = self._blocked(first)
         yield best

@@ -13,6 +13,7 @@ from .blocking import MOST_ROWS, Blocking
 from .machine import Machine
 from .packed import Packed, packed_dtype
 from .packing import runs_along
+from .pairs import pair_up, wants_pairs
 from .tile import Tile, ranked_tiles
 
 
@@ -20,8 +21,9 @@ def with_packed_operands(source: Contraction, machine: Machine) -> list[Node]:
     """The nodes that pack operands ahead of the product, then the product."""
     node = Packed(**{item.name: getattr(source, item.name) for item in fields(source)})
     _split_depth(node)
-    tile = ranked_tiles(machine, node.n.extent, node.dtype)[0].fitted(node.m.extent)
-    ahead: list[Node] = []
+    pairing = pair_up(node) if wants_pairs(node, machine) else None
+    ahead, node.is_paired = pairing or [], pairing is not None
+    tile = ranked_tiles(machine, node.n.extent, node.multiplied_as)[0].fitted(node.m.extent)
     packing = _pack_rhs(node, tile, machine)
     # A copy inside the product is repeated for each block of rows, but needs no memory of its own.
     is_bulky = packing.writes[0].nbytes.example > 16 * machine.cache_bytes
@@ -31,7 +33,7 @@ def with_packed_operands(source: Contraction, machine: Machine) -> list[Node]:
         batch = node.batch.index if node.batch in node.rhs.variables else ZERO
         node.rhs = load(packing.writes[0], [batch, panel, *indices_of(node.k), column])
         node.panel_width = tile.width
-    if not Blocking(node, machine, tile).can_reach_lhs():
+    if not Blocking(node.in_words(), machine, tile).can_reach_lhs():
         ahead.append(_pack_lhs(node, tile))
     return [*ahead, node]
 
@@ -76,7 +78,7 @@ def _pack_rhs(node: Packed, tile: Tile, machine: Machine) -> Map:
 
 def _pack_lhs(node: Packed, tile: Tile) -> Map:
     batch = _own_batch(node, node.lhs)
-    if node.has_lhs_by_columns:
+    if node.in_words().has_lhs_by_columns:
         height = 4 * tile.rows
         panel, column, value = _panels(node.lhs, node.m, height)
         packing = _filling(node, [batch, panel, *node.k, column], node.dtype, value)

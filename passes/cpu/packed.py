@@ -1,13 +1,14 @@
 """A product whose operands are as its kernel will find them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..loops.domain import extents_of, indices_of, step_size
 from ..loops.index import Index, Var, flatten
 from ..loops.nodes import Contraction
 from .machine import Machine
 from .packing import runs_along
+from .words import word_reader
 
 # A longer step between the elements of a row wastes most of each cache line.
 _LONGEST_STEP = 64
@@ -17,6 +18,23 @@ _LONGEST_STEP = 64
 class Packed(Contraction):
     # `rhs` loads from panels of this many columns. If zero, each unit of work makes its own.
     panel_width: int = field(default=0, kw_only=True)
+    # Each element of the operands is a word that holds two bf16 values.
+    is_paired: bool = field(default=False, kw_only=True)
+
+    @property
+    def multiplied_as(self) -> str:
+        return "bf16" if self.is_paired else self.dtype
+
+    @property
+    def flops(self) -> int:
+        return super().flops * (1 + self.is_paired)
+
+    def in_words(self) -> "Packed":
+        """As planners and kernels see it."""
+        if not self.is_paired:
+            return self
+        read = word_reader([self.lhs, self.rhs])
+        return replace(self, lhs=read(self.lhs), rhs=read(self.rhs))
 
     @property
     def copies_rhs(self) -> bool:

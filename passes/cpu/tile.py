@@ -10,6 +10,7 @@ from ..loops.expr import Rewriter, nonneg
 from ..loops.index import Index, Var, as_index, ceil_div
 from .emitter import CpuEmitter
 from .instructions import CpuInstruction
+from .intrinsics import as_vector_of, call
 from .machine import Machine
 
 _UNROLL = 4
@@ -155,6 +156,9 @@ def multiply(
 
 
 def multiply_add(e: CpuEmitter, instruction: CpuInstruction, a: Value, b: Value, total: Value) -> Value:
+    if instruction.operand == "bf16":
+        pairs = (as_vector_of(e, e.broadcast(each, total.width), "bf16") for each in (a, b))
+        return call(e, instruction.intrinsic, total.dtype, total.width, total, *pairs)
     if instruction.is_fused:
         return operation(e, "fma", a, b, total)
     return operation(e, "add", operation(e, "mul", a, b), total)

@@ -80,7 +80,7 @@ def transformed(matrix: np.ndarray, square: Sequence[Sequence[Expr]]) -> list[Ex
     return [_combined(row, line) for line in half for row in matrix]
 
 
-def _best_size(node: Contraction, weights_are_constant: bool) -> int | None:
+def _best_size(node: Contraction, weights_are_constant: bool, speedup: int) -> int | None:
     """By cycles for each channel and filter: arithmetic, transforms, and streaming the weights."""
     height, width = (size.example for size in node.output_size)
     images = max(node.m.extent.example // max(height * width, 1), 1)
@@ -92,10 +92,13 @@ def _best_size(node: Contraction, weights_are_constant: bool) -> int | None:
         return (size + 2) ** 2 * (max(tiles / 14, streaming) + tiles * moving)
 
     size = min(_POINTS, key=cycles)
-    return size if cycles(size) < 0.85 * 9 * max(images * height * width / 14, 0.8) else None
+    return size if cycles(size) < 0.85 * 9 * max(images * height * width / 14, 0.8) / speedup else None
 
 
-def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> Replacement | Decline | None:
+def transform(
+    node: Contraction, producers: Mapping[Buffer, Node], speedup: int = 1
+) -> Replacement | Decline | None:
+    """`speedup` is how much faster than f32 the direct product would multiply."""
     *taps, channel = node.k
     if extents_of(taps) != (3, 3):
         return None
@@ -106,7 +109,7 @@ def transform(node: Contraction, producers: Mapping[Buffer, Node]) -> Replacemen
         return Decline(
             f"it needs {_FEWEST_CHANNELS} channels, and {_FEWEST_CHANNELS} to {_MOST_FILTERS} filters"
         )
-    size = _best_size(node, node.rhs.is_constant)
+    size = _best_size(node, node.rhs.is_constant, speedup)
     if size is None:
         return Decline("the transforms would cost more than they save")
     of_input, of_filter, of_output = matrices(size)

@@ -8,7 +8,7 @@ from ..codegen.arithmetic import operation
 from ..codegen.backend import Kernel, Site
 from ..codegen.emitter import Emitter
 from ..codegen.limits import LIMITS
-from ..codegen.writer import Value
+from ..codegen.writer import Value, element_type
 from ..loops.buffer import Buffer
 from ..loops.index import (
     ONE,
@@ -21,6 +21,7 @@ from ..loops.index import (
     minimum,
 )
 from .machine import Machine
+from .words import Words
 
 _ATTRIBUTES = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
 
@@ -83,6 +84,18 @@ class WorkgroupEmitter(Emitter):
         if extent.static is not None and extent.static < length:
             return extent
         return self.size(minimum(extent - position * length, length), min(length, extent.example), 1)
+
+    def memref(self, buffer: Buffer) -> tuple[str, str]:
+        """A view of another type is a second subspan of its storage's binding."""
+        whole = super().memref(buffer)
+        if not isinstance(buffer, Words):
+            return whole
+        memref = f"memref<{buffer.numel.static or '?'}x{element_type(buffer.dtype)}>"
+        length = "" if buffer.numel.static else f"{{{self.scalar(minimum(buffer.numel, 2**31 - 1))}}}"
+        binding = f"%binding{self._bound.index(buffer.storage)}[{self.constant(0)}]"
+        return self.early(
+            f"stream.binding.subspan {binding} : !stream.binding -> {memref}{length}", "index"
+        ).name, memref
 
     def scratch(self, count: int, dtype: str) -> Buffer:
         return Buffer((as_index(count),), dtype, "local")

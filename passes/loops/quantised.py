@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ..._base.encodings import GROUP, PANEL, zero_of
 from .buffer import Buffer
-from .domain import extents_of, indices_of, variables_for, volume
-from .expr import Expr, Rewriter, apply, bitcast, cast, index_value, load, select, substitute, walk
+from .domain import extents_of, indices_of, volume
+from .expr import Expr, apply, bitcast, cast, index_value, load, select
 from .index import ZERO, Index, Var, ceil_div, flatten
+from .lines import Lines as Lines
+from .lines import by_pixel, by_row
 from .nodes import Product
 
 # A group whose values are all smaller takes this as its largest, so that the scale has an inverse.
@@ -92,43 +93,6 @@ def scale_and_inverse(largest: Expr) -> tuple[Expr, Expr]:
     return select(largest < 0x7F800000, top * (1 / 127), float("nan")), 127 / top
 
 
-class Lines(NamedTuple):
-    """Values to round, in groups along the last loop. Products that have equal lines share their rounding."""
-
-    variables: tuple[Var, ...]
-    value: Expr
-
-
 def lines_of(node: QuantisedProduct) -> tuple[Lines, list[Index]]:
     """What to round ahead of a product, and the element of that which `lhs` is."""
-    return _by_pixel(node) or _by_row(node)
-
-
-def _by_row(node: QuantisedProduct) -> tuple[Lines, list[Index]]:
-    loops = [node.batch, node.m, *node.k]
-    loops = [*(loop for loop in loops[:-1] if loop in node.lhs.variables), loops[-1]]
-    variables = variables_for(extents_of(loops))
-    value = substitute(node.lhs, dict(zip(loops, indices_of(variables), strict=True)))
-    return Lines(variables, value), list(indices_of(loops))
-
-
-def _by_pixel(node: QuantisedProduct) -> tuple[Lines, list[Index]] | None:
-    """Windows overlap, so what they slide over is rounded instead, once."""
-    *taps, channel = node.k
-    if not taps or len(node.lhs.loads) != 1:
-        return None
-    (read,) = node.lhs.loads
-    own = [axis for axis, index in enumerate(read.indices) if channel in index.variables]
-    if len(own) != 1 or any(e.op in ("index", "nonneg") for e in walk([node.lhs])):
-        return None
-    (axis,) = own
-    part = (read.indices[axis] - channel.index) // channel.extent
-    if read.indices[axis] != part * channel.extent + channel.index or channel in part.variables:
-        return None
-    others = [each for each in read.buffer.order or range(len(read.indices)) if each != axis]
-    parts = read.buffer.shape[axis] // channel.extent
-    variables = variables_for([*(read.buffer.shape[each] for each in others), parts, channel.extent])
-    places = dict(zip(others, indices_of(variables), strict=False))
-    places[axis] = variables[-2].index * channel.extent + variables[-1].index
-    value = Rewriter(exprs={read: load(read.buffer, [places[each] for each in sorted(places)])})(node.lhs)
-    return Lines(variables, value), [*(read.indices[each] for each in others), part, channel.index]
+    return by_pixel(node.lhs, node.k) or by_row(node.lhs, node.loops[:2] + node.k)

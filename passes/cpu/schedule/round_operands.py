@@ -8,12 +8,13 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ...loops.domain import extents_of, indices_of, same_index, volume
-from ...loops.expr import Rewriter, cast, load, walk
+from ...loops.expr import Rewriter, cast, load
 from ...loops.index import Var, flatten, unflatten
+from ...loops.lines import Lines, depends_on_place
 from ...loops.loop_pass import Log, LoopPass
 from ...loops.nodes import Map, Node, Store
 from ...loops.program import Program
-from ...loops.quantised import Lines, QuantisedProduct, lines_of
+from ...loops.quantised import QuantisedProduct, lines_of
 from ...schedule.inline import inline_into, is_window
 from ...schedule.phases import hoist_if_constant, pinned_buffers, remove_dead_code
 from ..backend import CpuBackend
@@ -91,7 +92,7 @@ def _moved(rounding: Rounding, maker: Node, along: Var) -> Store | None:
     line = (source.address - along.index) // along.extent
     if (
         along in line.variables
-        or any(each.op in ("index", "nonneg") for each in walk([value]))
+        or depends_on_place(value)
         or not same_index(
             read.address, flatten(indices_of(rounding.variables), extents_of(rounding.variables))
         )

@@ -11,6 +11,7 @@ from ...schedule.phases import remove_dead_code
 from ...step import Decline
 from .. import filter_gradient, winograd
 from ..backend import CpuBackend
+from ..pairs import wants_pairs
 from .noise import NoiseReaders
 
 
@@ -22,7 +23,7 @@ def use_winograd(program: Program, backend: CpuBackend, log: Log) -> None:
             return None
         if extents_of(node.k[:-1]) == (3, 3) and readers.can_see(node):
             return Decline("a comparison, a root or the like would see its noise where the result is zero")
-        forward = winograd.transform(node, producers)
+        forward = winograd.transform(node, producers, 1 + wants_pairs(node, backend.machine))
         if isinstance(forward, Replacement):
             return forward
         return filter_gradient.by_winograd(node, producers) or forward

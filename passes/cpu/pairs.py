@@ -1,0 +1,74 @@
+"""bf16 products, as products of words that each hold two neighbours along the depth.
+
+A word is declared as f32, so tiles, blocks and copies are those of f32, with half the depth.
+"""
+
+from ..loops.buffer import Buffer
+from ..loops.domain import extents_of, indices_of, order_loops, volume
+from ..loops.expr import Expr, apply, cast, guarded, load, nonneg, substitute
+from ..loops.index import Var, as_index, ceil_div
+from ..loops.lines import Lines, by_pixel, by_row
+from ..loops.nodes import Contraction, Map, Node, Store
+from .machine import Machine
+from .packing import runs_along
+from .words import in_words
+
+_LEAST_DEPTH = 8
+
+
+def wants_pairs(node: Contraction, machine: Machine) -> bool:
+    is_worth_it = volume(node.k).example >= _LEAST_DEPTH and not node.at_load
+    return node.operand_dtype == "bf16" and is_worth_it and bool(machine.instructions_for("bf16"))
+
+
+def store_as_bf16(node: Contraction, made: dict[Lines, Buffer]) -> list[Node]:
+    """Rounds beforehand each operand that lies along the depth, which fusion can then do at its source."""
+    copies: list[Node] = []
+
+    def stored(operand: Expr, own: Var) -> Expr:
+        is_stored = operand.op == "load" and operand.buffer.dtype == "bf16"
+        if is_stored or operand.is_constant or not _lies_along(operand, node.k[-1]):
+            return operand
+        lines, indices = by_pixel(operand, node.k) or by_row(operand, [node.batch, own, *node.k])
+        if lines not in made:
+            order = tuple(range(len(lines.variables)))
+            made[lines] = Buffer(extents_of(lines.variables), "bf16", order=order)
+            store = Store(made[lines], indices_of(lines.variables), cast(lines.value, "bf16"))
+            copies.append(Map(lines.variables, [store], origins=node.origins[:1]))
+        return load(made[lines], indices)
+
+    if node.k[-1].extent % 2 == 0:
+        node.lhs, node.rhs = stored(node.lhs, node.m), stored(node.rhs, node.n)
+    return copies
+
+
+def _lies_along(operand: Expr, loop: Var) -> bool:
+    return loop in operand.variables and runs_along(operand, loop)
+
+
+def pair_up(node: Contraction) -> list[Node] | None:
+    """Halves the depth, and returns what must run first. None if gathering the pairs would cost too much."""
+    *outer, last = node.k
+    half = Var(last.name, ceil_div(last.extent, 2))
+    lhs, rhs = (_pairs(operand, last, half) for operand in (node.lhs, node.rhs))
+    ahead: list[Node] = []
+    if in_words(lhs).op != "load" and (found := by_pixel(node.lhs, node.k)) is not None:
+        (*pixel, channel), value = found[0]
+        variables, words = (*pixel, half), _pairs(value, channel, half)
+        order = tuple(
+            map(variables.index, order_loops(variables, [value.loads[0].address, words.loads[0].address]))
+        )
+        buffer = Buffer(extents_of(variables), "f32", order=order)
+        ahead.append(Map(variables, [Store(buffer, indices_of(variables), words)], origins=node.origins[:1]))
+        lhs = load(buffer, [*found[1][:-1], half.index])
+    for operand, words in ((node.lhs, lhs), (node.rhs, rhs)):
+        if in_words(words).op != "load" and _lies_along(operand, last) and not operand.is_constant:
+            return None
+    node.k, node.lhs, node.rhs = (*outer, half), lhs, rhs
+    return ahead
+
+
+def _pairs(value: Expr, loop: Var, half: Var) -> Expr:
+    first, second = (substitute(cast(value, "bf16"), {loop: 2 * half.index + n}) for n in (0, 1))
+    is_whole = nonneg(loop.extent - 2 - 2 * half.index if loop.extent % 2 != 0 else as_index(0))
+    return apply("pair", first, guarded(is_whole, second, 0))
