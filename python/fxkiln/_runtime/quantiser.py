@@ -67,6 +67,7 @@ def to_8_bits(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return _rounded(rows, scales[:, None], -127, 127), scales
 
 
+@np.errstate(all="ignore")
 def to_4_bits(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whole numbers from -8 to 7 in rows of a group, and the bf16 scale of least squared error for each."""
     groups = np.ascontiguousarray(values.reshape(-1, GROUP).T)  # NumPy is quicker along the longer axis.

@@ -86,7 +86,7 @@ class WeightSet:
         left = held.difference(given._homes)
         fills_a_gap = not set(given._homes) <= set(known)
         if left and values and (left != held or not fills_a_gap):
-            usable = {key for weight in declared.values() for key in (weight.name, _source_of(weight).name)}
+            usable = {key for weight in declared.values() for key in (weight.name, *_names_of(weight))}
             unknown = [key for key in values if key not in usable]
             left = {_source_of(declared[name]).name for name in left}
             raise LoadError(
