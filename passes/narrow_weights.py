@@ -4,31 +4,38 @@ The results change by the rounding of both operands. A precision is defined on t
 `keep_f32` names its nodes, so this pass alone decides by where a nest came from.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from .._base.report import Layer, Report
+from .loops.expr import Expr
 from .loops.loop_pass import Log, PrecisionPass
 from .loops.nodes import Contraction, Map, Node, Reduce
 from .loops.program import Program
-from .narrowing.layers import Narrowed, narrow_product, narrow_table, table_read
+from .narrowing.layers import (
+    TABLES_KEEP_8_BITS,
+    Narrowed,
+    narrow_product,
+    narrow_table,
+    product_read,
+    table_read,
+)
 from .narrowing.sources import Sources
 from .narrowing.storage import NarrowWeights
 from .schedule.phases import remove_dead_code
 from .step import Decline
 
 _PRODUCTS = ("aten.mm", "aten.mm.dtype", "aten.bmm", "aten.convolution", "fxkiln.grouped_mm")
+# Together, the small weights are at most one part in so many, so they add at most 0.3 bits a parameter.
+_SMALL_SHARE = 12
 
 
 def narrow_weights(
     programs: Sequence[Program], precision: str, keep_f32: Sequence[str], logs: Sequence[Log], report: Report
 ) -> None:
     weights, sources = NarrowWeights(), [Sources(program) for program in programs]
-    embeddings = [
-        (n, own) for p, own in zip(programs, sources, strict=True) for n in p.nodes if _is_embedding(n)
-    ]
-    reads = (table_read(node, own) for node, own in embeddings if isinstance(node, Map))
-    tables = {read.buffer.name for read in reads if not isinstance(read, Decline)}
+    wider = _kept_at_8_bits(programs, sources) if precision == "int4" else {}
     multiplied: set[str] = set()
 
     def narrowed(node: Node, own: Sources) -> Narrowed | Decline:
@@ -38,7 +45,7 @@ def narrow_weights(
             return narrow_table(node, precision, own, weights, multiplied)
         if not isinstance(node, Contraction):
             return Decline("it is summed element by element: it is depthwise, of integers, or a single line")
-        if isinstance(outcome := narrow_product(node, precision, own, weights, tables), Narrowed):
+        if isinstance(outcome := narrow_product(node, precision, own, weights, wider), Narrowed):
             multiplied.add(outcome.weight)
         return outcome
 
@@ -52,6 +59,28 @@ def narrow_weights(
         remove_dead_code(program)
     read = (buffer for p in programs for buffer in (*p.readers(), *p.escaping) if buffer.role == "weight")
     report.encodings += weights.encodings({buffer.name for buffer in read})
+
+
+def _kept_at_8_bits(programs: Sequence[Program], sources: Sequence[Sources]) -> dict[str, str]:
+    """A small weight costs as much accuracy as a large one, or more, and saves little room."""
+    tables: dict[str, str] = {}
+    sizes: dict[str, int] = {}
+    for program, own in zip(programs, sources, strict=True):
+        for node in program.nodes:
+            if isinstance(node, Contraction) and isinstance(read := product_read(node, own), Expr):
+                sizes[read.buffer.name] = read.buffer.numel.example
+            elif (
+                isinstance(node, Map)
+                and _is_embedding(node)
+                and isinstance(read := table_read(node, own), Expr)
+            ):
+                tables[read.buffer.name] = TABLES_KEEP_8_BITS
+    sizes = {name: size for name, size in sizes.items() if name not in tables}
+    room, small = sum(sizes.values()) // _SMALL_SHARE, {}
+    for size, count in sorted(Counter(sizes.values()).items()):
+        if (room := room - size * count) >= 0:
+            small |= {name: "the smallest weights keep 8 bits" for name in sizes if sizes[name] == size}
+    return small | tables
 
 
 def _is_product(node: Node) -> bool:
@@ -70,7 +99,9 @@ def _recorded(node: Node, outcome: Narrowed | Decline, log: Log, report: Report)
         report.not_narrowed.append(Layer(log.function, source, location, reason=outcome.reason))
         return node
     log.applied(node, outcome.precision)
-    report.narrowed.append(Layer(log.function, source, location, outcome.weight, outcome.precision))
+    report.narrowed.append(
+        Layer(log.function, source, location, outcome.weight, outcome.precision, outcome.reason)
+    )
     return outcome.node
 
 

@@ -55,7 +55,7 @@ INSTRUCTIONS = (
     CpuInstruction("neon.f64", "f64", "f64", (1, 2, 1), 1, "neon", True, _IN_32_REGISTERS),
     CpuInstruction("baseline.f32", "f32", "f32", (1, 4, 1), 1, "", False, _IN_15_REGISTERS),
     CpuInstruction("baseline.f64", "f64", "f64", (1, 2, 1), 1, "", False, _IN_15_REGISTERS),
-    _of_pairs("avx512.bf16", 16, "avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
+    _of_pairs("avx512.bf16", 16, "avx512bf16", "x86.avx512bf16.dpbf16ps.{bits}"),
     _of_pairs("neon.bf16", 4, "bf16", "aarch64.neon.bfdot"),
     _of_bytes("avx512vnni.i8", (1, 16, 4), "avx512vnni", _TWICE_IN_32, "vnni", "x86.avx512.vpdpbusd.512"),
     _of_bytes("avxvnni.i8", (1, 8, 4), "avxvnni", _TWICE_IN_16, "vnni", "x86.avx512.vpdpbusd.256"),

@@ -14,9 +14,10 @@ from .matmul import emit_matmul
 from .matmul_plan import ProductPlanner
 from .packed import Packed
 from .quantised.matmul import emit_quantised
-from .quantised.nodes import Rounding, Tiled
+from .quantised.nodes import RoundedRows, Rounding, Tiled
 from .quantised.plan import QuantisedPlanner
 from .quantised.rounding import emit_rounding
+from .quantised.rows import RoundedRowsPlanner, emit_rounded_rows
 from .rows import emit_rows
 from .rows_plan import RowsPlanner
 from .serial import emit_check, emit_scan, emit_scatter
@@ -33,6 +34,8 @@ def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
                 node.variables, [store.rewritten(read) for store in node.stores], machine, shared=True
             )
             return Generator("elementwise", nest, emit_planned_map)
+        case RoundedRows():
+            return Generator("rows", RoundedRowsPlanner(node, machine), emit_rounded_rows)
         case Rows():
             return Generator("rows", RowsPlanner(node, machine), emit_rows)
         case Packed():

@@ -20,6 +20,12 @@ def emit_rows(e: CpuEmitter, nest: RowsPlanner, plan: CpuRowsPlan) -> None:
     _RowsKernel(e, nest).emit(nest.loops[plan.lanes_along], plan.width)
 
 
+def emit_one_row(e: CpuEmitter, nest: RowsPlanner, plan: CpuRowsPlan) -> None:
+    """A step inside another kernel, for a nest of one row."""
+    with e.scope():
+        _RowsKernel(e, nest).along_columns(nest.loops[plan.lanes_along], plan.width)
+
+
 class _RowsKernel:
     def __init__(self, e: CpuEmitter, nest: RowsPlanner) -> None:
         self._e, self._rows, self._columns = e, nest.rows, nest.columns
@@ -32,9 +38,8 @@ class _RowsKernel:
         e, lanes = self._e, self._e.machine.lanes
         cycles = volume([*self._rows, *self._columns]) * (self._work + 2) // lanes + volume(self._rows) * 16
         if inner not in self._rows:
-            self._columns = [*(loop for loop in self._columns if loop != inner), inner]
             with e.shared_nest(self._rows, cycles):
-                self._emit_row(self._stages, width, None)
+                self.along_columns(inner, width)
             return
         step = e.variable("step", ceil_div(inner.extent, width))
 
@@ -46,6 +51,10 @@ class _RowsKernel:
 
         with e.shared_nest([*(loop for loop in self._rows if loop != inner), step], cycles):
             e.one_vector(step.index, inner.extent, width, side_by_side)
+
+    def along_columns(self, inner: Var, width: int) -> None:
+        self._columns = [*(loop for loop in self._columns if loop != inner), inner]
+        self._emit_row(self._stages, width, None)
 
     def _emit_row(self, stages: Sequence[Stage], width: int, lane: Index | None) -> None:
         """`lane` is given if the lanes are different rows."""

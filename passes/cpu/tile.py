@@ -158,7 +158,14 @@ def multiply(
 def multiply_add(e: CpuEmitter, instruction: CpuInstruction, a: Value, b: Value, total: Value) -> Value:
     if instruction.operand == "bf16":
         pairs = (as_vector_of(e, e.broadcast(each, total.width), "bf16") for each in (a, b))
-        return call(e, instruction.intrinsic, total.dtype, total.width, total, *pairs)
+        return call(
+            e,
+            instruction.intrinsic.format(bits=32 * (total.width or 1)),
+            total.dtype,
+            total.width,
+            total,
+            *pairs,
+        )
     if instruction.is_fused:
         return operation(e, "fma", a, b, total)
     return operation(e, "add", operation(e, "mul", a, b), total)

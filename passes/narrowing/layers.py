@@ -1,5 +1,6 @@
 """Narrows one product or one embedding, or says why not."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..._base.encodings import BITS, GROUP, PANEL, Encoding, zero_of
@@ -9,12 +10,13 @@ from ..loops.index import ONE, ZERO, Var, unflatten
 from ..loops.nodes import Contraction, Map, Node
 from ..loops.quantised import QuantisedProduct, scale_at, step_of, whole_number, word_at
 from ..step import Decline
-from .sources import Sources, strided
+from .sources import NO_WEIGHT, Sources, strided
 from .storage import NarrowWeights
 
 # With less, the padding to whole groups and panels would take more room than f32 does.
 _LEAST_DEPTH, _FEWEST_COLUMNS = GROUP // 2, PANEL // 2
 _FEWEST_TABLE_ROWS = 16
+TABLES_KEEP_8_BITS = "an embedding and its tied head keep 8 bits"
 _NOT_A_VIEW = Decline("it does not read its weight by fixed strides and sizes")
 
 
@@ -23,50 +25,64 @@ class Narrowed:
     node: Node
     weight: str
     precision: str
+    reason: str = ""  # Why that is wider than was asked for.
+
+
+def product_read(node: Contraction, sources: Sources) -> Expr | Decline:
+    """The load by which a product reads its weight."""
+    if sources.is_constant(node.lhs) and sources.is_constant(node.rhs):
+        return Decline("it depends on weights alone")
+    reads = [sources.weight(operand) for operand in (node.rhs, node.lhs)]
+    return next((read for read in reads if read is not NO_WEIGHT), NO_WEIGHT)
 
 
 def narrow_product(
-    node: Contraction, precision: str, sources: Sources, weights: NarrowWeights, tables: set[str]
+    node: Contraction, precision: str, sources: Sources, weights: NarrowWeights, wider: Mapping[str, str]
 ) -> Narrowed | Decline:
-    """`tables` are the weights that embeddings look up, which keep 8 bits."""
-    if sources.is_constant(node.lhs) and sources.is_constant(node.rhs):
-        return Decline("it depends on weights alone")
-    is_left = sources.is_constant(node.lhs)
-    read = sources.weight(node.lhs if is_left else node.rhs)
-    if isinstance(read, Decline):
+    """`wider` has the weights that keep 8 bits at int4, each with the reason."""
+    if isinstance(read := product_read(node, sources), Decline):
         return read
-    name = read.buffer.name
-    if node.starts is not None:
-        precision = "bf16"  # No kernel of whole numbers takes groups of rows.
-    if precision == "bf16":
-        narrow, other = _as_bf16(read, weights), cast(node.rhs if is_left else node.lhs, "bf16")
+    name, is_left = read.buffer.name, sources.is_constant(node.lhs)
+    m, n, lhs = (node.n, node.m, node.rhs) if is_left else (node.m, node.n, node.lhs)
+    k = tuple(loop for loop in node.k if loop.extent != 1) or node.k[-1:]
+    is_shallow = node.k[-1].extent.example < _LEAST_DEPTH
+
+    def in_bf16(reason: str = "") -> Narrowed:
+        narrow, other = _as_bf16(read, weights), cast(lhs, "bf16")
         node.lhs, node.rhs = (narrow, other) if is_left else (other, narrow)
         node.operand_dtype = "bf16"
-        return Narrowed(node, name, precision)
-    precision = "int8" if name in tables else precision
-    m, n, lhs = (node.n, node.m, node.rhs) if is_left else (node.m, node.n, node.lhs)
+        return Narrowed(node, name, "bf16", reason)
+
+    if precision == "bf16":
+        return in_bf16()
+    if node.starts is not None:
+        return in_bf16("no kernel of whole numbers takes groups of rows")
+    if is_shallow and volume([m, *k]).example > sum(each.buffer.numel.example for each in lhs.loads):
+        return in_bf16(f"whole numbers gain nothing on overlapping windows of under {_LEAST_DEPTH} channels")
     own_batch = node.batch if node.batch in read.variables else Var("b", ONE)
-    k = tuple(loop for loop in node.k if loop.extent != 1) or node.k[-1:]
     if volume([own_batch, n, *k]).static is None:
         return _NOT_A_VIEW
-    if k[-1].extent.example < _LEAST_DEPTH or k[-1] != node.k[-1]:
-        if len(k) > 1 and volume([m, *k]).example > sum(each.buffer.numel.example for each in lhs.loads):
-            return Decline(f"it gains nothing on overlapping windows of under {_LEAST_DEPTH} channels")
+    if volume(k).example < _LEAST_DEPTH or n.extent.example < _FEWEST_COLUMNS:
+        return Decline(f"it gains nothing below a depth of {_LEAST_DEPTH} or {_FEWEST_COLUMNS} columns")
+    if is_shallow:
         # Patches that do not overlap are the rows of a plain product.
         loops, k = order_loops(k, [read.address]), (Var("k", volume(k)),)
         places = dict(zip(loops, unflatten(k[0].index, extents_of(loops)), strict=True))
         lhs, read = substitute(lhs, places), substitute(read, places)
-    if k[-1].extent.example < _LEAST_DEPTH or n.extent.example < _FEWEST_COLUMNS:
-        return Decline(f"it gains nothing below a depth of {_LEAST_DEPTH} or {_FEWEST_COLUMNS} columns")
     if (view := strided(read, [own_batch, n, *k])) is None:
         return _NOT_A_VIEW
-    shape = tuple(loop.extent.example for loop in (own_batch, n, *k))
+    precision, shape = (
+        "int8" if name in wider else precision,
+        tuple(v.extent.example for v in (own_batch, n, *k)),
+    )
     words, scales = weights.buffers(Encoding("", name, precision, shape, view[1], view[0]))
     place, bits = (own_batch.index, n.index, step_of(k)), BITS[precision]
     word, scale = word_at(words, *place, bits), scale_at(scales, *place)
-    product = QuantisedProduct(node.batch, m, n, "f32", node.stores, k, bits, lhs, word, scale)
-    product.origins = node.origins
-    return Narrowed(_with_batches_as_rows(product) if own_batch != node.batch else product, name, precision)
+    product = QuantisedProduct(
+        node.batch, m, n, "f32", node.stores, k, bits, lhs, word, scale, origins=node.origins
+    )
+    product = _with_batches_as_rows(product) if own_batch != node.batch else product
+    return Narrowed(product, name, precision, wider.get(name, ""))
 
 
 def _with_batches_as_rows(node: QuantisedProduct) -> QuantisedProduct:
@@ -106,6 +122,7 @@ def narrow_table(
     if isinstance(read := table_read(node, sources), Decline):
         return read
     name, (row, column) = read.buffer.name, read.indices
+    reason = TABLES_KEEP_8_BITS if precision == "int4" else ""
     if precision == "bf16":
         value = _as_bf16(read, weights)
     else:
@@ -120,4 +137,4 @@ def narrow_table(
         else:
             value = (cast(load(values, [row, column]), "f32") - zero_of(8)) * load(scales, [row])
     node.rewrite(Rewriter(exprs={node.stores[0].value: value}))
-    return Narrowed(node, name, precision)
+    return Narrowed(node, name, precision, reason)

@@ -10,6 +10,8 @@ from ..loops.nodes import Map
 from ..loops.program import Program
 from ..step import Decline
 
+NO_WEIGHT = Decline("no operand is a weight")
+
 
 class Sources:
     """For one function, before anything is hoisted or fused."""
@@ -45,7 +47,7 @@ class Sources:
         if read.op == "load" and read.buffer.role == "state":
             return Decline("calls update its weight")
         if not self.is_constant(value):
-            return Decline("no operand is a weight")
+            return NO_WEIGHT
         if read.op != "load" or read.buffer.role != "weight" or not dtypes.is_float(read.dtype):
             return Decline("its weight is computed, and only one that is stored can be narrowed")
         if read.dtype != "f32":

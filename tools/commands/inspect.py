@@ -171,7 +171,9 @@ def _print(facts: Mapping[str, Any], limit: int | None) -> None:
     _section(
         "declined", _counts(Counter(f"{r.pass_name}: {r.reason}" for r in report.declined)), limit, right=(0,)
     )
-    _section("narrowed", [[each.node, each.precision, each.weight] for each in report.narrowed], limit)
+    _section(
+        "narrowed", [[each.node, each.precision, each.weight, each.reason] for each in report.narrowed], limit
+    )
     _section("not narrowed", [[each.node, each.reason] for each in report.not_narrowed], limit)
     if limit is None:
         rows = [

@@ -8,7 +8,7 @@ from ...codegen.writer import Value
 from ..emitter import CpuEmitter
 from ..intrinsics import as_vector_of, call
 from ..tile import Tile
-from .nodes import OFFSET, WORDS
+from .nodes import OFFSET
 
 Sums = list[list[Value]]  # For each row, a vector of i32 for each of the tile's.
 
@@ -23,6 +23,7 @@ class Group:
     e: CpuEmitter
     tile: Tile
     bits: int
+    length: int  # Past it, the activations are zeros.
     block: Callable[[int, int, int | None], Value]
     stored: Callable[[int, int], Value]
 
@@ -48,9 +49,13 @@ class Group:
     def rows(self) -> range:
         return range(self.tile.rows)
 
+    @property
+    def stored_words(self) -> range:
+        return range(-(-self.length // 8) * self.bits // 4)
+
     def words(self) -> Iterator[tuple[int, list[Value]]]:
         """For each word of the activations, the weights as unsigned bytes."""
-        for word in range(WORDS * self.bits // 8):
+        for word in self.stored_words:
             stored = [self.stored(vector, word) for vector in range(self.tile.vectors)]
             if self.bits == 8:
                 yield word, stored
@@ -107,7 +112,7 @@ def _nibbles(g: Group) -> Sums:
     """pmaddubsw saturates on whole bytes. Of their halves, even a group's sums fit its 16 bits."""
     e, lanes, instruction = g.e, g.tile.lanes, g.tile.instruction
     planes = {factor: g.zeros("i16", 2 * lanes) for factor in ((1, 16) if g.bits == 8 else (16,))}
-    for word in range(WORDS * g.bits // 8):
+    for word in g.stored_words:
         stored = [g.stored(vector, word) for vector in range(g.tile.vectors)]
         for is_high in (0, 1):
             halves = [

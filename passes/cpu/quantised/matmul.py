@@ -18,7 +18,7 @@ from ..tile import Tile, each_tile, multiply_add
 from .engines import Group
 from .nodes import SCALE, block_of, blocks_for
 from .plan import CpuQuantisedPlan, QuantisedPlanner
-from .rounding import round_line
+from .rounding import round_lines
 
 _LINE_WORDS = CACHE_LINE_BYTES // 4
 _SMALLEST_PREFETCHED_BYTES = 64 << 10
@@ -75,9 +75,8 @@ class _Kernel:
         wanted = e.value(index_value(node.batch.index * self._row_block.extent + self._row_block.index))
         with e.when(operation(e, "ne", e.load(self._held, ZERO), wanted)):
             e.store(self._held, ZERO, wanted)
-            with e.nest([row, *node.k[:-1]]):
-                value = substitute(node.lhs, {node.m: self._first_row + row.index})
-                round_line(e, node.k[-1], Store(copy, (address,), value))
+            value = substitute(node.lhs, {node.m: self._first_row + row.index})
+            round_lines(e, [*node.k[:-1], row], node.k[-1], Store(copy, (address,), value))
         return substitute(load(copy, [address]), {row: node.m.index - self._first_row})
 
     def _row_starts(self, start: Index, tile: Tile, first: Index) -> list[Index]:
@@ -119,7 +118,10 @@ class _Kernel:
 
         def add_group(totals: list[Value]) -> list[Value]:
             self._prefetch(panels, first, group)
-            sums, updated = Group(e, tile, node.bits, block, stored).sums(), []
+            sums, updated = (
+                Group(e, tile, node.bits, min(node.k[-1].extent.example, GROUP), block, stored).sums(),
+                [],
+            )
             own = scales() if node.has_group_scales else None
             for row in range(tile.rows):
                 factor = block(row, SCALE, None)
@@ -167,5 +169,4 @@ class _Kernel:
             return
         *others, last = stores
         emit_map(e, [row, column], [*others, Store(self._sums, own.indices, last.value)])
-        with e.nest([row]):
-            round_line(e, column, Store(last.buffer, last.indices, own))
+        round_lines(e, [row], column, Store(last.buffer, last.indices, own))

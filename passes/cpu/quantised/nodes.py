@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from ...._base.encodings import GROUP
 from ...loops.buffer import Buffer
 from ...loops.index import ZERO, Index, as_index, ceil_div
-from ...loops.nodes import Nest, Store
+from ...loops.nodes import Nest, Rows, Store
 from ...loops.quantised import QuantisedProduct
 
 WORDS = GROUP // 4
@@ -31,6 +31,13 @@ def block_of(indices: Sequence[Index]) -> tuple[Index, ...]:
 @dataclass(eq=False)
 class Rounding(Nest):
     """Rounds its store's value, in groups along the last loop."""
+
+    store: Store
+
+
+@dataclass(eq=False)
+class RoundedRows(Rows):
+    """Once a row is done, its store's value is rounded, in groups along the columns."""
 
     store: Store
 

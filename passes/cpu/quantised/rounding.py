@@ -1,15 +1,19 @@
-"""Rounds activations to 8 bits, a group at a time."""
+"""Rounds activations to 8 bits.
+
+Reducing across the lanes of each group would take longer than all the rest. So groups go in batches of one
+for each lane, whose maxima and sums are found together, and a batch may span several lines.
+"""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from ...._base.encodings import GROUP, zero_of
 from ...._base.errors import UsageError
 from ...codegen.arithmetic import convert, operation, reinterpret
 from ...codegen.writer import Value
-from ...loops.domain import volume
-from ...loops.expr import Rewriter, bitcast, guarded, nonneg
-from ...loops.index import Index, Var, as_index, ceil_div
+from ...loops.domain import extents_of, indices_of, volume
+from ...loops.expr import Rewriter, bitcast, guarded, load, nonneg
+from ...loops.index import Index, IndexLike, Var, ceil_div, flatten
 from ...loops.nodes import Store
 from ...loops.quantised import magnitude, scale_and_inverse
 from ..arrangement import operations
@@ -17,9 +21,11 @@ from ..emitter import CpuEmitter
 from ..intrinsics import as_vector_of
 from .nodes import BLOCK, OFFSET, SCALE, WORDS, Rounding
 
+CYCLES_FOR_A_GROUP = 12
 # Adding this rounds to the nearest whole number, ties to even, which is then the low bits of the sum.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
-_CYCLES_FOR_A_GROUP = 16
+# The groups that are held in scratch memory at once, which then stays in the level-1 cache.
+_MOST_GROUPS = 64
 
 
 def check_blocks(store: Store, depth: Var) -> None:
@@ -31,45 +37,120 @@ def check_blocks(store: Store, depth: Var) -> None:
 def emit_rounding(e: CpuEmitter, node: Rounding) -> None:
     *rows, depth = node.variables
     check_blocks(node.store, depth)
-    work = _CYCLES_FOR_A_GROUP + operations([node.store]) * GROUP // e.machine.lanes
-    with e.shared_nest(rows, volume(rows) * ceil_div(depth.extent, GROUP) * work):
-        round_line(e, depth, node.store)
+    groups = ceil_div(depth.extent, GROUP)
+    cycles = (
+        volume(rows) * groups * (CYCLES_FOR_A_GROUP + operations([node.store]) * GROUP // e.machine.lanes)
+    )
+    *outer, line = [row for row in rows if row.extent != 1] or [e.variable("line", 1)]
+    block, length = _blocks_of(e, line, depth)
+    with e.shared_nest([*outer, block], cycles):
+        part, store = _part_of(e, line, block, length, node.store)
+        round_lines(e, [part], depth, store)
 
 
-def round_line(e: CpuEmitter, depth: Var, store: Store) -> None:
-    """All the groups along `depth`, at one point of any other loops."""
-    whole, rest = e.variable("group", depth.extent // GROUP), depth.extent % GROUP
-    if whole.extent != 0:
-        with e.nest([whole]):
-            _round_group(e, depth, store, whole.index * GROUP, as_index(GROUP))
-    if rest != 0:
-        with e.scope() if rest.static else e.when(e.value(nonneg(rest - 1))):
-            _round_group(e, depth, store, whole.extent * GROUP, rest)
+def _blocks_of(e: CpuEmitter, line: Var, depth: Var) -> tuple[Var, int]:
+    length = max(_MOST_GROUPS // ceil_div(depth.extent, GROUP).example, 1)
+    return e.variable("block", ceil_div(line.extent, length)), length
 
 
-def _round_group(e: CpuEmitter, depth: Var, store: Store, first: Index, count: Index) -> None:
-    lanes, values = e.machine.lanes, []
-    with e.vector(lanes) as lane:
-        for start in range(0, GROUP, lanes):
-            inside = nonneg(count - 1 - start - lane)
-            value = guarded(inside, Rewriter({depth: first + start + lane})(store.value), 0)
-            values.append(e.broadcast(e.value(value), lanes))
-        write_block(e, values, store, Rewriter({depth: first}).index(store.address))
+def _part_of(e: CpuEmitter, loop: Var, block: Var, length: int, store: Store) -> tuple[Var, Store]:
+    part = e.variable("part", e.block(block.index, length, loop.extent))
+    return part, store.rewritten(Rewriter({loop: block.index * length + part.index}))
 
 
-def write_block(e: CpuEmitter, values: Sequence[Value], store: Store, address: Index) -> None:
-    """`values` are the vectors of one group."""
-    sizes = [e.value(magnitude(e.wrap(value))) for value in values]
-    largest = e.across_lanes("max", reduce(lambda a, b: operation(e, "max", a, b), sizes))
-    scale, inverse = scale_and_inverse(e.wrap(largest))
-    parts = [e.value(bitcast(e.wrap(value) * inverse + _ROUNDER, "i32")) for value in values]
-    total = e.wrap(e.across_lanes("add", reduce(lambda a, b: operation(e, "add", a, b), parts)))
-    while len(parts) > 1:
-        parts = [
-            e.shuffle(a, b, range(2 * (a.width or 1))) for a, b in zip(parts[::2], parts[1::2], strict=True)
+def round_lines(e: CpuEmitter, lines: Sequence[Var], depth: Var, store: Store) -> None:
+    """All the groups along `depth`, at each point of `lines`."""
+    *outer, line = lines
+    block, length = _blocks_of(e, line, depth)
+    stretch = e.variable("stretch", ceil_div(depth.extent, _MOST_GROUPS * GROUP))
+    with e.nest([*outer, block, stretch]):
+        part, store = _part_of(e, line, block, length, store)
+        steps, store = _part_of(e, depth, stretch, _MOST_GROUPS * GROUP, store)
+        _Batches(e, part, steps, store).emit()
+
+
+class _Batches:
+    """For at most `_MOST_GROUPS` groups."""
+
+    def __init__(self, e: CpuEmitter, line: Var, depth: Var, store: Store) -> None:
+        self._e, self._line, self._depth, self._store, self._lanes = e, line, depth, store, e.machine.lanes
+        self._group = e.variable("group", ceil_div(depth.extent, GROUP))
+        self._loops = [line, self._group]
+        self._number = flatten(indices_of(self._loops), extents_of(self._loops))
+        self._address = Rewriter({depth: self._group.index * GROUP}).index(store.address)
+        self._values = e.scratch(_MOST_GROUPS * GROUP, "f32")
+        self._vectors = e.scratch(_MOST_GROUPS * self._lanes, "i32")  # One for each group, to be reduced.
+        self._scales, self._inverses, self._offsets = (e.scratch(_MOST_GROUPS, "f32") for _ in range(3))
+
+    def emit(self) -> None:
+        e, depth = self._e, self._depth.extent
+        batch = e.variable("batch", ceil_div(volume(self._loops), self._lanes))
+        with e.nest([self._line]):
+            e.fold(self._group, [], partial(self._gather, GROUP), 0, depth // GROUP)
+            if depth % GROUP != 0:
+                e.fold(self._group, [], partial(self._gather, depth % GROUP), depth // GROUP)
+        with e.nest([batch]), e.vector(self._lanes) as lane:
+            scale, inverse = scale_and_inverse(e.wrap(self._reduced("max", batch, lane)))
+            e.store(self._scales, batch.index * self._lanes + lane, e.value(scale))
+            e.store(self._inverses, batch.index * self._lanes + lane, e.value(inverse))
+        with e.nest(self._loops):
+            self._round()
+        with e.nest([batch]), e.vector(self._lanes) as lane:
+            offset = (e.wrap(self._reduced("add", batch, lane)) - GROUP * _ROUNDER_BITS) * -zero_of(8)
+            e.store(self._offsets, batch.index * self._lanes + lane, reinterpret(e, e.value(offset), "f32"))
+        with e.nest(self._loops):
+            for word, source in ((SCALE, self._scales), (OFFSET, self._offsets)):
+                e.store(self._store.buffer, self._address + word, e.load(source, self._number))
+
+    def _gather(self, count: IndexLike, _: list[Value]) -> list[Value]:
+        """Computes the first `count` values of a group, and zeros after them."""
+        e, sizes = self._e, []
+        with e.vector(self._lanes) as lane:
+            for start in range(0, GROUP, self._lanes):
+                placed = Rewriter({self._depth: self._group.index * GROUP + start + lane})(self._store.value)
+                value = e.broadcast(
+                    e.value(guarded(nonneg(count - 1 - start - lane), placed, 0)), self._lanes
+                )
+                e.store(self._values, self._number * GROUP + start + lane, value)
+                sizes.append(e.value(magnitude(e.wrap(value))))
+            self._keep("max", sizes, lane)
+        return []
+
+    def _keep(self, reduction: str, vectors: Sequence[Value], lane: Index) -> None:
+        whole = reduce(partial(operation, self._e, reduction), vectors)
+        self._e.store(self._vectors, self._number * self._lanes + lane, whole)
+
+    def _round(self) -> None:
+        e, inverse = self._e, load(self._inverses, [self._number])
+        with e.vector(self._lanes) as lane:
+            values = [
+                load(self._values, [self._number * GROUP + n + lane]) for n in range(0, GROUP, self._lanes)
+            ]
+            parts = [e.value(bitcast(value * inverse + _ROUNDER, "i32")) for value in values]
+            self._keep("add", parts, lane)
+        while len(parts) > 1:
+            width = 2 * GROUP // len(parts)
+            parts = [e.shuffle(a, b, range(width)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        with e.vector(WORDS) as word:
+            e.store(
+                self._store.buffer, self._address + word, as_vector_of(e, convert(e, parts[0], "i8"), "f32")
+            )
+
+    def _reduced(self, reduction: str, batch: Var, lane: Index) -> Value:
+        """Lane i is the reduction of the batch's vector i. Lanes past the last group hold anything."""
+        e, lanes = self._e, self._lanes
+        vectors = [e.load(self._vectors, (batch.index * lanes + n) * lanes + lane) for n in range(lanes)]
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            halves = _halves(lanes, len(vectors))
+            vectors = [operation(e, reduction, *(e.shuffle(a, b, half) for half in halves)) for a, b in pairs]
+        return vectors[0]
+
+
+def _halves(lanes: int, count: int) -> list[list[int]]:
+    """The even and the odd of two vectors' lanes: inside each four while that serves, and then of fours."""
+    if count > lanes // 4:
+        return [
+            [s + n + side for s in range(0, lanes, 4) for n in (0, 2, lanes, lanes + 2)] for side in (0, 1)
         ]
-    with e.vector(WORDS) as word:
-        e.store(store.buffer, address + word, as_vector_of(e, convert(e, parts[0], "i8"), "f32"))
-    e.store(store.buffer, address + SCALE, e.value(scale))
-    offset = (total - GROUP * _ROUNDER_BITS) * -zero_of(8)
-    e.store(store.buffer, address + OFFSET, reinterpret(e, e.value(offset), "f32"))
+    return [[s + n for s in range(4 * side, 2 * lanes, 8) for n in range(4)] for side in (0, 1)]

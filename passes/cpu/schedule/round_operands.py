@@ -7,18 +7,21 @@ otherwise a kernel of their own. The numbers are the same in each case.
 from dataclasses import fields, replace
 from typing import Any
 
+from ...._base.encodings import GROUP
 from ...loops.domain import extents_of, indices_of, same_index, volume
 from ...loops.expr import Rewriter, cast, load
 from ...loops.index import Var, flatten, unflatten
 from ...loops.lines import Lines, depends_on_place
 from ...loops.loop_pass import Log, LoopPass
-from ...loops.nodes import Map, Node, Store
+from ...loops.nodes import Map, Node, Rows, Store
 from ...loops.program import Program
 from ...loops.quantised import QuantisedProduct, lines_of
 from ...schedule.inline import inline_into, is_window
 from ...schedule.phases import hoist_if_constant, pinned_buffers, remove_dead_code
+from ..arrangement import accesses
 from ..backend import CpuBackend
-from ..quantised.nodes import Rounding, Tiled, block_of, blocks_for
+from ..packing import runs_along
+from ..quantised.nodes import RoundedRows, Rounding, Tiled, block_of, blocks_for
 
 # Each thread rounds so few rows for itself sooner than one kernel can follow another.
 _FEW_ROWS = 4
@@ -78,7 +81,20 @@ def _join_source(program: Program, rounding: Rounding) -> str:
         maker.stores, maker.writes_blocks = [*maker.stores, moved], True
         program.nodes.remove(rounding)
         return "in an epilogue"
+    if type(maker) is Rows and _sweeps_rows(maker) and (moved := _moved(rounding, maker, maker.column)):
+        program.nodes.remove(rounding)
+        program.nodes[program.nodes.index(maker)] = RoundedRows(**_fields(maker), store=moved)
+        return "in a row kernel"
     return "on its own"
+
+
+def _sweeps_rows(node: Rows) -> bool:
+    """Whether it takes a row at a time anyway, and not a row for each lane."""
+    stores = [stage.store for stage in node.stages if stage.per_column or stage.reduction]
+    large = [
+        each for each in accesses(stores) if each.variables >= set(node.loops) and each.buffer.role != "local"
+    ]
+    return node.column.extent.example >= GROUP and all(runs_along(each, node.column) for each in large)
 
 
 def _moved(rounding: Rounding, maker: Node, along: Var) -> Store | None:
@@ -99,7 +115,8 @@ def _moved(rounding: Rounding, maker: Node, along: Var) -> Store | None:
         or not same_index(source.address, line * along.extent + along.index)
     ):
         return None
-    value = Rewriter(exprs={read: cast(source.value, source.buffer.dtype)})(value)
+    made = source.target if isinstance(maker, Rows) else cast(source.value, source.buffer.dtype)
+    value = Rewriter(exprs={read: made})(value)
     return Store(rounding.store.buffer, block_of([*unflatten(line, extents_of(rows)), along.index]), value)
 
 

@@ -56,7 +56,7 @@ class PassSummary:
 
 @dataclass(frozen=True)
 class Layer:
-    """A product, convolution or embedding: the `precision` of its `weight`, or the `reason` for none."""
+    """A product, convolution or embedding: the `precision` of its `weight`, and any `reason` for more."""
 
     function: str
     node: str
