@@ -107,8 +107,7 @@ class Compilation:
                 return [entry for log in logs for entry in log.entries]
             if isinstance(step, PrecisionPass):
                 logs = [Log(step.name, program.name) for program in code]
-                if self.options.precision is not None:
-                    step.run(code, self.options.precision, self.options.keep_f32, logs, self.report)
+                step.run(code, self.options.precision, self.options.keep_f32, logs, self.report)
                 return [entry for log in logs for entry in log.entries]
             if not isinstance(step, Emission):
                 raise UsageError(f"{step.name} takes the torch dialect, and this is the loop IR")

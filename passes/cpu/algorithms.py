@@ -6,6 +6,7 @@ from ..loops.expr import Rewriter, load
 from ..loops.index import ONE, Var
 from ..loops.loop_pass import Replacement
 from ..loops.nodes import Contraction, Map, Node, Reduce, Store
+from ..loops.quantised import is_decoded
 from .packing import runs_along
 
 
@@ -21,9 +22,15 @@ def restate(node: Contraction) -> Replacement | None:
         node.rewrite(Rewriter({node.batch: rows.index // node.m.extent, node.m: rows.index % node.m.extent}))
         node.batch, node.m, node.output_size = Var("b", ONE), rows, ()
         rule = "batches as rows"
-    if node.m.extent == 1 and not node.rhs.is_constant and runs_along(node.rhs, node.k[-1]):
+    if node.m.extent == 1 and _is_read_along_the_depth(node):
         return Replacement("dot products", _as_dot_products(node))
     return Replacement(rule, [node]) if rule else None
+
+
+def _is_read_along_the_depth(node: Contraction) -> bool:
+    if is_decoded(node.rhs):
+        return runs_along(max(node.rhs.loads, key=lambda each: each.buffer.numel.example), node.k[-1])
+    return not node.rhs.is_constant and runs_along(node.rhs, node.k[-1])
 
 
 def swap_operands(node: Contraction) -> None:

@@ -8,6 +8,7 @@ from ..loops.domain import extents_of, indices_of, split_loops
 from ..loops.expr import Expr, guarded, load, nonneg, positions, substitute
 from ..loops.index import ZERO, Var, ceil_div, minimum
 from ..loops.nodes import Contraction, Map, Node, Store
+from ..loops.quantised import is_decoded
 from ..schedule.phases import hoist_if_constant
 from .blocking import MOST_ROWS, Blocking
 from .machine import Machine
@@ -47,7 +48,8 @@ def _split_depth(node: Contraction) -> None:
 def _filling(node: Node, variables: Sequence[Var], dtype: str, value: Expr) -> Map:
     buffer = Buffer(extents_of(variables), dtype, order=tuple(range(len(variables))))
     filling = Map(tuple(variables), [Store(buffer, indices_of(variables), value)], origins=node.origins[:1])
-    hoist_if_constant(filling)
+    if not is_decoded(value):
+        hoist_if_constant(filling)
     return filling
 
 

@@ -9,6 +9,7 @@ from ..loops.expr import Expr, apply, cast, guarded, load, nonneg, substitute
 from ..loops.index import Var, as_index, ceil_div
 from ..loops.lines import Lines, by_pixel, by_row
 from ..loops.nodes import Contraction, Map, Node, Store
+from ..loops.quantised import is_decoded
 from .machine import Machine
 from .packing import runs_along
 from .words import in_words
@@ -17,7 +18,7 @@ _LEAST_DEPTH = 8
 
 
 def wants_pairs(node: Contraction, machine: Machine) -> bool:
-    is_worth_it = volume(node.k).example >= _LEAST_DEPTH and not node.at_load
+    is_worth_it = volume(node.k).example >= _LEAST_DEPTH and not node.at_load and not is_decoded(node.rhs)
     return node.operand_dtype == "bf16" and is_worth_it and bool(machine.instructions_for("bf16"))
 
 

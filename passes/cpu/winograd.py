@@ -178,7 +178,11 @@ def transform(
         if isinstance(padding := producers.get(source), Map) and only_pads(padding):
             inline_into(inputs, padding)
             inline_into(outputs, padding)
-    return Replacement(f"{size}x{size} tiles", [filters, inputs, products, outputs])
+    is_narrow = node.rhs.is_constant and any(each.buffer.dtype != "f32" for each in node.rhs.loads)
+    return Replacement(
+        f"{size}x{size} tiles" + ", of weights widened at load" * is_narrow,
+        [filters, inputs, products, outputs],
+    )
 
 
 def only_pads(node: Map) -> bool:

@@ -48,7 +48,7 @@ class LoopPass(Step):
 class PrecisionPass(Step):
     """`run` changes all the programs together. It is given `precision`, `keep_f32` and a log for each."""
 
-    run: Callable[[Sequence[Program], str, Sequence[str], Sequence[Log], Report], None]
+    run: Callable[[Sequence[Program], str | None, Sequence[str], Sequence[Log], Report], None]
 
 
 def replace_nodes(program: Program, log: Log, rule: Callable[[Node], Replacement | Decline | None]) -> None:

@@ -96,3 +96,10 @@ def scale_and_inverse(largest: Expr) -> tuple[Expr, Expr]:
 def lines_of(node: QuantisedProduct) -> tuple[Lines, list[Index]]:
     """What to round ahead of a product, and the element of that which `lhs` is."""
     return by_pixel(node.lhs, node.k) or by_row(node.lhs, node.loops[:2] + node.k)
+
+
+def is_decoded(operand: Expr) -> bool:
+    """Whether it is a constant made from whole numbers, which a copy at load would widen."""
+    return operand.is_constant and any(
+        each.dtype in ("i8", "u8", "u32") and len(each.variables) > 1 for each in operand.loads
+    )

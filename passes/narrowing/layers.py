@@ -14,8 +14,9 @@ from .sources import NO_WEIGHT, Sources, strided
 from .storage import NarrowWeights
 
 # With less, the padding to whole groups and panels would take more room than f32 does.
-_LEAST_DEPTH, _FEWEST_COLUMNS = GROUP // 2, PANEL // 2
+LEAST_DEPTH, FEWEST_COLUMNS = GROUP // 2, PANEL // 2
 _FEWEST_TABLE_ROWS = 16
+_SMALL_TABLE = 32
 TABLES_KEEP_8_BITS = "an embedding and its tied head keep 8 bits"
 _NOT_A_VIEW = Decline("it does not read its weight by fixed strides and sizes")
 
@@ -26,6 +27,7 @@ class Narrowed:
     weight: str
     precision: str
     reason: str = ""  # Why that is wider than was asked for.
+    ahead: tuple[Node, ...] = ()
 
 
 def product_read(node: Contraction, sources: Sources) -> Expr | Decline:
@@ -45,7 +47,7 @@ def narrow_product(
     name, is_left = read.buffer.name, sources.is_constant(node.lhs)
     m, n, lhs = (node.n, node.m, node.rhs) if is_left else (node.m, node.n, node.lhs)
     k = tuple(loop for loop in node.k if loop.extent != 1) or node.k[-1:]
-    is_shallow = node.k[-1].extent.example < _LEAST_DEPTH
+    is_shallow = node.k[-1].extent.example < LEAST_DEPTH
 
     def in_bf16(reason: str = "") -> Narrowed:
         narrow, other = _as_bf16(read, weights), cast(lhs, "bf16")
@@ -58,12 +60,12 @@ def narrow_product(
     if node.starts is not None:
         return in_bf16("no kernel of whole numbers takes groups of rows")
     if is_shallow and volume([m, *k]).example > sum(each.buffer.numel.example for each in lhs.loads):
-        return in_bf16(f"whole numbers gain nothing on overlapping windows of under {_LEAST_DEPTH} channels")
+        return in_bf16(f"whole numbers gain nothing on overlapping windows of under {LEAST_DEPTH} channels")
     own_batch = node.batch if node.batch in read.variables else Var("b", ONE)
     if volume([own_batch, n, *k]).static is None:
         return _NOT_A_VIEW
-    if volume(k).example < _LEAST_DEPTH or n.extent.example < _FEWEST_COLUMNS:
-        return Decline(f"it gains nothing below a depth of {_LEAST_DEPTH} or {_FEWEST_COLUMNS} columns")
+    if volume(k).example < LEAST_DEPTH or n.extent.example < FEWEST_COLUMNS:
+        return Decline(f"it gains nothing below a depth of {LEAST_DEPTH} or {FEWEST_COLUMNS} columns")
     if is_shallow:
         # Patches that do not overlap are the rows of a plain product.
         loops, k = order_loops(k, [read.address]), (Var("k", volume(k)),)
@@ -81,11 +83,11 @@ def narrow_product(
     product = QuantisedProduct(
         node.batch, m, n, "f32", node.stores, k, bits, lhs, word, scale, origins=node.origins
     )
-    product = _with_batches_as_rows(product) if own_batch != node.batch else product
+    product = with_batches_as_rows(product) if own_batch != node.batch else product
     return Narrowed(product, name, precision, wider.get(name, ""))
 
 
-def _with_batches_as_rows(node: QuantisedProduct) -> QuantisedProduct:
+def with_batches_as_rows(node: QuantisedProduct) -> QuantisedProduct:
     rows = Var("rows", volume([node.batch, node.m]))
     node.rewrite(Rewriter({node.batch: rows.index // node.m.extent, node.m: rows.index % node.m.extent}))
     node.batch, node.m = Var("b", ONE), rows
@@ -110,18 +112,20 @@ def table_read(node: Map, sources: Sources) -> Expr | Decline:
     if isinstance(whole := sources.weight(load(read.buffer, [ZERO, ZERO])), Decline):
         return whole
     rows, columns = (size.example for size in read.buffer.shape)
-    if rows < _FEWEST_TABLE_ROWS or columns < _LEAST_DEPTH:
-        return Decline(f"it gains nothing below {_FEWEST_TABLE_ROWS} rows or {_LEAST_DEPTH} columns")
+    if rows < _FEWEST_TABLE_ROWS or columns < LEAST_DEPTH:
+        return Decline(f"it gains nothing below {_FEWEST_TABLE_ROWS} rows or {LEAST_DEPTH} columns")
     return read
 
 
 def narrow_table(
-    node: Map, precision: str, sources: Sources, weights: NarrowWeights, multiplied: set[str]
+    node: Map, precision: str, sources: Sources, weights: NarrowWeights, multiplied: set[str], largest: int
 ) -> Narrowed | Decline:
     """A table among `multiplied` is a product's weight too, and is looked up in that product's panels."""
     if isinstance(read := table_read(node, sources), Decline):
         return read
     name, (row, column) = read.buffer.name, read.indices
+    if name not in multiplied and _SMALL_TABLE * read.buffer.numel.example < largest:
+        return Decline("it is small beside the largest table, and would lose as much")
     reason = TABLES_KEEP_8_BITS if precision == "int4" else ""
     if precision == "bf16":
         value = _as_bf16(read, weights)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from ..loops import dtypes
 from ..loops.buffer import Buffer
-from ..loops.expr import Expr, substitute
+from ..loops.expr import Expr, Rewriter, substitute
 from ..loops.index import Var
 from ..loops.nodes import Map
 from ..loops.program import Program
 from ..step import Decline
 
+_MOST_STEPS = 8
 NO_WEIGHT = Decline("no operand is a weight")
 
 
@@ -40,6 +41,19 @@ class Sources:
             if not isinstance(maker, Map) or not maker.is_plain:
                 return value
             value = substitute(maker.stores[0].value, dict(zip(maker.variables, value.indices, strict=True)))
+
+    def expanded(self, value: Expr, size: int) -> Expr:
+        """`value`, with the elementwise work that makes its tensors of about `size`, back to any bytes."""
+        for _ in range(_MOST_STEPS):
+            steps: dict[Expr, Expr] = {}
+            for read in value.loads:
+                maker, is_large = self._producers.get(read.buffer), 2 * read.buffer.numel.example > size
+                is_wide = dtypes.bits(read.dtype) > 8
+                if isinstance(maker, Map) and maker.is_plain and is_large and is_wide:
+                    places = dict(zip(maker.variables, read.indices, strict=True))
+                    steps[read] = substitute(maker.stores[0].value, places)
+            value = Rewriter(exprs=steps)(value)
+        return value
 
     def weight(self, value: Expr) -> Expr | Decline:
         """The load from a weight of floats that `value` is."""

@@ -1,10 +1,12 @@
 """Products and convolutions of whole numbers, by register tiles. The weights are read as they are stored."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from ...._base.encodings import GROUP, PANEL
 from ...codegen.arithmetic import convert, operation
 from ...codegen.writer import Value
+from ...loops import dtypes
 from ...loops.domain import extents_of, indices_of, volume
 from ...loops.expr import Expr, Rewriter, index_value, load, substitute
 from ...loops.index import ZERO, Index, Var, ceil_div, flatten, minimum
@@ -20,7 +22,6 @@ from .nodes import SCALE, block_of, blocks_for
 from .plan import CpuQuantisedPlan, QuantisedPlanner
 from .rounding import round_lines
 
-_LINE_WORDS = CACHE_LINE_BYTES // 4
 _SMALLEST_PREFETCHED_BYTES = 64 << 10
 
 
@@ -117,7 +118,7 @@ class _Kernel:
             return [e.broadcast(e.value(each), lanes) for each in placed]
 
         def add_group(totals: list[Value]) -> list[Value]:
-            self._prefetch(panels, first, group)
+            self._prefetch(columns, first, group)
             sums, updated = (
                 Group(e, tile, node.bits, min(node.k[-1].extent.example, GROUP), block, stored).sums(),
                 [],
@@ -145,18 +146,21 @@ class _Kernel:
                 address = (first + row) * self._plan.block_columns + left + vector * lanes + lane
                 e.store(self._sums, address, e.value(scaled))
 
-    def _prefetch(self, panels: Sequence[Index], first: Index, group: Index) -> None:
+    def _prefetch(self, columns: Sequence[Index], first: Index, group: Index) -> None:
         """While the tiles pass over some panels, each fetches its part of those that follow."""
-        node, tile, words = self._node, self._tile, self._node.word.buffer
-        if words.nbytes.example < _SMALLEST_PREFETCHED_BYTES:
+        e, node, tile = self._e, self._node, self._tile
+        if node.word.buffer.nbytes.example < _SMALLEST_PREFETCHED_BYTES:
             return
         tiles = -(-min(self._plan.block_rows, max(node.m.extent.example, 1)) // tile.rows)
         count = max(tile.width // PANEL, 1)
-        lines = -(-node.bits * tile.width // PANEL // tiles)
-        ahead = panels[0] + count * self._groups * node.bits * PANEL
-        for line in range(lines):
-            place = (first // tile.rows * self._groups + group) * lines + line
-            self._e.prefetch(words, ahead + place * _LINE_WORDS)
+        for read in [node.word, *(node.scale.loads if node.has_group_scales else ())]:
+            size = dtypes.SIZES[read.buffer.dtype]
+            start = Rewriter({node.n: columns[0], **dict.fromkeys(node.k, ZERO)}).index(read.address)
+            panel = read.buffer.shape[2].example * PANEL
+            share = -(-panel // (self._groups * tiles))
+            own = (first // tile.rows * self._groups + group) * share
+            for ahead, offset in product(range(count, 2 * count), range(0, share, CACHE_LINE_BYTES // size)):
+                e.prefetch(read.buffer, start + ahead * panel + own + offset)
 
     def _run_epilogue(self) -> None:
         e, node = self._e, self._node

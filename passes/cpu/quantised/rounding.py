@@ -12,13 +12,14 @@ from ...._base.errors import UsageError
 from ...codegen.arithmetic import convert, operation, reinterpret
 from ...codegen.writer import Value
 from ...loops.domain import extents_of, indices_of, volume
-from ...loops.expr import Rewriter, bitcast, guarded, load, nonneg
+from ...loops.expr import Expr, Rewriter, bitcast, guarded, load, nonneg
 from ...loops.index import Index, IndexLike, Var, ceil_div, flatten
 from ...loops.nodes import Store
 from ...loops.quantised import magnitude, scale_and_inverse
 from ..arrangement import operations
 from ..emitter import CpuEmitter
 from ..intrinsics import as_vector_of
+from ..packing import runs_along
 from .nodes import BLOCK, OFFSET, SCALE, WORDS, Rounding
 
 CYCLES_FOR_A_GROUP = 12
@@ -78,6 +79,9 @@ class _Batches:
         self._loops = [line, self._group]
         self._number = flatten(indices_of(self._loops), extents_of(self._loops))
         self._address = Rewriter({depth: self._group.index * GROUP}).index(store.address)
+        self._is_in_memory = (
+            store.value.op == "load" and runs_along(store.value, depth) and depth.extent % GROUP == 0
+        )
         self._values = e.scratch(_MOST_GROUPS * GROUP, "f32")
         self._vectors = e.scratch(_MOST_GROUPS * self._lanes, "i32")  # One for each group, to be reduced.
         self._scales, self._inverses, self._offsets = (e.scratch(_MOST_GROUPS, "f32") for _ in range(3))
@@ -111,7 +115,8 @@ class _Batches:
                 value = e.broadcast(
                     e.value(guarded(nonneg(count - 1 - start - lane), placed, 0)), self._lanes
                 )
-                e.store(self._values, self._number * GROUP + start + lane, value)
+                if not self._is_in_memory:
+                    e.store(self._values, self._number * GROUP + start + lane, value)
                 sizes.append(e.value(magnitude(e.wrap(value))))
             self._keep("max", sizes, lane)
         return []
@@ -120,12 +125,15 @@ class _Batches:
         whole = reduce(partial(operation, self._e, reduction), vectors)
         self._e.store(self._vectors, self._number * self._lanes + lane, whole)
 
+    def _gathered(self, step: Index) -> Expr:
+        if self._is_in_memory:
+            return Rewriter({self._depth: self._group.index * GROUP + step})(self._store.value)
+        return load(self._values, [self._number * GROUP + step])
+
     def _round(self) -> None:
         e, inverse = self._e, load(self._inverses, [self._number])
         with e.vector(self._lanes) as lane:
-            values = [
-                load(self._values, [self._number * GROUP + n + lane]) for n in range(0, GROUP, self._lanes)
-            ]
+            values = [self._gathered(start + lane) for start in range(0, GROUP, self._lanes)]
             parts = [e.value(bitcast(value * inverse + _ROUNDER, "i32")) for value in values]
             self._keep("add", parts, lane)
         while len(parts) > 1:
