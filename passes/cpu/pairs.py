@@ -5,8 +5,8 @@ A word is declared as f32, so tiles, blocks and copies are those of f32, with ha
 
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, order_loops, volume
-from ..loops.expr import Expr, apply, cast, guarded, load, nonneg, substitute
-from ..loops.index import Var, as_index, ceil_div
+from ..loops.expr import Expr, apply, bitcast, cast, guarded, load, nonneg, select, substitute
+from ..loops.index import Index, Var, as_index, ceil_div
 from ..loops.lines import Lines, by_pixel, by_row
 from ..loops.nodes import Contraction, Map, Node, Store
 from ..loops.quantised import is_decoded
@@ -73,3 +73,8 @@ def _pairs(value: Expr, loop: Var, half: Var) -> Expr:
     first, second = (substitute(cast(value, "bf16"), {loop: 2 * half.index + n}) for n in (0, 1))
     is_whole = nonneg(loop.extent - 2 - 2 * half.index if loop.extent % 2 != 0 else as_index(0))
     return apply("pair", first, guarded(is_whole, second, 0))
+
+
+def half_of(word: Expr, which: Index) -> Expr:
+    bits = bitcast(word, "u32")
+    return bitcast(select(nonneg(which - 1), bits & 0xFFFF0000, apply("shl", bits, 16)), "f32")

@@ -1,6 +1,7 @@
 """Products and convolutions of whole numbers, by register tiles. The weights are read as they are stored."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import product
 
 from ...._base.encodings import GROUP, PANEL
@@ -8,7 +9,7 @@ from ...codegen.arithmetic import convert, operation
 from ...codegen.writer import Value
 from ...loops import dtypes
 from ...loops.domain import extents_of, indices_of, volume
-from ...loops.expr import Expr, Rewriter, index_value, load, substitute
+from ...loops.expr import TRUE, Expr, Rewriter, index_value, load, nonneg, substitute
 from ...loops.index import ZERO, Index, Var, ceil_div, flatten, minimum
 from ...loops.nodes import Store
 from ...loops.quantised import groups_of
@@ -64,7 +65,8 @@ class _Kernel:
                     node.m.extent,
                     lambda tile, first: self._sum_tile(lhs, tile, first, strip.index * tile.width),
                 )
-            self._run_epilogue()
+            if not plan.stores_from_registers:
+                self._run_epilogue()
 
     def _round_lhs(self) -> Expr:
         """Rounds the block's rows, unless the previous unit did. Returns how to read them."""
@@ -140,11 +142,27 @@ class _Kernel:
         with e.vector(lanes) as lane:
             totals = loops(self._depth, [e.constant(0, "f32", lanes)] * (tile.rows * tile.vectors))
             factors = [e.constant(1, "f32")] * tile.vectors if node.has_group_scales else scales()
-            for place, total in enumerate(totals):
-                row, vector = divmod(place, tile.vectors)
-                scaled = e.wrap(total) * (e.wrap(factors[vector]) * 2.0 ** (node.bits - 8))
-                address = (first + row) * self._plan.block_columns + left + vector * lanes + lane
-                e.store(self._sums, address, e.value(scaled))
+            results = [
+                e.wrap(total) * (e.wrap(factors[place % tile.vectors]) * 2.0 ** (node.bits - 8))
+                for place, total in enumerate(totals)
+            ]
+            for row, vector in product(range(tile.rows), range(tile.vectors)):
+                self._put(results[row * tile.vectors + vector], first + row, left + vector * lanes, lane)
+
+    def _put(self, result: Expr, row: Index, column: Index, lane: Index) -> None:
+        """One vector, at its place in the block."""
+        e, node = self._e, self._node
+        if not self._plan.stores_from_registers:
+            e.store(self._sums, row * self._plan.block_columns + column + lane, e.value(result))
+            return
+        m, n, inside = self._first_row + row, self._first_column + column, TRUE
+        if (node.m.extent % self._tile.rows).static is None:
+            inside &= nonneg(node.m.extent - 1 - m)
+        if node.n.extent % self._tile.width != 0 and column % self._tile.width != 0:
+            inside &= nonneg(node.n.extent - 1 - n)
+        place = Rewriter({node.m: m, node.n: n + lane}, {node.result: result})
+        with nullcontext() if inside is TRUE else e.when(e.value(inside)):
+            e.store_all([store.rewritten(place) for store in node.stores])
 
     def _prefetch(self, columns: Sequence[Index], first: Index, group: Index) -> None:
         """While the tiles pass over some panels, each fetches its part of those that follow."""

@@ -11,6 +11,7 @@ from ...loops.domain import volume
 from ...loops.index import ZERO, ceil_div
 from ...loops.nodes import Plan, Store
 from ...loops.quantised import groups_of, step_of, word_at
+from ..arrangement import accesses, operations
 from ..machine import Machine
 from ..planner import TilePlanner
 from ..tile import Tile
@@ -20,6 +21,9 @@ from .rounding import check_blocks
 _MOST_ROWS, _ENOUGH_UNITS = 128, 32
 _MOST_SUMS_IN_A_BLOCK = 4096
 _WIDEST_TILE = 4
+_FEWEST_DYNAMIC_TILES = 4
+# An epilogue of more instructions than this would be too long to repeat for each register.
+_SHORT_EPILOGUE = 14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +36,7 @@ class CpuQuantisedPlan(Plan):
     block_rows: int
     block_columns: int
     by_columns: bool = False  # Whether consecutive units share their columns, and not their rows.
+    stores_from_registers: bool = False  # Otherwise the epilogue runs over a block in scratch memory.
 
 
 class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
@@ -48,65 +53,69 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
 
     def _tiles(self) -> Iterator[Tile]:
         node = self.node
-        for instruction in self.instructions.values():
-            if instruction.shape[0] > (node.m.extent.static or math.inf):
-                continue
-            for rows, vectors in instruction.tiles:
-                # Each half of a byte has its own sums.
-                vectors = (
-                    max(vectors // 2, 1) if instruction.engine == "nibbles" and node.bits == 8 else vectors
-                )
-                tile = Tile(rows, vectors, instruction).fitted(node.m.extent)
-                while 2 * tile.rows * tile.vectors <= rows * vectors and tile.vectors < _WIDEST_TILE:
-                    tile = replace(tile, vectors=2 * tile.vectors)
-                while tile.vectors > 1 and tile.width // 2 >= node.n.extent.example:
-                    tile = replace(tile, vectors=tile.vectors // 2)
-                yield tile
-            return
+        instruction = next(
+            each for each in self.instructions.values() if each.shape[0] <= (node.m.extent.static or 2)
+        )
+        # Each half of a byte then has its own sums.
+        planes = 2 if instruction.engine == "nibbles" and node.bits == 8 else 1
+        for rows, vectors in instruction.tiles:
+            tile = Tile(rows, max(vectors // planes, 1), instruction).fitted(node.m.extent)
+            while 2 * planes * tile.rows * tile.vectors <= rows * vectors and tile.vectors < _WIDEST_TILE:
+                tile = replace(tile, vectors=2 * tile.vectors)
+            while tile.vectors > 1 and tile.width // 2 >= node.n.extent.example:
+                tile = replace(tile, vectors=tile.vectors // 2)
+            yield tile
 
     def proposals(self) -> Iterator[CpuQuantisedPlan]:
         first, *others = self._tiles()
         best = self._blocked(first, _MOST_ROWS)
         yield best
         yield replace(best, by_columns=not best.by_columns)
+        yield replace(best, stores_from_registers=not best.stores_from_registers)
         yield from (self._blocked(first, rows) for rows in (_MOST_ROWS // 2, _MOST_ROWS * 2))
         yield from (self._blocked(tile, _MOST_ROWS) for tile in others)
 
     def _blocked(self, tile: Tile, most_rows: int) -> CpuQuantisedPlan:
-        node, batches = self.node, self.node.batch.extent.example
-        step = math.lcm(tile.width, GROUP if node.writes_blocks else 1)
-        tiles, steps = ceil_div(node.m.extent, tile.rows).example, ceil_div(node.n.extent, step).example
-        weight_bytes = node.word.buffer.nbytes.example // node.word.buffer.shape[0].example
+        node, cache = self.node, self.machine.cache_bytes
+        batches, words = max(node.batch.extent.example, 1), node.word.buffer
+        weight_bytes, row_bytes = words.nbytes.example // words.shape[0].example, self.groups * BLOCK * 4
         # A thread that keeps all the weights in its cache takes whole rows, and reads no other thread's.
         by_columns = node.reads_blocks and weight_bytes > max(
-            self.machine.cache_bytes // 4, node.m.extent.example * self.groups * BLOCK * 4 // 2
+            cache // 4, node.m.extent.example * row_bytes // 2
         )
-        row_bytes = self.groups * BLOCK * 4
-        most_rows = (
-            min(most_rows, self.machine.cache_bytes // 3 // row_bytes) if len(node.k) == 1 else most_rows
+        if len(node.k) == 1 or not node.reads_blocks:
+            most_rows = min(most_rows, cache // 3 // row_bytes)
+        tiles, most_tiles = (
+            max(ceil_div(node.m.extent, tile.rows).example, 1),
+            max(-(-most_rows // tile.rows), 1),
         )
-        most_tiles = max(-(-most_rows // tile.rows), 1)
-        row_blocks = max(-(-tiles // most_tiles), 1)
-        if not by_columns and weight_bytes <= self.machine.cache_bytes // 2:
+        row_blocks = -(-tiles // most_tiles)
+        if not by_columns and weight_bytes <= cache // 2:
             row_blocks = max(row_blocks, min(tiles // 2, _ENOUGH_UNITS // batches))
-        height = (
-            max(-(-tiles // row_blocks), 1)
-            if node.m.extent.static
-            else min(most_tiles, max(tiles // row_blocks, 4))
-        )
-        most_steps = min(
+        height = -(-tiles // row_blocks)
+        if node.m.extent.static is None:
+            height = min(most_tiles, max(height, _FEWEST_DYNAMIC_TILES))
+        step = math.lcm(tile.width, GROUP if node.writes_blocks else 1)
+        steps = ceil_div(node.n.extent, step).example
+        fitting, sharing = (
             _MOST_SUMS_IN_A_BLOCK // (height * tile.rows * step),
             batches * row_blocks * steps // _ENOUGH_UNITS,
         )
-        width = -(-steps // -(-steps // max(min(most_steps, steps), 1)))
+        column_blocks = -(-steps // max(min(fitting, sharing), 1))
         return CpuQuantisedPlan(
             instruction=tile.instruction.name,
             tile_rows=tile.rows,
             tile_vectors=tile.vectors,
             block_rows=height * tile.rows,
-            block_columns=width * step,
+            block_columns=-(-steps // column_blocks) * step,
             by_columns=by_columns,
+            stores_from_registers=operations(node.stores) <= _SHORT_EPILOGUE and self._can_store_from(tile),
         )
+
+    def _can_store_from(self, tile: Tile) -> bool:
+        node = self.node
+        is_contiguous = all(access.address.stride(node.n) in (0, 1) for access in accesses(node.stores))
+        return is_contiguous and node.n.extent % tile.lanes == 0 and not node.writes_blocks
 
     def scratch_bytes(self, plan: CpuQuantisedPlan) -> int:
         return (
@@ -121,6 +130,8 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
         yield from unless_multiple(plan, "block_rows", tile.rows)
         yield from unless_multiple(plan, "block_columns", tile.width)
         yield from unless_multiple(plan, "block_columns", GROUP if self.node.writes_blocks else 1)
+        if plan.stores_from_registers and not self._can_store_from(tile):
+            yield "stores_from_registers needs whole vectors, and contiguous stores that are not rounded"
         yield from self.unless_it_fits(plan, tile)
 
 
