@@ -17,7 +17,13 @@ PROGRAMS = {"fxkiln": cli.main, "fxkiln-compile": cli.compile_main}
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/usage.md", pytest.param("docs/tuning.md", marks=pytest.mark.slow)]
+    "page",
+    [
+        "README.md",
+        "docs/usage.md",
+        "docs/precision.md",
+        pytest.param("docs/tuning.md", marks=pytest.mark.slow),
+    ],
 )
 def test_the_examples_run_in_order(page, command, examples):
     Path("examples").symlink_to(examples)

@@ -1,15 +1,17 @@
 """Gives each product of whole numbers a kernel that rounds its activations, where that costs least.
 
-That is the kernel that makes them if it holds whole groups, the product itself if it has few rows, and
-otherwise a kernel of their own. The numbers are the same in each case.
+That is the kernel that makes them if it holds whole groups, the product itself if it has few rows or each
+thread has its own, and otherwise a kernel of their own. The numbers are the same in each case.
 """
 
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 from ...._base.encodings import GROUP
+from ...loops.buffer import Buffer
 from ...loops.domain import extents_of, indices_of, same_index, volume
-from ...loops.expr import Rewriter, cast, load
+from ...loops.expr import Expr, Rewriter, cast, load
 from ...loops.index import Var, flatten, unflatten
 from ...loops.lines import Lines, depends_on_place
 from ...loops.loop_pass import Log, LoopPass
@@ -20,11 +22,13 @@ from ...schedule.inline import inline_into, is_window
 from ...schedule.phases import hoist_if_constant, pinned_buffers, remove_dead_code
 from ..arrangement import accesses
 from ..backend import CpuBackend
+from ..machine import Machine
 from ..packing import runs_along
 from ..quantised.nodes import RoundedRows, Rounding, Tiled, block_of, blocks_for
 
 # Each thread rounds so few rows for itself sooner than one kernel can follow another.
 _FEW_ROWS = 4
+_MANY_ROWS = 96
 _DEEPEST_IN_SCRATCH = 1 << 14
 
 
@@ -33,6 +37,7 @@ def round_operands(program: Program, backend: CpuBackend, log: Log) -> None:
         return
     nodes: list[Node] = []
     made: dict[Lines, Rounding] = {}
+    unrounded: dict[Node, Expr] = {}
     for node in program.nodes:
         if type(node) is QuantisedProduct:
             node = Tiled(**_fields(node))
@@ -40,12 +45,25 @@ def round_operands(program: Program, backend: CpuBackend, log: Log) -> None:
             if is_shallow and node.m.extent.example <= _FEW_ROWS:
                 log.applied(node, "in the product")
             else:
+                if is_shallow and _takes_whole_rows(node, backend.machine):
+                    unrounded[node] = node.lhs
                 nodes += _read_blocks(node, made)
         nodes.append(node)
     program.nodes = nodes
+    producers, readers, pinned = program.producers(), program.readers(), pinned_buffers(program)
     for rounding in made.values():
-        log.applied(rounding, _join_source(program, rounding))
+        place = _join_source(program, rounding, producers, readers, pinned)
+        product, *others = readers[rounding.store.buffer]
+        if place is None and not others and isinstance(product, Tiled) and product in unrounded:
+            product.lhs, product.reads_blocks, place = unrounded[product], False, "in the product"
+        log.applied(rounding, place or "on its own")
     remove_dead_code(program)
+
+
+def _takes_whole_rows(node: Tiled, machine: Machine) -> bool:
+    """Whether each row is read by about one thread, and as one line."""
+    is_small = node.word.buffer.nbytes.example <= machine.cache_bytes // 4
+    return is_small and len(node.k) == 1 and node.m.extent.example >= _MANY_ROWS
 
 
 def _fields(node: Node) -> dict[str, Any]:
@@ -65,14 +83,20 @@ def _read_blocks(node: Tiled, made: dict[Lines, Rounding]) -> list[Rounding]:
     return [made[key]] if is_new else []
 
 
-def _join_source(program: Program, rounding: Rounding) -> str:
-    """Returns where the rounding ended up."""
+def _join_source(
+    program: Program,
+    rounding: Rounding,
+    producers: dict[Buffer, Node],
+    readers: Mapping[Buffer, list[Node]],
+    pinned: Collection[Buffer],
+) -> str | None:
+    """Returns the kind of kernel that took the rounding, if one did."""
     value = rounding.store.value
     if len(value.loads) != 1 or rounding.at_load:
-        return "on its own"
+        return None
     source = value.loads[0].buffer
-    maker = program.producers().get(source)
-    is_private = program.readers()[source] == [rounding] and source not in pinned_buffers(program)
+    maker = producers.get(source)
+    is_private = readers[source] == [rounding] and source not in pinned
     if isinstance(maker, Map) and maker.is_plain and is_private and not (is_window(maker) or maker.at_load):
         stored = replace(maker.stores[0], value=cast(maker.stores[0].value, source.dtype))
         inline_into(rounding, replace(maker, stores=[stored]))
@@ -83,9 +107,10 @@ def _join_source(program: Program, rounding: Rounding) -> str:
         return "in an epilogue"
     if type(maker) is Rows and _sweeps_rows(maker) and (moved := _moved(rounding, maker, maker.column)):
         program.nodes.remove(rounding)
-        program.nodes[program.nodes.index(maker)] = RoundedRows(**_fields(maker), store=moved)
+        rows = program.nodes[program.nodes.index(maker)] = RoundedRows(**_fields(maker), store=moved)
+        producers |= dict.fromkeys(rows.writes, rows)
         return "in a row kernel"
-    return "on its own"
+    return None
 
 
 def _sweeps_rows(node: Rows) -> bool:
