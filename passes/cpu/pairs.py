@@ -12,7 +12,7 @@ from ..loops.nodes import Contraction, Map, Node, Store
 from ..loops.quantised import is_decoded
 from .machine import Machine
 from .packing import runs_along
-from .words import in_words
+from .words import in_words, pair
 
 _LEAST_DEPTH = 8
 
@@ -72,7 +72,7 @@ def pair_up(node: Contraction) -> list[Node] | None:
 def _pairs(value: Expr, loop: Var, half: Var) -> Expr:
     first, second = (substitute(cast(value, "bf16"), {loop: 2 * half.index + n}) for n in (0, 1))
     is_whole = nonneg(loop.extent - 2 - 2 * half.index if loop.extent % 2 != 0 else as_index(0))
-    return apply("pair", first, guarded(is_whole, second, 0))
+    return pair(first, guarded(is_whole, second, 0))
 
 
 def half_of(word: Expr, which: Index) -> Expr:

@@ -352,8 +352,6 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "atan2": atan2,
     "exact_div": lambda x, y: x / y,  # Rounded to nearest, even on a device whose division is not.
     "fmod": fmod,
-    # The bits of two values that bf16 holds exactly, side by side.
-    "pair": lambda x, y: bitcast(apply("shr", bitcast(x, "u32"), 16) | bitcast(y, "u32"), "f32"),
     "pow": _power,
     "tan": lambda x: sin(x) / cos(x),
     "asin": lambda x: atan2(x, apply("sqrt", (1 - x) * (1 + x))),
