@@ -124,7 +124,7 @@ class WgmmaPlanner(MemberPlanner[WgmmaProductPlan]):
     def in_group(self, members: int) -> list[tuple[float, WgmmaProductPlan]]:
         room, ranked = self.device.shared_bytes - ARENA_OVERHEAD - STAGING_BYTES, []
         for rows, columns, teams in () if self.obstacle else _SHAPES:
-            tilings = []
+            timed = []
             for depth in _DEPTHS:
                 if isinstance(self._boxed(rows, columns, depth), Decline):
                     continue
@@ -139,10 +139,11 @@ class WgmmaPlanner(MemberPlanner[WgmmaProductPlan]):
                 )
                 tiling = self.tiling(plan)
                 stages = min(room // tiling.stage_bytes, _MOST_STAGES)
-                tilings.append((tiling.clocks, replace(plan, stages=stages)))
+                timed.append((tiling.clocks, replace(plan, stages=stages)))
+                # A shallower tile only pays where this one multiplies zeros.
                 if tiling.operands.depth.digits[-1].extent.example % depth == 0:
                     break
-            ranked += sorted(tilings, key=lambda pair: pair[0])[:1]
+            ranked += sorted(timed, key=lambda pair: pair[0])[:1]
         return sorted(ranked, key=lambda pair: pair[0])
 
     def proposals(self) -> Iterator[WgmmaProductPlan]:
@@ -186,6 +187,7 @@ class HopperProductPlanner(MemberPlanner[Any]):
 
     def in_group(self, members: int) -> list[tuple[float, Any]]:
         newer = self.wgmma.in_group(members)
+        # The two models count in different units, and wgmma comes first.
         worst = max((cost for cost, _ in newer), default=0)
         return [*newer, *((worst + cost, plan) for cost, plan in self.older.in_group(members))]
 

@@ -47,7 +47,8 @@ def _with_channels_last(node: Contraction, value: Expr, dtype: str) -> Copy | No
     if len(node.k) == 1 or source.op != "load":
         return None
     channels = [axis for axis, index in enumerate(source.indices) if node.k[-1] in index.variables]
-    if len(channels) != 1:
+    is_mostly_read = source.buffer.numel.example <= _MOST_GROWTH * volume(source.variables).example
+    if len(channels) != 1 or not is_mostly_read:
         return None
     variables = variables_for(source.buffer.shape)
     copy = _copy(variables, channels[0], load(source.buffer, indices_of(variables)), dtype)
