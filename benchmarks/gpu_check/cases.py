@@ -76,6 +76,19 @@ def _biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, bias.masked_fill(hidden, -math.inf))
 
 
+def _windowed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The queries are the last of the keys, and each sees the 400 up to itself."""
+    keys = torch.arange(k.shape[-2], device=q.device)
+    behind = keys[-q.shape[-2] :, None] - keys
+    return F.scaled_dot_product_attention(q, k, v, (behind >= 0) & (behind < 400), enable_gqa=True)
+
+
+def _attention_gradients(q: Tensor, k: Tensor, v: Tensor, gradient: Tensor) -> Any:
+    aten = torch.ops.aten
+    saved = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True)
+    return aten._scaled_dot_product_flash_attention_for_cpu_backward(gradient, q, k, v, *saved, 0.0, True)
+
+
 def _convolution(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return F.conv2d(F.conv2d(x, first, stride=2, padding=1).relu(), second, padding=1)
 
@@ -108,6 +121,9 @@ def _products(dtype: str) -> dict[str, Case]:
     made["attention"] = Case("attention", _attention, "1x2x70x64x@ 1x2x130x64x@ 1x2x130x64x@")
     made["attention_causal"] = Case("attention", _causal, "2xmx2x32x@ 2xmx2x32x@ 2xmx2x32x@")
     made["attention_biased"] = Case("attention", _biased, "1x2x9x20x@ 1x2x99x20x@ 1x2x99x12x@ 9x99x@")
+    made["attention_windowed"] = Case("attention", _windowed, "1x1x140x32x@ 1x1x700x32x@ 1x1x700x32x@")
+    made["attention_decoding"] = Case("attention", _windowed, "1x8x1x64x@ 1x2x900x64x@ 1x2x900x64x@")
+    made["attention_gradients"] = Case("attention", _attention_gradients, " ".join(["1x1x150x32x@"] * 4))
     made["attention_wide"] = Case("attention", _attention, "1x1x20x160x@ 1x1x24x160x@ 1x1x24x136x@")
     return {
         f"{name}_{dtype}": Case(c.kind, c.function, c.types.replace("@", dtype)) for name, c in made.items()
@@ -191,4 +207,6 @@ LARGE = {
     "large_matmul_f32": Case("matmul", _linear, "2048x2048xf32 2048x2048xf32 2048xf32"),
     "large_matmul_f16": Case("matmul", _linear, "4096x4096xf16 4096x4096xf16 4096xf16"),
     "large_attention_f16": Case("attention", _attention, " ".join(["4x16x1024x64xf16"] * 3)),
+    "large_causal_f16": Case("attention", _causal, " ".join(["2x4096x16x128xf16"] * 3)),
+    "large_decoding_f16": Case("attention", _windowed, "4x32x1x128xf16 4x8x4096x128xf16 4x8x4096x128xf16"),
 }
