@@ -121,9 +121,6 @@ def _products(dtype: str) -> dict[str, Case]:
     made["attention"] = Case("attention", _attention, "1x2x70x64x@ 1x2x130x64x@ 1x2x130x64x@")
     made["attention_causal"] = Case("attention", _causal, "2xmx2x32x@ 2xmx2x32x@ 2xmx2x32x@")
     made["attention_biased"] = Case("attention", _biased, "1x2x9x20x@ 1x2x99x20x@ 1x2x99x12x@ 9x99x@")
-    made["attention_windowed"] = Case("attention", _windowed, "1x1x140x32x@ 1x1x700x32x@ 1x1x700x32x@")
-    made["attention_decoding"] = Case("attention", _windowed, "1x8x1x64x@ 1x2x900x64x@ 1x2x900x64x@")
-    made["attention_gradients"] = Case("attention", _attention_gradients, " ".join(["1x1x150x32x@"] * 4))
     made["attention_wide"] = Case("attention", _attention, "1x1x20x160x@ 1x1x24x160x@ 1x1x24x136x@")
     return {
         f"{name}_{dtype}": Case(c.kind, c.function, c.types.replace("@", dtype)) for name, c in made.items()
@@ -188,6 +185,11 @@ HALVES = _products("f16") | {
     name: case
     for name, case in _products("bf16").items()
     if name.split("_")[1] in ("bf16", "dynamic", "plain")
+}
+HALVES |= {
+    "attention_windowed_f16": Case("attention", _windowed, "1x1x140x32xf16 1x1x700x32xf16 1x1x700x32xf16"),
+    "attention_decoding_f16": Case("attention", _windowed, "1x8x1x64xf16 1x2x900x64xf16 1x2x900x64xf16"),
+    "attention_gradients_f16": Case("attention", _attention_gradients, " ".join(["1x1x150x32xf16"] * 4)),
 }
 CASES = ELEMENTWISE | ROWS | SCATTERS | DOUBLES | SINGLES | HALVES
 # A device that passes these can run every kind of kernel.

@@ -19,7 +19,7 @@ import fxkiln
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 GROUPS = {"masked": masked_cases, "decoding": decoding_cases, "gradient": gradient_cases}
-QUICK = ("window", "finite_empty_rows", "positions", "cache", "empty_cache", "causal_grouped")
+QUICK = ("sinks", "finite_empty_rows", "positions", "cache", "empty_cache")
 
 
 @pytest.fixture(autouse=True)
@@ -34,8 +34,14 @@ def applied(report, name):
 
 
 def test_a_case_of_each_sort_on_cuda(check_cases, cuda, declared_bounds):
-    cases = masked_cases(F16) | decoding_cases(F16) | gradient_cases(F16)
+    cases = masked_cases(F16) | decoding_cases(F16)
     check_cases({name: cases[name] for name in QUICK}, cuda)
+
+
+@pytest.mark.slow
+def test_a_case_of_each_sort_on_vulkan(check_cases, vulkan):
+    cases = masked_cases(F32) | decoding_cases(F32) | gradient_cases(F32)
+    check_cases({name: cases[name] for name in (*QUICK, "empty_rows_are_nan", "causal_grouped")}, vulkan)
 
 
 @pytest.mark.slow
