@@ -31,13 +31,21 @@ def evaluated(expr, place, data):
         case "slot":
             return 0.5
         case "index" | "nonneg" | "load":
-            return data[indices[0]] if expr.op == "load" else indices[0] if expr.op == "index" else indices[0] >= 0
+            return (
+                data[indices[0]]
+                if expr.op == "load"
+                else indices[0]
+                if expr.op == "index"
+                else indices[0] >= 0
+            )
     return OPERATIONS[expr.op](*(evaluated(arg, place, data) for arg in expr.args))
 
 
 def comparison(pick):
     key = index_value(pick.choice([KEY.index, KEY.index * 3, (KEY.index + 1) // 4, 20 - KEY.index]))
-    row = index_value(pick.choice([ROW.index, ROW.index // 2, ROW.index % 3, ROW.index * 2]) + pick.randint(-3, 9))
+    row = index_value(
+        pick.choice([ROW.index, ROW.index // 2, ROW.index % 3, ROW.index * 2]) + pick.randint(-3, 9)
+    )
     form = pick.choice(["plain", "data", "float", "distance"])
     if form == "data":
         row += load(DATA, [ROW.index])
@@ -45,14 +53,18 @@ def comparison(pick):
         key, row = cast(key, "f32"), cast(row, "f32")
     elif form == "distance":
         key, row = abs(key - row), const(pick.randint(0, 6), "i64")
-    compare = pick.choice([operator.lt, operator.le, operator.gt, operator.ge, type(key).equals, type(key).differs])
+    compare = pick.choice(
+        [operator.lt, operator.le, operator.gt, operator.ge, type(key).equals, type(key).differs]
+    )
     return compare(key, row)
 
 
 def mask(pick, depth=2):
     if depth == 0 or pick.random() < 0.3:
         return comparison(pick)
-    joined = pick.choice([operator.and_, operator.and_, operator.or_])(mask(pick, depth - 1), mask(pick, depth - 1))
+    joined = pick.choice([operator.and_, operator.and_, operator.or_])(
+        mask(pick, depth - 1), mask(pick, depth - 1)
+    )
     return ~joined if pick.random() < 0.2 else joined
 
 
@@ -67,7 +79,9 @@ def test_hidden_keys_are_hidden_and_clear_keys_are_clear(seed):
         proved += found is not None
         for row in range(9) if found else ():
             bounds = found.seen.first, found.seen.end, found.clear.first, found.clear.end
-            first, end, clear_first, clear_end = (evaluated(each, {ROW: as_index(row)}, data) for each in bounds)
+            first, end, clear_first, clear_end = (
+                evaluated(each, {ROW: as_index(row)}, data) for each in bounds
+            )
             for key in range(23):
                 place = {ROW: as_index(row), KEY: as_index(key)}
                 want = evaluated(score, place, data)
