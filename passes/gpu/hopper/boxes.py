@@ -64,7 +64,7 @@ def view_of(value: Expr, dtype: str, box: Mapping[Var, int]) -> TensorView | Dec
     if bounded is None:
         return Decline("its padding is not that of a box")
     rest = loaded.address - total(axis.coordinate * axis.stride for axis in bounded)
-    axes = []
+    axes: list[Axis] = []
     for variable, extent in box.items():
         own = [axis for axis in bounded if variable in axis.coordinate.variables]
         stride = rest.stride(variable)

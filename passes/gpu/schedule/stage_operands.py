@@ -11,6 +11,7 @@ from ...loops.index import Index, Var, ceil_div, flatten
 from ...loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
 from ...loops.nodes import Contraction, Map, Node, Store
 from ...loops.program import Program
+from ...loops.quantised import is_decoded
 from ...schedule.phases import is_static, remove_dead_code
 from ...step import Decline
 from ..backend import GpuBackend
@@ -26,6 +27,8 @@ _MOST_GROWTH = 2
 
 # The nest that makes a copy, and what the product then reads.
 Copy = tuple[Map, Expr]
+# An operand, its m or n, and its k.
+_Read = tuple[Expr, Var, tuple[Var, ...]]
 
 
 def _copy(variables: Sequence[Var], innermost: int, value: Expr, dtype: str) -> Map:
@@ -69,6 +72,8 @@ def _as_matrix(node: Contraction, side: int, dtype: str) -> Copy | None:
 
 def _options(node: Contraction, side: int, dtype: str) -> Iterator[Copy]:
     value, uses = ((node.lhs, node.n), (node.rhs, node.m))[side]
+    if is_decoded(value):
+        return
     pays = node.flops >= _LEAST_FLOPS and uses.extent.example >= _LEAST_USES
     for copy in filter(None, (_with_channels_last(node, value, dtype), _as_matrix(node, side, dtype))):
         if pays or copy[0].at_load:
@@ -76,7 +81,7 @@ def _options(node: Contraction, side: int, dtype: str) -> Iterator[Copy]:
             yield copy
 
 
-def _staged(node: Node, device: Device, made: dict[object, Copy]) -> Replacement | Decline | None:
+def _staged(node: Node, device: Device, made: dict[_Read, Copy]) -> Replacement | Decline | None:
     if type(node) is not Contraction or (instruction := warpgroup_instruction(node, device)) is None:
         return None
     if (obstacle := WgmmaPlanner(node, device, instruction).obstacle) is None:
@@ -99,7 +104,7 @@ def _staged(node: Node, device: Device, made: dict[object, Copy]) -> Replacement
 
 
 def stage_operands(program: Program, backend: GpuBackend, log: Log) -> None:
-    made: dict[object, Copy] = {}
+    made: dict[_Read, Copy] = {}
     replace_nodes(program, log, lambda node: _staged(node, backend.gpu, made))
     remove_dead_code(program)
 
