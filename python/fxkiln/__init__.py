@@ -8,6 +8,7 @@ from ._base.errors import (
     CallError,
     CaptureError,
     CompileError,
+    ContextError,
     DeviceError,
     Error,
     LoadError,
@@ -19,7 +20,9 @@ from ._base.errors import (
 if TYPE_CHECKING:
     from ._api import capture, compile, read
     from ._decompose.custom import register_decomposition
+    from ._generation import compile_generator
     from ._graph.graph import Graph
+    from ._runtime.generation.generator import Generator, load_generator
     from ._runtime.module import Module, load
     from ._runtime.tensors import DeviceTensor
     from ._runtime.training.checkpoint import read_checkpoint
@@ -34,9 +37,11 @@ __all__ = [
     "CaptureError",
     "CompileError",
     "Compiled",
+    "ContextError",
     "DeviceError",
     "DeviceTensor",
     "Error",
+    "Generator",
     "Graph",
     "LoadError",
     "Lowered",
@@ -47,8 +52,10 @@ __all__ = [
     "UsageError",
     "capture",
     "compile",
+    "compile_generator",
     "compile_step",
     "load",
+    "load_generator",
     "load_step",
     "read",
     "read_checkpoint",
@@ -59,14 +66,17 @@ __all__ = [
 _HOMES = {
     "Compiled": "_stages",
     "DeviceTensor": "_runtime.tensors",
+    "Generator": "_runtime.generation.generator",
     "Graph": "_graph.graph",
     "Lowered": "_stages",
     "Module": "_runtime.module",
     "Step": "_runtime.training.step",
     "capture": "_api",
     "compile": "_api",
+    "compile_generator": "_generation",
     "compile_step": "_torch.step.step",
     "load": "_runtime.module",
+    "load_generator": "_runtime.generation.generator",
     "load_step": "_runtime.training.step",
     "read": "_api",
     "read_checkpoint": "_runtime.training.checkpoint",

@@ -89,3 +89,11 @@ class DeviceError(Error):
 
 class CallError(Error):
     """The arguments of a call do not fit the module. The module and its state are unchanged."""
+
+
+class ContextError(CallError):
+    """A text has outgrown a generator's context. `written` is what the call would have returned so far."""
+
+    def __init__(self, message: str, written: Any) -> None:
+        super().__init__(message)
+        self.written = written

@@ -1,0 +1,1 @@
+"""Runs a compiled language model: prompts in, tokens out."""

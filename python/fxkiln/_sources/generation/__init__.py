@@ -1,0 +1,1 @@
+"""A Hugging Face language model as the graphs of a generator."""

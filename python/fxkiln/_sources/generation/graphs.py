@@ -1,0 +1,138 @@
+"""Traces a generator's entry points, whose arguments `_runtime/generation/recipe.py` describes."""
+
+import contextlib
+import itertools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import Dim
+
+from ..._base import sizes
+from ..._base.errors import CallError, CaptureError, UnsupportedOpError
+from ..._base.progress import announce
+from ..._graph.graph import Graph
+from ..._runtime.generation.recipe import LEAST_PADDING, ROWS, SLOTS, SOURCE_SLOTS, Dial, Place
+from ..live.capture import capture
+from .choice import choose
+from .forward import Forward
+
+_LONGEST_CHUNK = 256
+# For a model whose code loops over its tokens in Python, and so is unrolled.
+_FIXED_CHUNK = 16
+# Kernels are planned for these sizes.
+_USUAL_CHUNK, _USUAL_PAST, _USUAL_SOURCE = 128, 255, 64
+
+
+class Tracer:
+    def __init__(self, forward: Forward, context: int, pads: bool, narrow: torch.dtype | None) -> None:
+        self._forward, self._context, self._narrow = forward, context, narrow
+        self._least_past = LEAST_PADDING if pads else 0
+        source = forward.source
+        self._has_source_ids = source is not None and not source.is_floating_point()
+        self._source_span = 1 if forward.source_shape is None else forward.source_shape[0]
+        if self._has_source_ids:
+            self._source_span = min(_USUAL_SOURCE, context) - 1
+        self._least_source = LEAST_PADDING if pads else 1
+
+    def step(self) -> Graph:
+        announce("capture", "a step")
+        return self._extend(1, 1, {})
+
+    def step_batch(self, most: int) -> Graph:
+        announce("capture", "a step of a batch")
+        return self._extend(most, 1, {0: Dim("batch", min=2, max=most)} if most > 2 else {})
+
+    def read(self) -> tuple[Graph, int, int]:
+        """With the fewest and the most tokens that it takes."""
+        announce("capture", "reading a prompt")
+        longest = min(_LONGEST_CHUNK, self._context - LEAST_PADDING)
+        with contextlib.suppress(CaptureError, UnsupportedOpError):
+            example = min(_USUAL_CHUNK, self._context // 2 - 1)
+            graph = self._extend(1, example, {1: Dim("count", min=2, max=longest)})
+            if self._takes_every(graph, range(2, longest + 1)):
+                return graph, 2, longest
+        count = min(_FIXED_CHUNK, self._context // 2)
+        return self._extend(1, count, {}), count, count
+
+    def encode(self) -> Graph:
+        announce("capture", "the encoder")
+        forward, source = self._forward, self._forward.source
+        assert source is not None
+
+        def encode(_: Any, source: Tensor, places: Tensor, *pools: Tensor) -> None:
+            forward.encode(source, places, pools)
+
+        shape = {1: Dim("source_length", min=1, max=self._context)} if self._has_source_ids else None
+        example = source.new_zeros(1, self._source_span) if self._has_source_ids else source
+        caches, shapes = self._caches(SOURCE_SLOTS)
+        arguments = (example, torch.zeros(1, len(Place), dtype=torch.int64), *caches)
+        return self._captured(encode, arguments, (shape, None, *shapes))
+
+    def _extend(self, batch: int, count: int, dynamic: dict[int, Any]) -> Graph:
+        forward, context, vocabulary = self._forward, self._context, self._forward.expected.shape[-1]
+        fixed_source = None if self._has_source_ids else self._source_span
+
+        def extend(
+            _: Any,
+            tokens: Tensor,
+            places: Tensor,
+            past: int,
+            source_span: int,
+            marks: Tensor,
+            dials: Tensor,
+            candidates: int,
+            chosen: Tensor,
+            *caches: Tensor,
+        ) -> None:
+            scores = forward.scores(tokens, places, past, fixed_source or source_span, caches, context)
+            chosen.copy_(choose(scores, marks, dials, candidates))
+
+        rows = {0: dynamic[0]} if 0 in dynamic else None
+        past = min(_USUAL_PAST, context - count - 1)
+        least_source = self._least_source if self._has_source_ids else 1
+        controls = [
+            (torch.zeros(batch, count, dtype=torch.int64), dynamic or None),
+            (torch.zeros(batch, len(Place), dtype=torch.int64), rows),
+            (past, Dim("past", min=self._least_past, max=context - 1)),
+            (max(self._source_span, 2), Dim("source_span", min=least_source)),
+            (torch.zeros(batch, vocabulary, dtype=torch.uint8), rows),
+            (torch.ones(batch, len(Dial)), rows),
+            (vocabulary - 1, Dim("candidates", min=2, max=vocabulary)),
+            (torch.zeros(batch, dtype=torch.int64), rows),
+        ]
+        caches, shapes = self._caches(SLOTS, SOURCE_SLOTS, ROWS)
+        arguments, control_shapes = zip(*controls, strict=True)
+        return self._captured(extend, (*arguments, *caches), (*control_shapes, *shapes))
+
+    def _caches(self, *kinds: str) -> tuple[list[Tensor], list[dict[int, Any]]]:
+        """Tracing reads no values, so they hold none."""
+        examples = {SLOTS: 2 * _USUAL_PAST + 9, SOURCE_SLOTS: self._source_span + 11, ROWS: 13}
+        dims = {name: Dim(name, min=2) for name in kinds}
+        parts = [part for part in self._forward.parts if part.size_name in kinds]
+        tensors = [torch.empty(p.resized(examples[p.size_name]), dtype=p.stored(self._narrow)) for p in parts]
+        return tensors, [{part.axis: dims[part.size_name]} for part in parts]
+
+    def _captured(self, function: Any, arguments: tuple[Any, ...], shapes: tuple[Any, ...]) -> Graph:
+        # As one of the model's methods, it gives the weights the names that they have in a checkpoint.
+        function.__qualname__ = type(self._forward.model).__name__
+        return capture(types.MethodType(function, self._forward.model), arguments, dynamic_shapes=shapes)
+
+    def _takes_every(self, graph: Graph, counts: range) -> bool:
+        """A trace may hold only for some lengths, such as those within one block of a scan."""
+        for count, past in self._trials(counts):
+            values = {symbol.name: symbol.example or 2 for symbol in graph.signature.symbols}
+            values |= {"count": count, "past": past, SLOTS: 2 * self._context}
+            try:
+                if not all(sizes.evaluate(each, values) for each in graph.signature.constraints):
+                    return False
+            except CallError:
+                return False
+        return True
+
+    def _trials(self, counts: range) -> Iterator[tuple[int, int]]:
+        pasts = {self._least_past, self._least_past + 1, self._context // 3}
+        for count, past in itertools.product(counts, [*pasts, self._context]):
+            yield count, min(past, self._context - count)
