@@ -58,6 +58,8 @@ def _obstacle(node: Map, all_readers: Mapping[Buffer, Sequence[Node]], products_
     )
     is_guarded = any(expr.op == "guarded" for expr in walk([value]))
     if any(isinstance(reader, Product) for reader in readers):
+        if _picks_matrices(node):
+            return None
         is_readable = not is_guarded or (products_pad and work == 0)
         if len(value.loads) != 1 or work > (0 if node.at_load else 1) or not is_readable:
             return "a product would compute it each time that it reads it"
@@ -79,6 +81,18 @@ def _obstacle(node: Map, all_readers: Mapping[Buffer, Sequence[Node]], products_
     if len(uses) * volume(reader.loops).example > allowance * store.buffer.numel.example:
         return "its reader would compute each element several times"
     return None
+
+
+def _picks_matrices(node: Map) -> bool:
+    """Whether data says only where each matrix starts, as for an expert's weights or a window on a cache."""
+    value = node.stores[0].value
+    while value.op in ("cast", "round_to"):
+        (value,) = value.args
+    lookups = [atom.value for index in value.indices for atom in index.lookups]
+    matrix = node.variables[-2:]
+    if value.op != "load" or not lookups or len(matrix) < 2 or any(loop.extent == 1 for loop in matrix):
+        return False
+    return all(found.variables.isdisjoint(matrix) for found in lookups)
 
 
 PASS = LoopPass("inline-maps", inline_maps, optional=True, fuses=True)
