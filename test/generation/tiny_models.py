@@ -23,7 +23,7 @@ _BART = {
     "init_std": 0.3,
     "decoder_start_token_id": 1,
 }  # fmt: skip
-_T5 = {"d_kv": 8, "d_ff": 48, "decoder_start_token_id": 0, "initializer_factor": 3.0}
+_T5 = {"num_decoder_layers": 2, "d_kv": 8, "d_ff": 48, "decoder_start_token_id": 0, "initializer_factor": 3.0}
 _MAMBA2 = {
     "mamba_n_heads": 8,
     "mamba_d_head": 8,

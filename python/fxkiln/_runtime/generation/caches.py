@@ -85,7 +85,7 @@ class Caches:
         past = max(len(seat.held) for seat, _ in group)
         source_span = max(1, *(seat.source_length for seat, _ in group))
         if recipe.padding:
-            past = min(_rounded_up(past + count + LEAST_PADDING, recipe.padding), recipe.context) - count
+            past = min(_rounded_up(past + count + LEAST_PADDING, recipe.padding), recipe.widest_window) - count
             source_span = recipe.source_length or _rounded_up(source_span, recipe.padding)
         tokens = self._tokens[: size * count].reshape(size, count)
         are_choosing, candidates = [], 2

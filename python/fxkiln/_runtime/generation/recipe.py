@@ -74,6 +74,7 @@ class Recipe:
     longest_chunk: int
     # Windows are padded to a multiple of this, so that their sizes recur. 0 if the model allows no padding.
     padding: int
+    widest_window: int
     # Of the encoder's result, if its input has a fixed shape.
     source_length: int | None
     settings: dict[str, Any]

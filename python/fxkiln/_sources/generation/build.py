@@ -47,7 +47,7 @@ def build(
             forward = Forward(model, tokens, pretrained.example_source(model, tokens, feature_shape))
             context = _context(forward, text_config, context, notes)
             pads, reads_chunks = _rehearsed(forward, notes)
-        tracer = Tracer(forward, context, pads, narrow)
+        tracer = Tracer(forward, context, padding if pads else 0, narrow)
         graphs, shortest, longest = {"step": tracer.step()}, 2, 1
         if reads_chunks:
             graphs["read"], shortest, longest = tracer.read()
@@ -65,6 +65,7 @@ def build(
         shortest_chunk=shortest,
         longest_chunk=longest,
         padding=padding if pads else 0,
+        widest_window=tracer.widest_window,
         source_length=forward.source_shape[0] if has_features and forward.source_shape else None,
         settings=settings,
         language=language,

@@ -1,5 +1,6 @@
 """A transformers cache whose contents lie in tensors that the caller owns, and that several texts share."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,12 @@ class Window:
     starts: Tensor
     past: int
     span: int
+    # Whether a layer with a sliding window reads only that. It needs padding in every window.
+    slides: bool = False
+
+    @functools.cached_property
+    def new_slots(self) -> Tensor:
+        return self.starts[:, None] + torch.arange(self.past, self.span)
 
 
 def own_cache(config: Any) -> Any:
@@ -63,15 +70,19 @@ def own_cache(config: Any) -> Any:
     return cache_utils.DynamicCache(config=config)
 
 
-def _halves(cache: Any) -> list[tuple[str, Any]]:
+def _halves(cache: Any) -> dict[str, Any]:
     if isinstance(cache, cache_utils.EncoderDecoderCache):
-        return [(SLOTS, cache.self_attention_cache), (SOURCE_SLOTS, cache.cross_attention_cache)]
-    return [(SLOTS, cache)]
+        return {SLOTS: cache.self_attention_cache, SOURCE_SLOTS: cache.cross_attention_cache}
+    return {SLOTS: cache}
+
+
+def sliding_windows(cache: Any) -> list[int]:
+    return [layer.sliding_window for layer in _halves(cache)[SLOTS].layers if getattr(layer, "is_sliding", False)]
 
 
 def parts_of(filled: Any) -> Iterator[Part]:
     """What a model has put in its own cache, for one text."""
-    for slots, cache in _halves(filled):
+    for slots, cache in _halves(filled).items():
         for index, layer in enumerate(cache.layers):
             if type(layer) not in _KNOWN_LAYERS:
                 raise CaptureError(f"the model's cache has a {type(layer).__name__}, which is not supported")
@@ -87,8 +98,7 @@ def parts_of(filled: Any) -> Iterator[Part]:
                         yield Part(index, name, number, (ROWS, *held.shape[1:]), held.dtype)
 
 
-def write(pool: Tensor, starts: Tensor, new: Tensor) -> None:
-    slots = starts[:, None] + torch.arange(new.shape[2])
+def write(pool: Tensor, slots: Tensor, new: Tensor) -> None:
     pool[:, slots] = new.transpose(0, 1).to(pool.dtype)
 
 
@@ -102,13 +112,16 @@ def _read(pool: Tensor, starts: Tensor, span: int, dtype: torch.dtype) -> Tensor
 class _Pooled(cache_utils.DynamicLayer):
     """To the model, this is its own layer after a batch that was padded on the left."""
 
-    def __init__(self, pools: Sequence[Tensor], window: Window, sliding_window: int | None) -> None:
+    def __init__(self, own: Any, pools: Sequence[Tensor], window: Window) -> None:
         cache_utils.DynamicLayer.__init__(self)
-        self._pools, self._window, self._length = pools, window, window.past
-        self.is_initialized, self.is_sliding, self.sliding_window = True, bool(sliding_window), sliding_window
-        self._skipped = 0
-        if sliding_window:
-            self._skipped = torch.sym_max(window.past - sliding_window + 1, 0)
+        self._pools, self._window, self._length, self._skipped = pools, window, window.past, 0
+        self.is_initialized, self.is_sliding = True, own.is_sliding
+        if own.is_sliding:
+            self.sliding_window = own.sliding_window
+            if window.slides:
+                # At least a slot of padding: transformers asks whether any is skipped, which would
+                # tie the trace to texts on one side of the window's size.
+                self._skipped = torch.sym_max(window.past - own.sliding_window + 1, 1)
 
     def show(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         starts, span = self._window.starts + self._skipped, self._window.span - self._skipped
@@ -117,7 +130,7 @@ class _Pooled(cache_utils.DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         for pool, new in zip(self._pools, (key_states, value_states), strict=True):
-            write(pool, self._window.starts + self._window.past, new)
+            write(pool, self._window.new_slots, new)
         self._length = self._window.span
         return self.show(key_states.dtype)
 
@@ -129,54 +142,41 @@ class _Pooled(cache_utils.DynamicLayer):
 
 
 class _PooledWithStates(_Pooled, cache_utils.LinearAttentionLayer):
-    def __init__(self, states: int, *arguments: Any) -> None:
-        cache_utils.LinearAttentionLayer.__init__(self, number_of_states=states)
-        _Pooled.__init__(self, *arguments)
+    def __init__(self, own: Any, pools: Sequence[Tensor], window: Window) -> None:
+        cache_utils.LinearAttentionLayer.__init__(self, number_of_states=own.number_of_states)
+        _Pooled.__init__(self, own, pools, window)
 
 
 class SharedCache:
     """`cache` is for one call of the model, after which `store_states` puts back what it has changed."""
 
-    def __init__(self, config: Any, tensors: dict[Part, Tensor], rows: Tensor, lengths: Tensor) -> None:
+    def __init__(self, config: Any, tensors: dict[Part, Tensor], rows: Tensor) -> None:
         self.cache = own_cache(config)
         self._tensors, self._rows = tensors, rows
-        self._layers = _halves(self.cache)[0][1].layers
-        self._lengths = lengths
+        self._states = {part: tensor for part, tensor in tensors.items() if part.size_name == ROWS}
+        self._layers = _halves(self.cache)[SLOTS].layers
 
-    def attach(self, windows: dict[str, Window], context: int, dtype: torch.dtype) -> None:
-        for slots, cache in _halves(self.cache):
-            for index, layer in enumerate(cache.layers):
-                pools = [t for p, t in self._tensors.items() if (p.layer, p.size_name) == (index, slots)]
-                if not pools:
-                    continue
-                sliding = getattr(layer, "sliding_window", None) if slots == SLOTS else None
-                if isinstance(layer, cache_utils.LinearAttentionLayer):
-                    cache.layers[index] = _PooledWithStates(
-                        layer.number_of_states, pools, windows[slots], sliding
-                    )
-                else:
-                    cache.layers[index] = _Pooled(pools, windows[slots], sliding)
-                if sliding and sliding >= context:
-                    cache.layers[index]._skipped = 0
-                if slots == SOURCE_SLOTS:
-                    cache.layers[index].show(dtype)
-                    self.cache.is_updated[index] = True
-        for part, tensor in self._states():
-            layer, is_begun = (
-                self._layers[part.layer],
-                (self._lengths > 0).view(-1, *[1] * (tensor.dim() - 1)),
-            )
-            getattr(layer, part.field)[part.number] = torch.where(
-                is_begun, tensor.index_select(0, self._rows), 0
-            )
-            getattr(layer, _STATES[part.field])[part.number] = layer.has_previous_state[part.number] = True
-            layer.cumulative_length_linear = torch.full((), windows[SLOTS].past)
+    def attach_pools(self, windows: dict[str, Window], dtype: torch.dtype) -> None:
+        for slots, cache in _halves(self.cache).items():
+            for index, own in enumerate(cache.layers):
+                if pools := [t for p, t in self._tensors.items() if (p.layer, p.size_name) == (index, slots)]:
+                    kind = _PooledWithStates if isinstance(own, cache_utils.LinearAttentionLayer) else _Pooled
+                    cache.layers[index] = kind(own, pools, windows[slots])
+                    if slots == SOURCE_SLOTS:
+                        cache.layers[index].show(dtype)
+                        self.cache.is_updated[index] = True
+
+    def load_states(self, lengths: Tensor, past: int) -> None:
+        """A text with no past starts from zeros, whatever its row held."""
+        for part, tensor in self._states.items():
+            layer, number = self._layers[part.layer], part.number
+            is_begun = (lengths > 0).view(-1, *[1] * (tensor.dim() - 1))
+            getattr(layer, part.field)[number] = torch.where(is_begun, tensor.index_select(0, self._rows), 0)
+            getattr(layer, _STATES[part.field])[number] = layer.has_previous_state[number] = True
+            layer.cumulative_length_linear = torch.full((), past)
             if part.field == "conv_states":
-                layer.conv_kernel_size[part.number] = tensor.shape[-1]
+                layer.conv_kernel_size[number] = tensor.shape[-1]
 
     def store_states(self) -> None:
-        for part, tensor in self._states():
+        for part, tensor in self._states.items():
             tensor[self._rows] = getattr(self._layers[part.layer], part.field)[part.number].to(tensor.dtype)
-
-    def _states(self) -> list[tuple[Part, Tensor]]:
-        return [(part, tensor) for part, tensor in self._tensors.items() if part.size_name == ROWS]

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ..._base.errors import CaptureError
 from ..._runtime.generation.recipe import SLOTS, SOURCE_SLOTS, Place
-from .cache import SharedCache, Window, own_cache, parts_of, write
+from .cache import SharedCache, Window, own_cache, parts_of, sliding_windows, write
 
 
 def _right_aligned(lengths: Tensor, span: int) -> Tensor:
@@ -30,7 +30,7 @@ class Forward:
         encoded = {} if source is None else {"encoder_outputs": self._encoded(source)}
         self.expected = self._call(tokens, cache, **encoded).logits[:, -1]
         self.source_shape = encoded["encoder_outputs"][0].shape[1:] if encoded else None
-        self.parts = list(parts_of(cache))
+        self.parts, self.sliding_windows = list(parts_of(cache)), sliding_windows(cache)
         if not self.parts:
             raise CaptureError(f"{type(model).__name__} keeps nothing in the cache that it is given")
 
@@ -48,7 +48,7 @@ class Forward:
         parts = [part for part in self.parts if part.size_name == SOURCE_SLOTS]
         for part, pool in zip(parts, pools, strict=True):
             held = getattr(cache.cross_attention_cache.layers[part.layer], part.field)
-            write(pool, places[:, int(Place.SOURCE_WINDOW)], held)
+            write(pool, places[:, int(Place.SOURCE_WINDOW), None] + torch.arange(held.shape[2]), held)
 
     def scores(
         self,
@@ -57,23 +57,23 @@ class Forward:
         past: int,
         source_span: int,
         caches: Sequence[Tensor],
-        context: int,
+        slides: bool = False,
     ) -> Tensor:
-        """Of the token that follows each row of `tokens`. `context` bounds the past."""
+        """Of the token that follows each row of `tokens`."""
         place = {name: places[:, int(name)] for name in Place}
         count, lengths = tokens.shape[1], place[Place.LENGTH]
         shared = SharedCache(
-            self.model.config, dict(zip(self.parts, caches, strict=True)), place[Place.ROW], lengths
+            self.model.config, dict(zip(self.parts, caches, strict=True)), place[Place.ROW]
         )
         windows = {
-            SLOTS: Window(place[Place.WINDOW], past, past + count),
+            SLOTS: Window(place[Place.WINDOW], past, past + count, slides),
             SOURCE_SLOTS: Window(place[Place.SOURCE_WINDOW], source_span, source_span),
         }
-        shared.attach(windows, context, self.model.dtype)
-        more: dict[str, Any] = {
-            f"{self._prefix}attention_mask": _right_aligned(lengths + count, past + count),
-            f"{self._prefix}position_ids": lengths[:, None] + torch.arange(count),
-        }
+        shared.attach_pools(windows, self.model.dtype)
+        shared.load_states(lengths, past)
+        more: dict[str, Any] = {f"{self._prefix}position_ids": lengths[:, None] + torch.arange(count)}
+        if any(part.size_name == SLOTS for part in self.parts):
+            more[f"{self._prefix}attention_mask"] = _right_aligned(lengths + count, past + count)
         if self.source is not None and self.source_shape is not None:
             # The decoder asks only for their shape, since its cache holds what it made of them.
             states = torch.zeros(tokens.shape[0], source_span, self.source_shape[1], dtype=self.model.dtype)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.export import Dim
 
 from ..._base import sizes
-from ..._base.errors import CallError, CaptureError, UnsupportedOpError
+from ..._base.errors import CaptureError, UnsupportedOpError
 from ..._base.progress import announce
 from ..._graph.graph import Graph
 from ..._runtime.generation.recipe import LEAST_PADDING, ROWS, SLOTS, SOURCE_SLOTS, Dial, Place
@@ -27,23 +27,27 @@ _USUAL_CHUNK, _USUAL_PAST, _USUAL_SOURCE = 128, 255, 64
 
 
 class Tracer:
-    def __init__(self, forward: Forward, context: int, pads: bool, narrow: torch.dtype | None) -> None:
+    def __init__(self, forward: Forward, context: int, padding: int, narrow: torch.dtype | None) -> None:
         self._forward, self._context, self._narrow = forward, context, narrow
-        self._least_past = LEAST_PADDING if pads else 0
+        self._least_past = LEAST_PADDING if padding else 0
+        self._slides = padding > 0 and any(window < context for window in forward.sliding_windows)
+        # Otherwise padding stops at the context, since a model may have tables of just that size.
+        self.widest_window = context + (padding + LEAST_PADDING if self._slides else 0)
         source = forward.source
         self._has_source_ids = source is not None and not source.is_floating_point()
         self._source_span = 1 if forward.source_shape is None else forward.source_shape[0]
         if self._has_source_ids:
             self._source_span = min(_USUAL_SOURCE, context) - 1
-        self._least_source = LEAST_PADDING if pads else 1
+        self._least_source = LEAST_PADDING if padding else 1
 
     def step(self) -> Graph:
         announce("capture", "a step")
-        return self._extend(1, 1, {})
+        return self._for_every_length(self._extend(1, 1, {}), [1])
 
     def step_batch(self, most: int) -> Graph:
         announce("capture", "a step of a batch")
-        return self._extend(most, 1, {0: Dim("batch", min=2, max=most)} if most > 2 else {})
+        graph = self._extend(most, 1, {0: Dim("batch", min=2, max=most)} if most > 2 else {})
+        return self._for_every_length(graph, [1])
 
     def read(self) -> tuple[Graph, int, int]:
         """With the fewest and the most tokens that it takes."""
@@ -52,10 +56,9 @@ class Tracer:
         with contextlib.suppress(CaptureError, UnsupportedOpError):
             example = min(_USUAL_CHUNK, self._context // 2 - 1)
             graph = self._extend(1, example, {1: Dim("count", min=2, max=longest)})
-            if self._takes_every(graph, range(2, longest + 1)):
-                return graph, 2, longest
+            return self._for_every_length(graph, range(2, longest + 1)), 2, longest
         count = min(_FIXED_CHUNK, self._context // 2)
-        return self._extend(1, count, {}), count, count
+        return self._for_every_length(self._extend(1, count, {}), [count]), count, count
 
     def encode(self) -> Graph:
         announce("capture", "the encoder")
@@ -72,7 +75,7 @@ class Tracer:
         return self._captured(encode, arguments, (shape, None, *shapes))
 
     def _extend(self, batch: int, count: int, dynamic: dict[int, Any]) -> Graph:
-        forward, context, vocabulary = self._forward, self._context, self._forward.expected.shape[-1]
+        forward, slides, vocabulary = self._forward, self._slides, self._forward.expected.shape[-1]
         fixed_source = None if self._has_source_ids else self._source_span
 
         def extend(
@@ -87,16 +90,16 @@ class Tracer:
             chosen: Tensor,
             *caches: Tensor,
         ) -> None:
-            scores = forward.scores(tokens, places, past, fixed_source or source_span, caches, context)
+            scores = forward.scores(tokens, places, past, fixed_source or source_span, caches, slides)
             chosen.copy_(choose(scores, marks, dials, candidates))
 
         rows = {0: dynamic[0]} if 0 in dynamic else None
-        past = min(_USUAL_PAST, context - count - 1)
+        past = min(_USUAL_PAST, self._context - count - 1)
         least_source = self._least_source if self._has_source_ids else 1
         controls = [
             (torch.zeros(batch, count, dtype=torch.int64), dynamic or None),
             (torch.zeros(batch, len(Place), dtype=torch.int64), rows),
-            (past, Dim("past", min=self._least_past, max=context - 1)),
+            (past, Dim("past", min=self._least_past, max=self.widest_window - 1)),
             (max(self._source_span, 2), Dim("source_span", min=least_source)),
             (torch.zeros(batch, vocabulary, dtype=torch.uint8), rows),
             (torch.ones(batch, len(Dial)), rows),
@@ -120,19 +123,16 @@ class Tracer:
         function.__qualname__ = type(self._forward.model).__name__
         return capture(types.MethodType(function, self._forward.model), arguments, dynamic_shapes=shapes)
 
-    def _takes_every(self, graph: Graph, counts: range) -> bool:
+    def _for_every_length(self, graph: Graph, counts: Sequence[int]) -> Graph:
         """A trace may hold only for some lengths, such as those within one block of a scan."""
-        for count, past in self._trials(counts):
-            values = {symbol.name: symbol.example or 2 for symbol in graph.signature.symbols}
-            values |= {"count": count, "past": past, SLOTS: 2 * self._context}
-            try:
-                if not all(sizes.evaluate(each, values) for each in graph.signature.constraints):
-                    return False
-            except CallError:
-                return False
-        return True
-
-    def _trials(self, counts: range) -> Iterator[tuple[int, int]]:
-        pasts = {self._least_past, self._least_past + 1, self._context // 3}
-        for count, past in itertools.product(counts, [*pasts, self._context]):
-            yield count, min(past, self._context - count)
+        examples = {symbol.name: symbol.example or 2 for symbol in graph.signature.symbols}
+        pasts = (self._least_past, self._least_past + 1, self._context // 3, self.widest_window)
+        for constraint, count, past in itertools.product(graph.signature.constraints, counts, pasts):
+            past = min(past, self.widest_window - count)
+            values = examples | {"count": count, "past": past, SLOTS: 2 * self.widest_window}
+            if not sizes.evaluate(constraint, values):
+                raise CaptureError(
+                    f"{graph.source} computes something else for {count} tokens after {past} others than "
+                    f"for its example: the trace holds only where {constraint}"
+                )
+        return graph

@@ -35,7 +35,7 @@ def is_right(forward: Forward, chunks: Sequence[int], pads: bool) -> bool:
         # The padding changes from call to call, as it does in use.
         before = padding - number % 2 if pads else 0
         places[0, Place.WINDOW], past = _PADDING - before, before + int(places[0, Place.LENGTH])
-        scores = forward.scores(tokens, places, past, source_length + source_padding, caches, sizes[SLOTS])
+        scores = forward.scores(tokens, places, past, source_length + source_padding, caches)
         places[0, Place.LENGTH] += tokens.shape[1]
     return _agree(
         scores, forward.expected, _TOLERANCE if forward.model.dtype.itemsize > 2 else _HALF_TOLERANCE
@@ -53,15 +53,13 @@ def reaches(forward: Forward, length: int) -> bool:
     source_length = 1 if forward.source_shape is None else forward.source_shape[0]
     sizes = {SLOTS: length, SOURCE_SLOTS: source_length, ROWS: 1}
     # All the layers of one shape share a tensor, since only an error matters.
-    shared = {
-        p.shape: torch.zeros(p.resized(sizes[p.size_name]))
-        for p in {p.shape: p for p in forward.parts}.values()
-    }
+    shared = {(part.shape, part.dtype): part for part in forward.parts}
+    zeros = {key: torch.zeros(p.resized(sizes[p.size_name]), dtype=p.dtype) for key, p in shared.items()}
     places = torch.zeros(1, len(Place), dtype=torch.int64)
     places[0, Place.LENGTH], places[0, Place.SOURCE_LENGTH] = length - 1, source_length
-    caches = [shared[part.shape].to(part.dtype) for part in forward.parts]
+    caches = [zeros[part.shape, part.dtype] for part in forward.parts]
     try:
-        forward.scores(forward.tokens[:, :1], places, length - 1, source_length, caches, length)
+        forward.scores(forward.tokens[:, :1], places, length - 1, source_length, caches)
     except (IndexError, RuntimeError, ValueError):
         return False
     return True
