@@ -1,10 +1,7 @@
-"""Measurements of single properties: matmul rate, decoding, dynamic sizes, and how costs grow."""
+"""Measurements of single properties: matmul rate, dynamic sizes, and how costs grow."""
 
-import copy
-import runpy
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import suite
@@ -22,8 +19,6 @@ from fxkiln._diagnose.bench.timing import Contestant, interleave
 Record = dict[str, Any]
 
 _MATMULS = ((128, 384, 1536), (128, 1024, 4096), (197, 1536, 384), (4900, 512, 2048), (2048, 2048, 2048))
-_GENERATOR = Path(__file__).parents[1] / "examples" / "text_generation" / "build.py"
-_CONTEXT, _PROMPT, _STEPS = 128, 32, 16
 
 
 def _verify(got: Tensor, want: Tensor) -> None:
@@ -56,41 +51,6 @@ def _matmul(rows: int, depth: int, columns: int, seconds: float) -> dict[str, li
 def matmuls(seconds: float) -> Record:
     """FLOP/s by M x K x N, of the median call and of the fastest."""
     return {" x ".join(map(str, shape)): _matmul(*shape, seconds) for shape in _MATMULS}
-
-
-def decoding(seconds: float) -> Record:
-    """Seconds for each token, after a prompt. Eager runs with the better of a static and a growing cache."""
-    example = runpy.run_path(str(_GENERATOR))
-    model = transformers.LlamaForCausalLM(suite.llama_config()).eval()
-    model.config.use_cache = True
-    prompt = torch.randint(model.config.vocab_size, (1, _PROMPT))
-    tokens = torch.randint(model.config.vocab_size, (_STEPS, 1, 1))
-    module = example["compile_generator"](model, _CONTEXT, "cpu")
-    eager, compiled = (example["Generator"](copy.deepcopy(model), _CONTEXT) for _ in range(2))
-    cache = transformers.DynamicCache(config=model.config)
-
-    def restart(prompt: Tensor) -> None:
-        nonlocal cache
-        cache = model(prompt).past_key_values
-
-    def contestant(prefill: Callable[[Tensor], Any], decode: Callable[[Tensor], Tensor]) -> Contestant:
-        return Contestant(lambda: [decode(token) for token in tokens][-1], lambda: prefill(prompt))
-
-    contestants = {
-        "fxkiln": contestant(module["prefill"], module["decode"]),
-        "eager": contestant(eager.prefill, eager.decode),
-        "eager, growing cache": contestant(
-            restart, lambda token: model(token, past_key_values=cache).logits[0, -1]
-        ),
-        "inductor": contestant(compiled.prefill, torch.compile(compiled.decode, dynamic=False)),
-    }
-    want = model(torch.cat([prompt, tokens.view(1, -1)], 1)).logits[0, -1]
-    with torch._inductor.config.patch(freezing=True):
-        for each in contestants.values():
-            each.reset()
-            _verify(each.call(), want)
-    times = {name: total / _STEPS for name, total in _medians(dict(contestants), 3 * seconds).items()}
-    return {"seconds": times, "context": _CONTEXT, "prompt": _PROMPT, "steps": _STEPS}
 
 
 def dynamic_sizes(seconds: float) -> Record:
@@ -133,4 +93,4 @@ def guards(seconds: float) -> Record:
     return shares
 
 
-PROBES = {probe.__name__: probe for probe in (matmuls, decoding, dynamic_sizes, growth, guards)}
+PROBES = {probe.__name__: probe for probe in (matmuls, dynamic_sizes, growth, guards)}

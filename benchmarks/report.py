@@ -129,16 +129,6 @@ def _probes(probes: dict[str, Record]) -> list[str]:
         ]
         parts.append(_table(["GFLOP/s at M x K x N: median call / fastest call", *kinds], rows))
     lines = []
-    if decoding := probes.get("decoding"):
-        times = decoding["seconds"]
-        listed = ", ".join(
-            f"{_CONTESTANTS.get(who, who)} {seconds * 1e3:.1f}" for who, seconds in times.items()
-        )
-        lines.append(
-            f"- A 135M-parameter Llama decodes {decoding['steps']} tokens after a prompt of "
-            f"{decoding['prompt']}, with a cache of {decoding['context']}. "
-            f"In ms a token: {listed}. Best peer / fxkiln: **{speedup(decoding):.2f}**."
-        )
     if times := probes.get("dynamic_sizes"):
         ratio = times["dynamic"] / times["static"]
         lines.append(

@@ -11,12 +11,13 @@ from types import FrameType
 from .. import __version__
 from .._base.errors import Error
 from . import terminal
-from .commands import bench, check, compile, devices, inspect, reduce, run
+from .commands import bench, check, compile, devices, generate, inspect, reduce, run
 
 # Each has a docstring, `configure(parser)` and `main(arguments) -> exit status`.
 COMMANDS = {
     "compile": compile,
     "run": run,
+    "generate": generate,
     "check": check,
     "bench": bench,
     "inspect": inspect,

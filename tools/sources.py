@@ -169,6 +169,10 @@ def is_factory(source: str) -> bool:
     return bool(re.fullmatch(r".+\.py:[\w.]+", source)) and not os.path.exists(source)
 
 
+def is_language_model(source: str) -> bool:
+    return source.startswith("hf:") and not os.path.exists(source)
+
+
 def is_dump(source: str) -> bool:
     return not is_factory(source) and not is_exported_program(source)
 
@@ -177,6 +181,8 @@ def read(arguments: argparse.Namespace, *, quiet: bool = False) -> Source:
     """Reads SOURCE, and prints what was assumed. With a live model, --weights swaps its checkpoint."""
     from .. import _api
 
+    if is_language_model(arguments.source):
+        raise UsageError(f"only `fxkiln compile` takes a language model such as {arguments.source}")
     shapes = assignments(arguments.shape, "--shape", "arg0_1=1x128xi64") or None
     if is_factory(arguments.source):
         if shapes or arguments.select is not None:

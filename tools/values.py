@@ -83,7 +83,7 @@ def _parse(text: str, streams: dict[str, Iterator[np.ndarray]]) -> list[tuple[st
     if text[:1] in ("@", "+", "*") and not re.fullmatch(r"\+[\d.]+", text):
         path = text[1:]
         if text[0] == "@" or path not in streams:
-            streams[path] = _read_npy(path)
+            streams[path] = read_npy(path)
         arrays = list(streams[path]) if text[0] == "*" else [next(streams[path], None)]
         if any(array is None for array in arrays):
             raise UsageError(f"{path} holds no more arrays")
@@ -120,7 +120,7 @@ def _typed(spelling: re.Match[str]) -> np.ndarray:
         raise UsageError(f"cannot read the input {spelling[0][:60]!r}: {error}") from error
 
 
-def _read_npy(path: str) -> Iterator[np.ndarray]:
+def read_npy(path: str) -> Iterator[np.ndarray]:
     try:
         with open(path, "rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -13,7 +13,7 @@ from ._runtime.generation.generator import Generator
 from ._runtime.generation.recipe import ATTACHMENT, Recipe
 
 _SHORTEST_CONTEXT, _LONGEST_CONTEXT = 8, 1 << 22
-_LARGEST_BATCH = 256
+DEFAULT_BATCH, _LARGEST_BATCH = 8, 256
 # On CUDA each size of window is a graph of its own. Elsewhere, a size only has to be checked once.
 _PADDING = {"cuda": 128, "vulkan": 32, "cpu": 16}
 
@@ -23,7 +23,7 @@ def compile_generator(
     *,
     tokenizer: Any = None,
     context: int | None = None,
-    batch: int = 8,
+    batch: int = DEFAULT_BATCH,
     feature_shape: Sequence[int] | None = None,
     target: str = "cpu",
     device: str | None = None,
@@ -34,10 +34,11 @@ def compile_generator(
 
     `context` is the most tokens in a text; by default, 2048 or the model's limit.
     `batch` is the most texts that share a step. With 1, compiling is quicker.
-    `feature_shape` is the shape of one input to an encoder of sound or images, if its configuration is silent.
+    `feature_shape` is the shape of one input to an encoder of sound or images, if the model does not say.
     The other options, such as `precision`, are those of `compile`.
     """
     target, device = _stages.place(target, device, ())
+    options |= _stages.tuned_for(options, device, threads)
     compiled, recipe = compiled_generator(model, tokenizer, context, batch, feature_shape, target, **options)
     return Generator(compiled.load(device=device, threads=threads), recipe)
 
@@ -57,7 +58,9 @@ def compiled_generator(
 ) -> tuple[_stages.Compiled, Recipe]:
     """This needs no device."""
     kind = _stages.resolve_target(target).kind
-    _stages.resolve_options(options)
+    _stages.resolve_options(
+        {name: value for name, value in options.items() if name not in ("device", "threads")}
+    )
     if context is not None:
         _check_range("context", context, _SHORTEST_CONTEXT, _LONGEST_CONTEXT)
     _check_range("batch", batch, 1, _LARGEST_BATCH)

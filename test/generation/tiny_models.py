@@ -11,6 +11,8 @@ _COMMON = {
     "num_attention_heads": 4,
     "max_position_embeddings": 128,
     "initializer_range": 0.3,
+    # With tied ones, a random model repeats its last token whatever came before.
+    "tie_word_embeddings": False,
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
@@ -18,11 +20,9 @@ _COMMON = {
 _LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 _WINDOWS = _LLAMA | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = _LLAMA | {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-_BART = {
-    **{f"{half}_{size}": value for half in ("encoder", "decoder") for size, value in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))},
-    "init_std": 0.3,
-    "decoder_start_token_id": 1,
-}  # fmt: skip
+_HALF = {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
+_BART = {f"{half}_{size}": value for half in ("encoder", "decoder") for size, value in _HALF.items()}
+_BART |= {"init_std": 0.3, "decoder_start_token_id": 1}
 _T5 = {"num_decoder_layers": 2, "d_kv": 8, "d_ff": 48, "decoder_start_token_id": 0, "initializer_factor": 3.0}
 _MAMBA2 = {
     "mamba_n_heads": 8,

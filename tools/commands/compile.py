@@ -12,13 +12,19 @@ from .. import sources, terminal
 
 if TYPE_CHECKING:
     from ..._graph.graph import Graph
+    from ..._stages import Compiled
 
 _OWN_STAGES = ("graph", "torch", "stream")
 _IREE_STAGES = ("executable-sources", "executable-configurations", "executable-targets", "hal", "vm")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    sources.add_source(parser)
+    sources.add_source(parser, also="; or hf:NAME_OR_FOLDER, a language model for `fxkiln generate`")
+    group = parser.add_argument_group("language models")
+    group.add_argument("--context", type=int, metavar="N", help="the most tokens in a text; by default 2048")
+    group.add_argument(
+        "--batch", type=int, metavar="N", help="the most texts that share a step; by default 8"
+    )
     sources.add_target(parser)
     parser.add_argument("--device", help="with --tune, the device to time on, such as cuda:1")
     parser.add_argument("--threads", type=int, metavar="N", help="with --tune, the CPU threads to time with")
@@ -44,6 +50,10 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("name the module to write, as in -o model.vmfb")
     if output is not None:
         _check_output(output, arguments)
+    if sources.is_language_model(arguments.source):
+        return _save(_generator(arguments, options), output)
+    if (arguments.context, arguments.batch) != (None, None):
+        raise UsageError("--context and --batch apply only to a language model, hf:NAME")
     graph = sources.read(arguments).graph
 
     if stage is not None:
@@ -55,8 +65,21 @@ def main(arguments: argparse.Namespace) -> int:
                 file.write(text.encode() + b"\n")
         return 0
 
+    return _save(graph.lower(**options).compile(iree_flags=arguments.iree_flags), output)
+
+
+def _generator(arguments: argparse.Namespace, options: dict[str, Any]) -> "Compiled":
+    from ..._generation import DEFAULT_BATCH, compiled_generator
+
+    if arguments.compile_to or arguments.weights or arguments.shape or arguments.select is not None:
+        raise UsageError("--compile-to, --weights, --shape and --select do not apply to a language model")
+    batch = DEFAULT_BATCH if arguments.batch is None else arguments.batch
+    options |= {"keep_f32": arguments.keep_f32, "iree_flags": arguments.iree_flags}
+    return compiled_generator(arguments.source, None, arguments.context, batch, None, **options)[0]
+
+
+def _save(compiled: "Compiled", output: Path | None) -> int:
     assert output is not None
-    compiled = graph.lower(**options).compile(iree_flags=arguments.iree_flags)
     compiled.save(output)
     for text in compiled.report.notes:
         terminal.note(f"note: {text}")

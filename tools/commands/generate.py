@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..._base.errors import ContextError, UsageError
+from ..._base.progress import announce
 from .. import terminal
 
 if TYPE_CHECKING:
@@ -41,7 +42,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ..._base.progress import announce
     from ..._runtime.generation.generator import load_generator
 
     given = {name: getattr(arguments, name) for name in _OPTIONS} | {"stop_strings": arguments.stop}
@@ -49,7 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.features and arguments.prompt is not None:
         raise UsageError("give a prompt or --features, not both")
     generator = load_generator(arguments.module, device=arguments.device, threads=arguments.threads)
-    announce("")
+    announce("")  # The status line would be drawn over the text.
     if generator.tokenizer is None:
         raise UsageError(f"{arguments.module} has no tokenizer\n  try: fxkiln.load_generator, with token ids")
     history = None if arguments.raw or generator.chat_template is None else []
@@ -58,9 +58,9 @@ def main(arguments: argparse.Namespace) -> int:
             raise UsageError("--system needs a model with a chat template, and no --raw")
         history.append({"role": "system", "content": arguments.system})
     if arguments.features:
-        from ..values import read_array
+        from ..values import read_npy
 
-        _show(generator.stream(read_array(arguments.features), **options), [])
+        _show(generator.stream(next(read_npy(arguments.features)), **options), [])
     elif arguments.prompt is None:
         _chat(generator, history, options)
     else:

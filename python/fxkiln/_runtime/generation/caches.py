@@ -30,7 +30,7 @@ class Seat:
 
 
 def _laid_out(lengths: Sequence[int], capacities: Sequence[int], padding: int) -> tuple[list[int], int]:
-    """Each text's first slot, and the total. A window as long as the longest text must fit before each end."""
+    """Each text's first slot, and the total. The longest text's window must fit before each one's end."""
     firsts, end = [], 0
     for length, capacity in zip(lengths, capacities, strict=True):
         firsts.append(max(end, max(lengths) - length + padding + LEAST_PADDING))
@@ -85,7 +85,9 @@ class Caches:
         past = max(len(seat.held) for seat, _ in group)
         source_span = max(1, *(seat.source_length for seat, _ in group))
         if recipe.padding:
-            past = min(_rounded_up(past + count + LEAST_PADDING, recipe.padding), recipe.widest_window) - count
+            past = (
+                min(_rounded_up(past + count + LEAST_PADDING, recipe.padding), recipe.widest_window) - count
+            )
             source_span = recipe.source_length or _rounded_up(source_span, recipe.padding)
         tokens = self._tokens[: size * count].reshape(size, count)
         are_choosing, candidates = [], 2

@@ -78,6 +78,13 @@ class Generator:
             raise CallError("stream takes one prompt\n  try: generate, for a batch")
         return self._pieces(prompts[0], texts[0])
 
+    def encode(self, prompt: str | Sequence[Mapping[str, Any]], **chat_template_kwargs: Any) -> list[int]:
+        """The token ids of a string, or of a list of messages in the chat template."""
+        prompts, is_batch = PromptReader(lambda: self._translator, None, chat_template_kwargs).read(prompt)
+        if is_batch:
+            raise CallError("encode takes one prompt")
+        return list(prompts[0].values.tolist())
+
     def reset(self) -> None:
         """Frees the cache of the last text. The next prompt is then read from its start."""
         self._idle.clear()

@@ -1,8 +1,8 @@
 """What a generator's module needs said about it, and the arguments that its entry points share.
 
-`step` continues one text by a token, `step_batch` several, and `read` one by a chunk of its prompt. Each takes
-(tokens, places, past, source_span, marks, dials, candidates, chosen, *caches). An encoder-decoder's `encode`
-takes (source, places, *the caches that have source slots).
+`step` continues one text by a token, `step_batch` several, and `read` one by a chunk of its prompt. Each
+takes (tokens, places, past, source_span, marks, dials, candidates, chosen, *caches). An encoder-decoder's
+`encode` takes (source, places, *the caches that have source slots).
 """
 
 import enum

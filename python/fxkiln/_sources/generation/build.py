@@ -106,8 +106,8 @@ def _rehearsed(forward: Forward, notes: list[str]) -> tuple[bool, bool]:
     if not pads:
         if not rehearsal.is_right(forward, singly, pads=False):
             raise CaptureError(
-                f"{type(forward.model).__name__} gives other scores token by token, on a cache that it did not "
-                "make, than for a whole text: it keeps state elsewhere, or attends to later tokens"
+                f"{type(forward.model).__name__} gives other scores token by token, on a cache that it did "
+                "not make, than for a whole text: it keeps state elsewhere, or attends to later tokens"
             )
         notes.append(
             "the model does not allow padding, so only texts of equal length share a step, "

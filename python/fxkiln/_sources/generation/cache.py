@@ -77,7 +77,9 @@ def _halves(cache: Any) -> dict[str, Any]:
 
 
 def sliding_windows(cache: Any) -> list[int]:
-    return [layer.sliding_window for layer in _halves(cache)[SLOTS].layers if getattr(layer, "is_sliding", False)]
+    return [
+        layer.sliding_window for layer in _halves(cache)[SLOTS].layers if getattr(layer, "is_sliding", False)
+    ]
 
 
 def parts_of(filled: Any) -> Iterator[Part]:

@@ -42,7 +42,7 @@ class Forward:
         return self.model(cache=cache, **{name: v for name, v in given.items() if name in self._parameters})
 
     def encode(self, source: Tensor, places: Tensor, pools: Sequence[Tensor]) -> None:
-        """The decoder runs only to fill its cache from the source. The compiler drops the rest of its work."""
+        """The decoder runs only to fill its cache from the source. The compiler drops its other work."""
         cache = own_cache(self.model.config)
         self._call(torch.zeros(1, 1, dtype=torch.int64), cache, encoder_outputs=self._encoded(source))
         parts = [part for part in self.parts if part.size_name == SOURCE_SLOTS]
@@ -62,9 +62,7 @@ class Forward:
         """Of the token that follows each row of `tokens`."""
         place = {name: places[:, int(name)] for name in Place}
         count, lengths = tokens.shape[1], place[Place.LENGTH]
-        shared = SharedCache(
-            self.model.config, dict(zip(self.parts, caches, strict=True)), place[Place.ROW]
-        )
+        shared = SharedCache(self.model.config, dict(zip(self.parts, caches, strict=True)), place[Place.ROW])
         windows = {
             SLOTS: Window(place[Place.WINDOW], past, past + count, slides),
             SOURCE_SLOTS: Window(place[Place.SOURCE_WINDOW], source_span, source_span),

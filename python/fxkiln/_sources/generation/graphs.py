@@ -20,8 +20,8 @@ from .choice import choose
 from .forward import Forward
 
 _LONGEST_CHUNK = 256
-# For a model whose code loops over its tokens in Python, and so is unrolled.
-_FIXED_CHUNK = 16
+# For a model that loops in Python over its tokens, or over blocks of them, as every scan does.
+_FIXED_CHUNK = 32
 # Kernels are planned for these sizes.
 _USUAL_CHUNK, _USUAL_PAST, _USUAL_SOURCE = 128, 255, 64
 
@@ -53,10 +53,11 @@ class Tracer:
         """With the fewest and the most tokens that it takes."""
         announce("capture", "reading a prompt")
         longest = min(_LONGEST_CHUNK, self._context - LEAST_PADDING)
-        with contextlib.suppress(CaptureError, UnsupportedOpError):
-            example = min(_USUAL_CHUNK, self._context // 2 - 1)
-            graph = self._extend(1, example, {1: Dim("count", min=2, max=longest)})
-            return self._for_every_length(graph, range(2, longest + 1)), 2, longest
+        if not any(part.field == "recurrent_states" for part in self._forward.parts):
+            with contextlib.suppress(CaptureError, UnsupportedOpError):
+                example = min(_USUAL_CHUNK, self._context // 2 - 1)
+                graph = self._extend(1, example, {1: Dim("count", min=2, max=longest)})
+                return self._for_every_length(graph, range(2, longest + 1)), 2, longest
         count = min(_FIXED_CHUNK, self._context // 2)
         return self._for_every_length(self._extend(1, count, {}), [count]), count, count
 

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers as hf
 
@@ -49,15 +48,8 @@ def check(tmp_path, monkeypatch, run_python):
     return run
 
 
-def test_a_small_llama(tmp_path, check):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = hf.LlamaConfig(vocab_size=50, num_hidden_layers=2, initializer_range=0.3, **sizes)
-    hf.LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(50)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    hf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
-    check(tmp_path / "model", "w7 w31 w4 w4 w19 w8")
+def test_a_small_llama(folder, check):
+    check(folder, "w7 w31 w4 w4 w19 w8")
 
 
 @pytest.mark.slow
