@@ -7,6 +7,7 @@ from ..passes.cpu.schedule import (
     round_operands,
     slide_windows,
     spill_rows,
+    spread_attention,
     winograd,
 )
 from ..passes.schedule import choose_plans, plan_updates
@@ -15,10 +16,11 @@ from . import loop_passes, torch_passes
 PASSES = (
     *torch_passes.PASSES,
     *loop_passes.SIMPLIFY,
-    # These three need the layouts, and must precede the fusion of epilogues.
+    # These need the layouts, and must precede the fusion of epilogues.
     slide_windows.PASS,
     winograd.PASS,
     restate_products.PASS,
+    spread_attention.PASS,
     *loop_passes.FUSE,
     pack_operands.PASS,
     round_operands.PASS,

@@ -1,14 +1,13 @@
-"""Attention in one kernel. Keys pass by in blocks, and a running maximum rescales the sums so far."""
+"""Attention in one kernel. Each block of keys and values is packed, for tiles of queries to multiply."""
 
 from contextlib import AbstractContextManager, nullcontext
 
 from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
-from ..loops.expr import FALSE, Expr, Rewriter, apply, const, index_value, load, nonneg, select, substitute
-from ..loops.functions import combine, softmax_scale, softmax_shift
+from ..loops.expr import FALSE, Expr, Rewriter, apply, index_value, load, substitute
 from ..loops.index import Index, Var, as_index, ceil_div, minimum
-from ..loops.nodes import Store, identity
+from ..loops.nodes import Store
 from ..schedule.visibility import visibility
 from .attention_plan import AttentionPlanner, rounded
 from .elementwise import emit_map
@@ -16,6 +15,7 @@ from .emitter import CpuEmitter
 from .masking import are_ordinary, visible_keys
 from .packing import pack_panels, slack
 from .plans import CpuAttentionPlan
+from .running_softmax import RunningSoftmax
 from .tile import Operand, Tile, each_tile, multiply
 
 
@@ -23,25 +23,24 @@ def emit_attention(e: CpuEmitter, planner: AttentionPlanner, plan: CpuAttentionP
     _AttentionKernel(e, planner, plan).emit()
 
 
-class _AttentionKernel:
+class _AttentionKernel(RunningSoftmax):
     def __init__(self, e: CpuEmitter, planner: AttentionPlanner, plan: CpuAttentionPlan) -> None:
         node, dtype = planner.node, planner.node.dtype
-        self._e, self._node, self._queries, self._keys = e, node, plan.queries, plan.keys
         self._score_tile, self._value_tile = planner.tiles(plan)
-        self._dots, self._is_gradient = node.dots, planner.is_gradient
+        self._queries, self._dots, self._is_gradient = plan.queries, node.dots, planner.is_gradient
+        self._visibility = visibility(node) if self._is_gradient else None
+        is_online = ceil_div(node.key.extent, plan.keys) != 1 or self._visibility is not None
+        width = rounded(node.n.extent.example, self._value_tile.width)
+        super().__init__(e, node, plan.queries, self._score_tile.rows, plan.keys, width, is_online)
         self._depths = [dot.depth.extent.example for dot in self._dots]
-        self._width = rounded(node.n.extent.example, self._value_tile.width)
         self._query_copies = [e.scratch(self._queries * depth, dtype) for depth in self._depths]
         spare = slack(e, self._score_tile.width)
         self._key_copies = [e.scratch(self._keys * depth + spare, dtype) for depth in self._depths]
         self._value_copy = e.scratch(self._keys * self._width + slack(e, self._value_tile.width), dtype)
-        self._pitch = rounded(self._keys, 2 * e.machine.lanes)
-        self._products = [e.scratch(self._score_tile.rows * self._pitch, dtype) for _ in self._dots]
-        self._scores = self._products[0]
-        self._sums = e.scratch(self._queries * self._width, dtype)
-        self._largest, self._totals = (e.scratch(self._queries, dtype) for _ in range(2))
-        self._visibility = visibility(node) if self._is_gradient else None
-        self._is_online = ceil_div(node.key.extent, self._keys) != 1 or self._visibility is not None
+        self._products = [
+            self._scores,
+            *(e.scratch(self._tile_rows * self._pitch, dtype) for _ in self._dots[1:]),
+        ]
         self._hidden = planner.hidden if plan.skips_hidden_keys else None
 
     def emit(self) -> None:
@@ -52,36 +51,16 @@ class _AttentionKernel:
         cycles = pairs * (sum(self._depths) + self._width + 32) // (2 * e.machine.lanes)
         with e.shared_run([node.batch, query_block], cycles):
             row = e.variable("row", e.block(query_block.index, self._queries, node.m.extent))
-            column = e.variable("column", node.n.extent)
             first = query_block.index * self._queries
             for dot, copy in zip(self._dots, self._query_copies, strict=True):
                 queries = substitute(dot.queries, {node.m: first + row.index})
                 place = row.index * dot.depth.extent + dot.depth.index
                 emit_map(e, [row, dot.depth], [Store(copy, (place,), queries)])
-            if self._is_online:
-                self._fill(self._sums, const(0, node.dtype))
-                self._fill(self._totals, const(0, node.dtype))
-                self._fill(self._largest, identity("max", node.dtype))
+            self._start()
             keys = key_block.index * self._keys, (key_block.index + 1) * self._keys
             with e.nest([key_block]), self._if_seen(first, row.extent, *keys):
                 self._attend(first, row.extent, key_block)
-            result = load(self._sums, [row.index * self._width + column.index])
-            if not self._is_gradient:
-                result *= self._finish_rows(first, row)
-            here = Rewriter({node.m: first + row.index, node.n: column.index}, {node.result: result})
-            if node.result_stores:
-                emit_map(e, [row, column], [store.rewritten(here) for store in node.result_stores])
-
-    def _finish_rows(self, first: Index, row: Var) -> Expr:
-        """Runs the stores of rows, and gives the factor that normalises each."""
-        e, node = self._e, self._node
-        largest, total = (load(each, [row.index]) for each in (self._largest, self._totals))
-        if node.row_stores:
-            here = Rewriter({node.m: first + row.index}, {node.largest: largest, node.total: total})
-            emit_map(e, [row], [store.rewritten(here) for store in node.row_stores])
-        scale = select(nonneg(node.key.extent - 1), softmax_scale(total, node.safe), 0)
-        emit_map(e, [row], [Store(self._totals, (row.index,), scale)])
-        return total
+            self._finish(first, row, normalises=not self._is_gradient)
 
     def _if_seen(
         self, first_row: Index, rows: Index, first_key: Index, end: Index
@@ -95,10 +74,6 @@ class _AttentionKernel:
         sees = substitute(overlaps, {node.m: first_row + row.index})
         (is_seen,) = e.fold(row, [e.value(FALSE)], lambda so_far: [e.value(e.wrap(so_far[0]) | sees)])
         return e.when(is_seen)
-
-    def _fill(self, buffer: Buffer, value: Expr) -> None:
-        element = self._e.variable("element", buffer.numel)
-        emit_map(self._e, [element], [Store(buffer, (element.index,), value)])
 
     def _attend(self, first_query: Index, queries: Index, key_block: Var) -> None:
         e, node = self._e, self._node
@@ -190,13 +165,6 @@ class _AttentionKernel:
             ]
         return are_ordinary(e, runs)
 
-    def _put(self, row: Var, position: Index, value: Value) -> None:
-        """Rows are padded to whole vectors, which are quicker to store than masked ones."""
-        e, lanes = self._e, self._e.lanes
-        assert lanes is not None
-        with e.vector(lanes.width) as lane:
-            e.store(self._scores, row.index * self._pitch + position - lanes.lane.index + lane, value)
-
     def _weigh_gradient(self, row: Var, key: Var, weight: Expr, width: int) -> None:
         e = self._e
 
@@ -208,42 +176,3 @@ class _AttentionKernel:
 
         with e.nest([row]):
             e.vector_fold(key.extent, width, [], weight_at)
-
-    def _weigh(self, row: Var, query: Index, key: Var, score: Expr, weight: Expr, width: int) -> None:
-        """Turns a tile's rows of dot products into weights that are not yet normalised."""
-        e, node = self._e, self._node
-        lowest, zero = identity("max", node.dtype), const(0, node.dtype)
-
-        def score_at(position: Index, largest: list[Value]) -> list[Value]:
-            dot = load(self._scores, [row.index * self._pitch + position])
-            value = e.value(Rewriter({key: position}, {node.dot: dot})(score))
-            self._put(row, position, value)
-            return [e.combine("max_of_numbers", largest[0], value)]
-
-        def power_at(position: Index, total: list[Value]) -> list[Value]:
-            power = apply("exp_nonpositive", load(self._scores, [row.index * self._pitch + position]) - shift)
-            self._put(row, position, e.value(power * substitute(weight, {key: position})))
-            return [e.combine("add", total[0], e.value(power))]
-
-        # Two loops, so that one row's maximum is found while the next row is being read.
-        maxima = e.scratch(self._score_tile.rows, node.dtype)
-        with e.nest([row]):
-            (largest,) = e.vector_fold(key.extent, width, [e.broadcast(e.value(lowest), width)], score_at)
-            e.store(maxima, row.index, e.across_lanes("max_of_numbers", largest))
-        with e.nest([row]):
-            peak = e.wrap(e.load(maxima, row.index))
-            if self._is_online:
-                before = e.wrap(e.load(self._largest, query))
-                peak = combine("max_of_numbers", before, peak)
-            if self._is_online or node.row_stores:
-                e.store(self._largest, query, e.value(peak))
-            shift = e.wrap(e.value(softmax_shift(peak, True)))
-            (totals,) = e.vector_fold(key.extent, width, [e.broadcast(e.value(zero), width)], power_at)
-            total = e.wrap(e.across_lanes("add", totals))
-            if self._is_online:
-                decay = e.wrap(e.value(apply("exp_nonpositive", before - shift)))
-                total = total + e.wrap(e.load(self._totals, query)) * decay
-                column = e.variable("column", self._width)
-                sums = load(self._sums, [query * self._width + column.index])
-                emit_map(e, [column], [Store(self._sums, sums.indices, sums * decay)])
-            e.store(self._totals, query, e.value(total))

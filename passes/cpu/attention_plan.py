@@ -89,7 +89,7 @@ class AttentionPlanner(TilePlanner[CpuAttentionPlan]):
     def objections(self, plan: CpuAttentionPlan) -> Iterator[str]:
         yield from unless_among(plan, "instruction", self.instructions)
         if self.node.parts != 1:
-            yield "only a GPU shares out the keys"
+            yield "only a kernel for few queries shares out the keys"
         scores, values = self.tiles(plan)
         yield from unless_multiple(plan, "queries", scores.rows)
         yield from unless_multiple(plan, "keys", scores.width)

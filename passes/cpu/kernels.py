@@ -23,6 +23,7 @@ from .rows_plan import RowsPlanner
 from .serial import emit_check, emit_scan, emit_scatter
 from .sliding import Sliding, SlidingPlanner, emit_sliding
 from .sort import emit_sort
+from .streamed_attention import StreamPlanner, emit_streamed, is_streamed
 from .words import word_reader
 
 
@@ -48,6 +49,8 @@ def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
             return Generator.fixed("rounding", node, emit_rounding)
         case Sliding():
             return Generator("depthwise", SlidingPlanner(node, machine), emit_sliding)
+        case Attention() if is_streamed(node, machine):
+            return Generator("attention", StreamPlanner(node, machine), emit_streamed)
         case Attention():
             return Generator("attention", AttentionPlanner(node, machine), emit_attention)
         case winograd.OutputTransform():

@@ -54,3 +54,11 @@ class CpuAttentionPlan(Plan):
     queries: int
     keys: int
     skips_hidden_keys: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuStreamPlan(Plan):
+    """Attention whose few queries, `tile_rows` at a time, meet each block of `keys` where it lies."""
+
+    tile_rows: int
+    keys: int

@@ -23,7 +23,7 @@ _LONGEST_CHUNK = 256
 # For a model that loops in Python over its tokens, or over blocks of them, as every scan does.
 _FIXED_CHUNK = 32
 # Kernels are planned for these sizes.
-_USUAL_CHUNK, _USUAL_PAST, _USUAL_SOURCE = 128, 255, 64
+_USUAL_CHUNK, _USUAL_PAST, _USUAL_SOURCE = 128, 1535, 64
 
 
 class Tracer:
@@ -95,7 +95,7 @@ class Tracer:
             chosen.copy_(choose(scores, marks, dials, candidates))
 
         rows = {0: dynamic[0]} if 0 in dynamic else None
-        past = min(_USUAL_PAST, self._context - count - 1)
+        past = min(_USUAL_PAST if count == 1 else _LONGEST_CHUNK - 1, self._context - count - 1)
         least_source = self._least_source if self._has_source_ids else 1
         controls = [
             (torch.zeros(batch, count, dtype=torch.int64), dynamic or None),
