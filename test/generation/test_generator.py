@@ -62,7 +62,7 @@ def calls(monkeypatch):
 
 def test_a_batch_gives_each_text_its_own_tokens(generator, model, calls):
     prompts = prompts_for(model, [3, 1, 280, 40, 9])
-    options = {"max_new_tokens": 30, "eos_token_id": [11, 23]}
+    options = {"max_new_tokens": 30, "eos_token_id": [11, 23, 35, 47, 59, 71]}
     want = [own_tokens(model, prompt, **options) for prompt in prompts]
     assert len({len(tokens) for tokens in want}) > 2
     assert generator.generate(prompts, **options) == want
