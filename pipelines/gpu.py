@@ -181,4 +181,6 @@ def backend(target: Target, options: Options) -> "Backend":
 
     is_declared = target.kind == "cuda" and target.arch in _SELF_DECLARED
     declared_as = _cuda_declaration(target.arch) if is_declared else ""
-    return GpuBackend(device_of(target), options.tf32, declared_as=declared_as)
+    return GpuBackend(
+        device_of(target), options.tf32, declared_as=declared_as, atomic_updates=options.atomic_updates
+    )

@@ -33,6 +33,7 @@ class Options:
     skip: tuple[str, ...] = ()  # Optional passes to leave out.
     profile: bool = False  # Each kernel records when it starts.
     tf32: bool = False
+    atomic_updates: bool = True  # Whether a failed guard leaves mutated arguments and state as they were.
     precision: str | None = None  # What the weights of products and embeddings are narrowed to.
     keep_f32: tuple[str, ...] = ()  # Patterns of the names of nodes that `precision` leaves alone.
 

@@ -67,6 +67,10 @@ class Backend(Protocol):
     def slides_windows(self) -> bool:
         """Whether a depthwise convolution has a kernel of its own, for which it must stay a reduction."""
 
+    @property
+    def atomic_updates(self) -> bool:
+        """Whether an update in place must wait for every guard."""
+
     def candidates(self, node: Node) -> Iterator[Plan]:
         """At least one plan, the best first. Each gives a correct kernel."""
 

@@ -17,6 +17,7 @@ from .steps import steps_kernel
 @dataclass(frozen=True)
 class CpuBackend:
     machine: Machine
+    atomic_updates: bool = True
     device = "local"
     device_attribute = '#hal.device.alias<"local">'
     products_pad = False

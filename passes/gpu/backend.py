@@ -21,6 +21,7 @@ class GpuBackend:
     gpu: Device
     tf32: bool = False
     declared_as: str = ""  # The attribute for a device that IREE's flags cannot name.
+    atomic_updates: bool = True
     products_pad = True
     slides_windows = False
     claim_words = 0

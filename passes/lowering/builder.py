@@ -69,6 +69,7 @@ class LoopBuilder:
         self.shapes: list[tuple[Index, ...]] = []
         self.dtypes: list[str] = []
         self._known: dict[tuple[Any, ...], Tensor] = {}
+        self._checked: set[tuple[Any, ...]] = set()
 
     @property
     def shape(self) -> tuple[Index, ...]:
@@ -138,6 +139,7 @@ class LoopBuilder:
             return
         variables = variables_for(shape)
         condition = holds(indices_of(variables))
-        if condition is not TRUE:
+        if condition is not TRUE and (variables, condition) not in self._checked:
+            self._checked.add((variables, condition))
             origin = self.origins[0]
             self.add(Check(variables, condition, f"{problem} in {origin.op} at {origin.location}"))

@@ -24,6 +24,7 @@ def plan_updates(program: Program, backend: Backend, log: Log) -> None:
     _run_guards_early(program)
     producers, readers = program.producers(), program.readers()
     guards = [node for node in program.nodes if isinstance(node, Check) and not node.at_load]
+    guards = guards if backend.atomic_updates else []
     places = {node: (place, 0) for place, node in enumerate(program.nodes)}
     overwriters: dict[Buffer, Node] = {}
     copies: list[Node] = []

@@ -27,7 +27,8 @@ def exactly(count):
 
 
 def words(ids):
-    return " ".join(f"w{token}" for token in ids)
+    """The end token is special, so text leaves it out."""
+    return " ".join(f"w{token}" for token in ids if token != 2)
 
 
 @pytest.fixture(scope="module")
@@ -89,10 +90,10 @@ def test_a_batch_gives_each_text_its_own_tokens(generator, model, calls):
     ids=lambda options: "-".join(options),
 )
 def test_options_act_as_in_transformers(generator, model, options):
-    options = {"max_new_tokens": 40} | options
-    want = own_tokens(model, PROMPT, **options)
-    assert want != own_tokens(model, PROMPT, max_new_tokens=40)
-    assert generator.generate(PROMPT, **options) == want
+    endless = {"max_new_tokens": 40, "eos_token_id": VOCABULARY}
+    want = own_tokens(model, PROMPT, **endless | options)
+    assert want != own_tokens(model, PROMPT, **endless)
+    assert generator.generate(PROMPT, **endless | options) == want
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_options_act_as_in_transformers(generator, model, options):
         {"temperature": 2.0, "top_k": 0},
         {"top_k": 5, "repetition_penalty": 3.0},
         {"temperature": 1.3, "top_k": 30, "top_p": 0.7},
-        {"top_k": 0, "min_p": 0.2},
+        {"top_k": 0, "min_p": 0.05},
     ],
     ids=lambda options: "-".join(options),
 )
@@ -271,7 +272,9 @@ def test_bad_models_and_options_are_refused(model, tmp_path):
     ]:
         with pytest.raises(fxkiln.Error, match=message):
             fxkiln.compile_generator(source, **options)
-    config = hf.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=20)
+    config = hf.BertConfig(
+        hidden_size=8, num_hidden_layers=2, num_attention_heads=1, vocab_size=20, initializer_range=0.5
+    )
     with pytest.raises(fxkiln.CaptureError, match=r"other scores|keeps nothing"):
         fxkiln.compile_generator(hf.BertLMHeadModel(config))
 

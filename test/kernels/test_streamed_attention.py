@@ -27,7 +27,7 @@ def test_any_heads_sizes_and_masks(matches_eager, seed):
         mask = torch.rand(2, 1, queries, keys) < 0.7
         mask[0, 0, 0, : keys // 2 + 1] = False
         if keys == 17:
-            v[1, 0, 16, 0], k[0, 0, 3, 1] = torch.nan, torch.nan
+            v[1, 0, 16, 0], k[0, 0, 13, 1], mask[..., 13] = torch.nan, torch.nan, True
         return torch.randn(2, heads * group, queries, depth), k, v, mask
 
     keys = Dim("keys")

@@ -202,3 +202,16 @@ def test_a_slice_written_into_a_cache_costs_only_the_slice(matches_eager, each_t
     later = [arguments(position) for position in (5, 399)]
     module = matches_eager(write, *arguments(20), also=later, dynamic_shapes=sizes, target=each_target)
     assert sum(dispatch.bytes_moved for dispatch in module.report.dispatches) < arguments(2)[0].nbytes / 4
+
+
+def test_an_update_need_not_wait_for_a_later_guard(matches_eager):
+    def step(cache, row, table):
+        cache[3] = row
+        chosen = cache[:8].sum(0).topk(2).indices
+        return table[chosen], table[chosen] * 2
+
+    arguments = torch.randn(400, 8), torch.randn(8), torch.randn(8, 4)
+    for is_atomic in (True, False):
+        dispatches = matches_eager(step, *arguments, atomic_updates=is_atomic).report.dispatches
+        assert (sum(each.bytes_moved for each in dispatches) > arguments[0].nbytes) == is_atomic
+        assert [each.kind for each in dispatches].count("guard") == 1
