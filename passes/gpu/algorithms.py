@@ -11,6 +11,7 @@ from ..loops.expr import Expr, Rewriter, cast, guarded, load, nonneg, substitute
 from ..loops.index import Var, ceil_div, flatten, unflatten
 from ..loops.loop_pass import Replacement
 from ..loops.nodes import Attention, Contraction, Map, Node, Product, Reduce, Store
+from ..loops.quantised import is_decoded
 from ..schedule.phases import is_static
 from ..step import Decline
 from .device import Device
@@ -118,7 +119,7 @@ def pack_weights(
     value = operand.value
     if node.at_load or not value.loads or not value.is_constant:
         return None
-    if any(found.buffer.dtype == "u32" and found.buffer.role == "weight" for found in value.loads):
+    if is_decoded(value):
         return Decline("the kernel decodes the weight, which a copy would widen")
     stored = value.buffer.dtype if value.op == "load" else value.detail if value.op == "round_to" else None
     dtype = kind if dtypes.is_half(kind) else stored or node.dtype

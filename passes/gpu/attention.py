@@ -5,6 +5,7 @@ A tile's values arrive while its keys are multiplied, and the next tile's keys w
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 
 from ..codegen.writer import Value
 from ..loops.expr import nonneg, substitute
@@ -26,20 +27,7 @@ _MOST_WAITING = 32
 _Fetch = tuple[Operand, Placed]
 
 
-def generate_attention(g: GpuEmitter, planner: AttentionPlanner, plan: GpuAttentionPlan) -> None:
-    node, tiling = planner.node, planner.tiling(plan)
-    counts = [node.batch.extent, ceil_div(node.m.extent, plan.queries), ceil_div(node.n.extent, plan.columns)]
-    with g.workgroups(counts[0] * counts[1] * counts[2], tiling.scores.threads) as workgroup:
-        batch, row, column = unflatten(workgroup, counts)
-        # The longest workgroups start first, so that the last to end are short.
-        digits = zip(
-            (batch, counts[1] - 1 - row if has_rising_work(node) else row, column), counts, strict=True
-        )
-        batch, row, column = (g.let("tile", digit, count) for digit, count in digits)
-        _Workgroup(g, node, tiling, (batch, row * plan.queries, column * plan.columns)).run()
-
-
-class _Workgroup:
+class Workgroup:
     def __init__(
         self, g: GpuEmitter, node: Attention, tiling: AttentionTiling, corner: tuple[Index, Index, Index]
     ) -> None:
@@ -51,15 +39,31 @@ class _Workgroup:
             replace(o, value=substitute(o.value, {node.batch: corner[0]})) for o in attention_operands(node)
         ]
         *pairs, self._values = zip(operands, tiles, strict=False)
+        self._tiles = tiles
         self._queries, self._keys, self._weights = pairs[::2], pairs[1::2], tiles[-1]
         self._is_whole = all(ceil_div(o.k.extent, target.tile.depth) == 1 for o, target in self._keys)
 
         engine = tiling.scores
         self._range = key_range(g, node, corner[:2], engine.shape)
-        holding = Holding(engine.own_rows(g.thread), engine.own_columns(g.thread), engine.width, tiling.team)
         self._softmax = OnlineSoftmax(
-            g, node, self._range, corner[:2], holding, isinstance(engine, MmaEngine)
+            g, node, self._range, corner[:2], self._holding(), engine.instruction.engine != "fma"
         )
+
+    def _holding(self) -> Holding:
+        engine, thread = self._tiling.scores, self._g.thread
+        return Holding(engine.own_rows(thread), engine.own_columns(thread), engine.width, self._tiling.team)
+
+    def _held(self, dots: list[Value]) -> list[Value]:
+        """An engine's sums, as `_holding` has them."""
+        return dots
+
+    def _put_weights(self, weights: list[Value]) -> None:
+        holding = self._holding()
+        for place, vector in zip(product(holding.rows, holding.columns), weights, strict=True):
+            self._weights.put(self._g, *place, vector, along_k=True)
+
+    def _scaled(self, sums: Sequence[Value], factors: Sequence[Value] | None) -> list[Value]:
+        return scaled_rows(self._g, sums, factors)
 
     def run(self) -> None:
         g, node, keys, results = self._g, self._node, self._range, self._tiling.results
@@ -77,7 +81,7 @@ class _Workgroup:
         )
         scales = self._softmax.finish(state[: len(start)], is_storing=nonneg(-self._corner[2]))
         if node.result_stores:
-            sums = scaled_rows(g, state[len(start) :], scales)
+            sums = self._scaled(state[len(start) :], scales)
             run_stores(g, replace(node, stores=node.result_stores), results, sums, self._memory, self._corner)
 
     def _fetch(self, fetches: Sequence[_Fetch], first_row: Index, first_k: Index) -> Callable[[], None]:
@@ -140,14 +144,27 @@ class _Workgroup:
             self._arrive()
             finish_keys = self._fetch_next_keys(tile)
             weights, fades, state = self._softmax.advance(tile, dots, state)
-            sums = results.multiply(g, weights, self._values[1], scaled_rows(g, sums, fades))
+            sums = results.multiply(g, weights, self._values[1], self._scaled(sums, fades))
         else:
-            weights, fades, state = self._softmax.advance(tile, dots, state)
-            for row, vectors in zip(scores.own_rows(g.thread), scores.by_row(weights), strict=True):
-                for column, vector in zip(scores.own_columns(g.thread), vectors, strict=True):
-                    self._weights.put(g, row, column, vector, along_k=True)
+            weights, fades, state = self._softmax.advance(tile, [*map(self._held, dots)], state)
+            self._put_weights(weights)
             self._arrive()
             finish_keys = self._fetch_next_keys(tile)
-            sums = results.multiply(g, self._weights, self._values[1], scaled_rows(g, sums, fades))
+            sums = results.multiply(g, self._weights, self._values[1], self._scaled(sums, fades))
         finish_keys()
         return [*state, *sums]
+
+
+def generate_attention(
+    g: GpuEmitter, planner: AttentionPlanner, plan: GpuAttentionPlan, kind: type[Workgroup] = Workgroup
+) -> None:
+    node, tiling = planner.node, planner.tiling(plan)
+    counts = [node.batch.extent, ceil_div(node.m.extent, plan.queries), ceil_div(node.n.extent, plan.columns)]
+    with g.workgroups(counts[0] * counts[1] * counts[2], tiling.scores.threads) as workgroup:
+        batch, row, column = unflatten(workgroup, counts)
+        # The longest workgroups start first, so that the last to end are short.
+        digits = zip(
+            (batch, counts[1] - 1 - row if has_rising_work(node) else row, column), counts, strict=True
+        )
+        batch, row, column = (g.let("tile", digit, count) for digit, count in digits)
+        kind(g, node, tiling, (batch, row * plan.queries, column * plan.columns)).run()

@@ -52,6 +52,7 @@ def _even_pieces(size: int, longest: int, unit: int) -> int:
 
 class AttentionPlanner(Planner[GpuAttentionPlan]):
     plan_type = GpuAttentionPlan
+    engines: tuple[str, ...] = ("mma", "fma")
 
     def __init__(self, node: Attention, device: Device) -> None:
         self.node, self._device, self._operands = node, device, attention_operands(node)
@@ -59,7 +60,7 @@ class AttentionPlanner(Planner[GpuAttentionPlan]):
         if isinstance(node, AttentionGradient):
             usable = [each for each in usable if each.operand in (node.dtype, node.weight_dtype)]
         self.multiplied_as = usable[0].operand
-        self._instructions = {each.name: each for each in usable if each.engine != "coop"}
+        self._instructions = {each.name: each for each in usable if each.engine in self.engines}
 
     def tiling(self, plan: GpuAttentionPlan) -> AttentionTiling:
         instruction = self._instructions[plan.instruction]

@@ -7,29 +7,51 @@ neighbouring elements whichever axis is contiguous.
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial, reduce
+from typing import Protocol
 
 from ..codegen.writer import Value
 from ..loops.expr import Rewriter, nonneg
 from ..loops.index import Index
 from ..loops.nodes import Product
 from .emitter import GpuEmitter
-from .engines import Engine
 from .lanes import WIDTH, is_multiple
 from .row_groups import own_rows
 from .shared import Shared
 from .tiles import Operand
 
 
-def pitch_of(engine: Engine, columns: int) -> int:
+class Holder(Protocol):
+    """Says which sums of a tile each thread has, as an `Engine` does."""
+
+    @property
+    def rows(self) -> int: ...
+    @property
+    def columns(self) -> int: ...
+    @property
+    def slices(self) -> int: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def block(self) -> tuple[int, int]: ...
+    def own_slice(self, thread: Index) -> Index: ...
+    def own_rows(self, thread: Index) -> list[Index]: ...
+    def own_columns(self, thread: Index) -> list[Index]: ...
+    def by_row(self, sums: Sequence[Value]) -> list[Sequence[Value]]: ...
+    def spill(self, g: GpuEmitter, memory: Shared, position: Index, pitch: int, held: Value) -> None: ...
+
+
+def pitch_of(engine: Holder, columns: int) -> int:
     return columns + (8 if engine.width == 2 else 4)
 
 
-def epilogue_words(engine: Engine, rectangle: tuple[int, int] | None = None) -> int:
+def epilogue_words(engine: Holder, rectangle: tuple[int, int] | None = None) -> int:
     rows, columns = rectangle or engine.block
     return pitch_of(engine, columns) * rows * engine.slices
 
 
-def _largest_rectangle(engine: Engine, words: int) -> tuple[int, int]:
+def _largest_rectangle(engine: Holder, words: int) -> tuple[int, int]:
     heights, widths = (
         [size for size in range(unit, whole + 1, unit) if whole % size == 0]
         for unit, whole in zip(engine.block, (engine.rows, engine.columns), strict=True)
@@ -43,7 +65,7 @@ def _largest_rectangle(engine: Engine, words: int) -> tuple[int, int]:
 def run_stores(
     g: GpuEmitter,
     node: Product,
-    engine: Engine,
+    engine: Holder,
     sums: Sequence[Value],
     memory: Shared,
     corner: Sequence[Index],

@@ -12,13 +12,15 @@ from ..loops.domain import volume
 from ..loops.expr import Expr
 from ..loops.nodes import Check, Contraction, Map, Node, Rows, Store
 from ..loops.program import Program
+from ..loops.quantised import QuantisedProduct
 from .device import Device
 from .hopper.matmul_plan import MOST_BUFFERS, takes_wgmma
+from .narrow.operands import RoundedProduct
 from .precision import multiplied_as
 
-_MOST_MEMBERS = {Contraction: 3, Rows: 4, Map: 12}
+_MOST_MEMBERS = {Contraction: 3, QuantisedProduct: 3, RoundedProduct: 3, Rows: 4, Map: 12}
 # Above these, a kernel fills the device alone, and would only lose by sharing a register budget.
-_MOST_POINTS = {Contraction: 2**30, Rows: 2**21, Map: 2**21}
+_MOST_POINTS = {Contraction: 2**30, QuantisedProduct: 2**30, RoundedProduct: 2**30, Rows: 2**21, Map: 2**21}
 # A kernel moves up by at most this many launches, since its result then takes memory for longer.
 _REACH = 8
 _ON_WGMMA = "wgmma"

@@ -16,6 +16,11 @@ class GpuInstruction(MatrixInstruction):
 class CooperativeInstruction(GpuInstruction):
     subgroup: int  # The size that its kernels ask for.
 
+    @property
+    def is_emulated(self) -> bool:
+        """Lavapipe spells out every product of two matrices, and takes long to compile more than a few."""
+        return self.subgroup <= 8
+
 
 def cooperative_feature(operand: str, shape: tuple[int, int, int], subgroup: int) -> str:
     """As the runtime names what a device lists."""
@@ -36,12 +41,15 @@ INSTRUCTIONS = (
     GpuInstruction("mma.m16n8k8.f16", "f16", "f32", (16, 8, 8), 2, "sm_75", "mma"),
     GpuInstruction("mma.m16n8k16.bf16", "bf16", "f32", (16, 8, 16), 2, "sm_80", "mma"),
     GpuInstruction("mma.m16n8k8.tf32", "tf32", "f32", (16, 8, 8), 1, "sm_80", "mma"),
+    GpuInstruction("mma.m16n8k32.i8", "i8", "i32", (16, 8, 32), 4, "sm_80", "mma"),
+    GpuInstruction("mma.m8n8k16.i8", "i8", "i32", (8, 8, 16), 4, "sm_75", "mma"),
     _cooperative("f16", (16, 16, 16), 32),
     _cooperative("bf16", (16, 16, 16), 32),
     _cooperative("f16", (8, 8, 8), 8),
     _cooperative("i8", (16, 16, 32), 32),
     _cooperative("i8", (16, 16, 16), 32),
     _cooperative("i8", (8, 8, 8), 8),
+    GpuInstruction("dot.i8", "i8", "i32", (1, 1, 4), 4, "", "fma"),
     GpuInstruction("fma.f32", "f32", "f32", (1, 1, 1), 1, "", "fma"),
     # A device without f64 refuses the operands themselves, as it does in any other kernel.
     GpuInstruction("fma.f64", "f64", "f64", (1, 1, 1), 1, "", "fma"),

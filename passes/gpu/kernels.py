@@ -7,6 +7,8 @@ from ..._base.errors import UsageError
 from ..codegen.backend import Site
 from ..codegen.planner import Generator
 from ..loops.nodes import Attention, Check, Contraction, Map, Node, Plan, Rows, Scan, Scatter, Sort
+from ..loops.quantised import QuantisedProduct
+from .cooperative.attention import CooperativeAttentionPlanner, generate_cooperative_attention
 from .device import Device
 from .elementwise import generate_check, generate_map
 from .elementwise_plan import MapPlanner
@@ -19,6 +21,8 @@ from .hopper.matmul_plan import HopperProductPlanner, WgmmaPlanner, warpgroup_in
 from .instructions import INSTRUCTIONS
 from .matmul import generate_matmul, generate_matmuls
 from .matmul_plan import ProductPlanner
+from .narrow.kernel import generate_all_quantised, generate_quantised
+from .narrow.plan import QuantisedPlanner
 from .patches import generate_patches
 from .patches_plan import PatchPlanner
 from .planner import GroupPlanner
@@ -44,6 +48,12 @@ def generator_for(node: Node, device: Device, tf32: bool, site: Site) -> Generat
                 both = HopperProductPlanner(WgmmaPlanner(node, device, instruction), planner)
                 return Generator(kind, both, hopper.generate_matmul)
             return Generator(kind, planner, generate_matmul)
+        case QuantisedProduct():
+            kind = f"{'convolution' if len(node.k) > 1 else 'matmul'}_int{node.bits}"
+            return Generator(kind, QuantisedPlanner(node, device), generate_quantised)
+        case Attention() if device.api == "vulkan":
+            planned = CooperativeAttentionPlanner(node, device)
+            return Generator("attention", planned, generate_cooperative_attention)
         case Attention():
             return Generator("attention", planner_for(node, device), generate_attention)
         case Map():
@@ -63,13 +73,19 @@ def generator_for(node: Node, device: Device, tf32: bool, site: Site) -> Generat
 
 def _for_group(group: Group, members: list[Generator[GpuEmitter]]) -> Generator[GpuEmitter]:
     types = {type(member) for member in group.members}
-    if types not in ({Map}, {Rows}, {Contraction}):
-        raise UsageError("the members of a group must be all Map, all Rows or all Contraction")
+    are_quantised = all(isinstance(member, QuantisedProduct) for member in group.members)
+    if types not in ({Map}, {Rows}, {Contraction}) and not (types and are_quantised):
+        raise UsageError(
+            "the members of a group must be all Map, all Rows or all Contraction, or all quantised"
+        )
     if any(member.plan is not None for member in group.members):
         raise UsageError("the plan of a group's member belongs in its GroupPlan")
     planners: list[Any] = [member.planner for member in members]
 
     def emit(g: GpuEmitter, _: GroupPlanner, plan: GroupPlan) -> None:
+        if are_quantised:
+            generate_all_quantised(g, planners, plan.members)
+            return
         if types == {Contraction}:
             is_hopper = isinstance(planners[0], HopperProductPlanner)
             (hopper.generate_matmuls if is_hopper else generate_matmuls)(g, planners, plan.members)

@@ -15,6 +15,7 @@ from .device import Device
 from .emitter import GpuEmitter
 from .lanes import WIDTH, Lane, aligned_start, without_lanes
 from .shared import Shared
+from .words import load_words
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,9 @@ class Operand:
         """Starts to load a tile, and returns what finishes the job. Work in between hides the wait."""
         tile = target.tile
         is_copied = self.is_copied(tile, g.device)
-        width = 16 // dtypes.SIZES[tile.dtype] if is_copied else WIDTH
+        # Halves that need no conversion pass through registers as words.
+        is_moved = not is_copied and tile.per_word == 2 and self.is_plain(tile.dtype)
+        width = 16 // dtypes.SIZES[tile.dtype] if is_copied or is_moved else WIDTH
         runs_in_line, runs = (
             (tile.depth if self.along_k else tile.rows) // width,
             tile.rows * tile.depth // width,
@@ -130,22 +133,28 @@ class Operand:
             row, k = place(line, element)
             return self.at(first_row + row, first_k + k)
 
-        loaded = []
+        loaded, moved = [], []
         for first in range(0, runs, g.threads):
             # Spare threads repeat a run, which is cheaper than a branch.
             run = (g.thread + first) % runs
             line, element = run // runs_in_line, run % runs_in_line * width
-            if is_copied and (
+            if (is_copied or is_moved) and (
                 copy := _as_copy(value(line, element + Lane(width).index), Lane(width), tile.dtype)
             ):
                 active = None if copy[1] is TRUE else g.value(copy[1])
-                g.copy_async(target.memory, target.position(*place(line, element)), copy[0], active)
+                position = target.position(*place(line, element))
+                if is_copied:
+                    g.copy_async(target.memory, position, copy[0], active)
+                else:
+                    moved.append((position, load_words(g, copy[0].buffer, copy[0].address, active)))
                 continue
             for start in (element + step for step in range(0, width, WIDTH)):
                 vector = g.broadcast(g.value(value(line, start + g.lane(WIDTH))), WIDTH)
                 loaded.append((*place(line, start), vector))
 
         def finish() -> None:
+            for position, words in moved:
+                target.memory.store(position, words)
             for row, k, vector in loaded:
                 target.put(g, row, k, vector, self.along_k)
 

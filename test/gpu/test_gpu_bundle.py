@@ -25,7 +25,12 @@ QUICK = [
     *cases.SCATTERS,
     *("matvec", "matmul_linear_f32", "matmul_unaligned_f32", "matmul_siblings_f16", "matmul_deep_f32"),
     *("convolution_f32", "attention_causal_f32", "attention_biased_f32", "rows_f64"),
-    *("convolution_separable_f32", "convolution_pooled_f32", "convolution_pooled_f16"),
+    *(
+        "convolution_separable_f32",
+        "convolution_pooled_f32",
+        "convolution_pooled_f16",
+        "attention_causal_f16",
+    ),
 ]
 SLOW = [name for name in cases.CASES if name not in QUICK]
 

@@ -15,11 +15,16 @@ from ..vulkan import VulkanEmitter
 Use = Literal["A", "B", "Acc"]
 
 
-def matrix_type(instruction: CooperativeInstruction, use: Use) -> str:
+def _component(dtype: str) -> str:
+    """Lavapipe 26.2 converts a matrix by the sign of its type, whatever the instruction says."""
+    return dtype if dtypes.is_float(dtype) else f"s{dtype}"
+
+
+def matrix_type(instruction: CooperativeInstruction, use: Use, dtype: str = "") -> str:
     m, n, k = instruction.shape
     rows, columns = {"A": (m, k), "B": (k, n), "Acc": (m, n)}[use]
-    dtype = instruction.accumulator if use == "Acc" else instruction.operand
-    return f"!spirv.coopmatrix<{rows}x{columns}x{element_type(dtype)}, Subgroup, Matrix{use}>"
+    dtype = dtype or (instruction.accumulator if use == "Acc" else instruction.operand)
+    return f"!spirv.coopmatrix<{rows}x{columns}x{_component(dtype)}, Subgroup, Matrix{use}>"
 
 
 class CooperativeEmitter(VulkanEmitter):
@@ -48,9 +53,14 @@ class CooperativeEmitter(VulkanEmitter):
     def kernel(self, kind: str) -> Kernel:
         return replace(super().kernel(kind), features=tuple(sorted(self._features)))
 
-    def zero_matrix(self, instruction: CooperativeInstruction) -> Value:
-        kind, zero = matrix_type(instruction, "Acc"), self.constant(0, instruction.accumulator)
-        return self.pure(f"spirv.CompositeConstruct {zero} : ({zero.type}) -> {kind}", kind)
+    def subgroup_barrier(self) -> None:
+        self.line("spirv.ControlBarrier <Subgroup>, <Subgroup>, <AcquireRelease|WorkgroupMemory>")
+
+    def zero_matrix(self, instruction: CooperativeInstruction, dtype: str = "") -> Value:
+        dtype = dtype or instruction.accumulator
+        kind, component = matrix_type(instruction, "Acc", dtype), _component(dtype)
+        zero = self.early(f"spirv.Constant {0.0 if dtypes.is_float(dtype) else 0} : {component}", dtype)
+        return self.pure(f"spirv.CompositeConstruct {zero} : ({component}) -> {kind}", kind)
 
     def _word_pointer(self, memory: Shared, position: Index) -> tuple[Value, str]:
         word = element_type(memory.dtype)
@@ -74,6 +84,10 @@ class CooperativeEmitter(VulkanEmitter):
         pointer, pointer_type = self._word_pointer(memory, position)
         operands = f"{pointer}, {matrix}, {self.constant(pitch, 'i32')}, <RowMajor>"
         self.line(f"spirv.KHR.CooperativeMatrixStore {operands} : {pointer_type}, {matrix.type}, i32")
+
+    def combine_matrices(self, op: Literal["add", "mul"], a: Value, b: Value) -> Value:
+        """Of floats, element by element."""
+        return self.op(f"spirv.F{op.capitalize()} {a}, {b} : {a.type}", a.dtype)
 
     def multiply_matrices(self, instruction: CooperativeInstruction, a: Value, b: Value, c: Value) -> Value:
         self._features |= {instruction.feature}

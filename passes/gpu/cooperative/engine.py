@@ -22,15 +22,15 @@ _SHAPES = (
     ((2, 2), (2, 2), 4, 0.3),
     ((1, 4), (1, 4), 2, 0.25),
 )
-# Lavapipe spells out every product of two matrices, and takes long to compile more than a few.
 _EMULATED_SHAPES = (((8, 8), (4, 4), 2, 1.0), ((4, 4), (2, 2), 2, 0.8), *_SHAPES[-2:])
 
 
 def cooperative_shapes(
     instruction: GpuInstruction,
 ) -> Iterator[tuple[tuple[int, int, int, int, int], int, float]]:
+    assert isinstance(instruction, CooperativeInstruction)
     m, n, k = instruction.shape
-    for (rows, columns), subgroups, depth, speed in _SHAPES if instruction.subgroup > 8 else _EMULATED_SHAPES:
+    for (rows, columns), subgroups, depth, speed in _EMULATED_SHAPES if instruction.is_emulated else _SHAPES:
         yield (rows * m, columns * n, *subgroups, 1), depth * k // instruction.packing, speed
 
 
@@ -101,7 +101,7 @@ class CooperativeEngine(Engine):
                 g.multiply_matrices(self.instruction, *pair, c) for pair, c in zip(pairs, sums, strict=True)
             ]
 
-        if count * self.sums_per_thread > g.device.unrolled_fmas or self.instruction.subgroup <= 8:
+        if count * self.sums_per_thread > g.device.unrolled_fmas or self.instruction.is_emulated:
             step = g.variable("k", count)
             return g.fold(step, sums, lambda sums: add(step.index * self.depth_unit, sums))
         for number in range(count):

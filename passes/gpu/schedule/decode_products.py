@@ -1,6 +1,6 @@
-"""A product of whole numbers -> a kernel that rounds its activations, and a product that decodes both sides.
+"""A quantised product of many rows -> a kernel that rounds its activations once, and a product of bytes.
 
-The weights stay narrow in memory. Each term is scaled before it is summed, which differs by f32's rounding.
+The results do not change. A product of a few rows rounds them itself, which saves a launch.
 """
 
 from ...._base.encodings import GROUP
@@ -9,19 +9,24 @@ from ...loops.domain import extents_of, indices_of
 from ...loops.expr import Expr, apply, cast, guarded, load, nonneg, substitute
 from ...loops.index import Var
 from ...loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
-from ...loops.nodes import Contraction, Map, Node, Reduce, Store
+from ...loops.nodes import Map, Node, Reduce, Store
 from ...loops.program import Program
 from ...loops.quantised import Lines, QuantisedProduct, groups_of, lines_of, magnitude, scale_and_inverse
 from ...schedule.phases import hoist_if_constant
+from ...step import Decline
 from ..backend import GpuBackend
+from ..narrow.operands import RoundedProduct
+from ..narrow.plan import FEW_ROWS
 
 
 def decode_products(program: Program, backend: GpuBackend, log: Log) -> None:
     made: dict[Lines, tuple[Buffer, Buffer]] = {}
 
-    def rule(node: Node) -> Replacement | None:
-        if not isinstance(node, QuantisedProduct):
+    def rule(node: Node) -> Replacement | Decline | None:
+        if type(node) is not QuantisedProduct:
             return None
+        if node.m.extent.example <= FEW_ROWS:
+            return Decline("it has few rows, and rounds them itself")
         lines, indices = lines_of(node)
         ahead: list[Node] = []
         if lines not in made:
@@ -29,10 +34,9 @@ def decode_products(program: Program, backend: GpuBackend, log: Log) -> None:
             made[lines] = ahead[1].writes[0], ahead[2].writes[0]
         scales, values = made[lines]
         place = [*indices[:-1], indices[-1] // GROUP]
-        lhs = cast(load(values, [*place, indices[-1] % GROUP]), "f32") * load(scales, place)
-        product = Contraction(node.batch, node.m, node.n, node.dtype, node.stores, node.k, lhs, node.weight)
-        product.origins = node.origins
-        return Replacement("decoded", [*ahead, product])
+        lhs = cast(load(values, [*place, indices[-1] % GROUP]), "f32")
+        product = RoundedProduct(**vars(node) | {"lhs": lhs, "factor": load(scales, place)})
+        return Replacement("rounded ahead", [*ahead, product])
 
     replace_nodes(program, log, rule)
 

@@ -13,6 +13,7 @@ NAN, ONE, MINUS_ZERO = "0f7FC00000", "0f3F800000", "0f80000000"
         ("mul.hi.s32 %r1, -2, 3;", 0xFFFFFFFF),
         ("mul.hi.u64 %d1, -1, -1; cvt.u32.u64 %r1, %d1;", 0xFFFFFFFE),
         ("mul.wide.s32 %d1, -2, 3; mov.b64 {_, %r1}, %d1;", 0xFFFFFFFF),
+        ("dp4a.s32.s32 %r1, 0x80FF0203, 0x7F80FE04, 5;", -128 * 127 + 128 - 4 + 12 + 5 + 2**32),
         ("div.s32 %r1, 0x80000000, -1;", 0x80000000),
         ("rem.s32 %r1, -7, 2;", 0xFFFFFFFF),
         ("shl.b32 %r1, 1, 32;", 0),

@@ -1,4 +1,4 @@
-// mma.sync, and ldmatrix and stmatrix, which move its fragments.
+// mma.sync, ldmatrix and stmatrix, which move its fragments, and dp4a.
 #include "ptx/instructions/fragments.h"
 
 namespace {
@@ -49,6 +49,48 @@ bool decode_product(Statement& s) {
   return s.runs(multiply, Instruction::WHOLE_WARP);
 }
 
+s32 dot_of_bytes(u32 a, u32 b) {
+  s32 total = 0;
+  for (int shift = 0; shift < 32; shift += 8) total += s8(a >> shift) * s8(b >> shift);
+  return total;
+}
+
+// Signed bytes into s32, which wraps. A register is 8 rows or columns by 16 bytes, a word to a lane.
+bool decode_byte_product(Statement& s) {
+  int shape = s.take_one_of({"m8n8k16", "m16n8k32"});
+  std::vector<Register> results = s.operand(0).registers, left = s.operand(1).registers;
+  std::vector<Register> right = s.operand(2).registers, addends = s.operand(3).registers;
+  size_t halves = shape + 1;  // Of 8 rows, and as many steps of 16 bytes.
+  if (shape < 0 || results.size() != 2 * halves || addends.size() != 2 * halves) return false;
+  if (left.size() != halves * halves || right.size() != halves) return false;
+  s.ignore({"sync", "aligned"});
+
+  auto multiply = [=](Warp& warp, LaneMask mask) {
+    require_whole_warp(mask);
+    u32 sums[4][WARP_SIZE];
+    for (size_t n = 0; n < results.size(); n++) {
+      for (int lane = 0; lane < WARP_SIZE; lane++) {
+        sums[n][lane] = warp.read<u32>(addends[n], lane);
+        for (size_t step = 0; step < halves; step++) {
+          for (int word = 0; word < 4; word++) {
+            u32 a = warp.read<u32>(left[step * halves + n / 2], lane / 4 * 4 + word);
+            sums[n][lane] += dot_of_bytes(a, warp.read<u32>(right[step], sum_column(n, lane) * 4 + word));
+          }
+        }
+      }
+    }
+    for (size_t n = 0; n < results.size(); n++) {
+      warp.write<u32>(results[n], mask, [&](int lane) { return sums[n][lane]; });
+    }
+  };
+  return s.runs(multiply, Instruction::WHOLE_WARP);
+}
+
+bool has_types(const Statement& s, std::initializer_list<Type::Element> wanted) {
+  return std::equal(s.types.begin(), s.types.end(), wanted.begin(), wanted.end(),
+                    [](Type type, Type::Element element) { return type.element == element; });
+}
+
 // Eight rows of eight 16-bit elements. Untransposed, it is the same bytes as a register's Row.
 struct Matrix {
   u16 elements[8][8];
@@ -91,6 +133,10 @@ bool decode_matrix_transfer(Statement& s) {
 
 bool decode_tensor_core(Statement& s) {
   if (s.opcode == "ldmatrix" || s.opcode == "stmatrix") return decode_matrix_transfer(s);
+  if (s.opcode == "dp4a" && has_types(s, {Type::S32, Type::S32}))
+    return s.computes<u32, u32, u32, u32>([](u32 a, u32 b, u32 c) { return dot_of_bytes(a, b) + c; });
+  if (s.opcode == "mma" && has_types(s, {Type::S32, Type::S8, Type::S8, Type::S32}))
+    return s.take("row") && s.take("col") && decode_byte_product(s);
   if (s.opcode != "mma" || s.type(0).element != Type::F32 || s.type(3).element != Type::F32) return false;
   if (!s.take("row") || !s.take("col")) return false;
   s.ignore({"sync", "aligned", "m16n8k8", "m16n8k16"});
