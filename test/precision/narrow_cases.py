@@ -46,7 +46,7 @@ def linear_reference(x, weight, precision):
 
 class Linear(nn.Linear):
     def reference(self, x, precision, got):
-        return [linear_reference(x, self.weight, precision) + self.bias]
+        return [linear_reference(x, self.weight, precision[self.weight]) + self.bias]
 
 
 class LeftWeight(Linear):
@@ -67,12 +67,18 @@ class Batched(nn.Module):
 
     def reference(self, x, precision, got):
         return [
-            torch.stack([linear_reference(a, w.t(), precision) for a, w in zip(x, self.weight, strict=True)])
+            torch.stack(
+                [
+                    linear_reference(a, w.t(), precision[self.weight])
+                    for a, w in zip(x, self.weight, strict=True)
+                ]
+            )
         ]
 
 
 class Convolution(nn.Conv2d):
     def reference(self, x, precision, got):
+        precision = precision[self.weight]
         parts = x.movedim(1, -1).unflatten(-1, (self.groups, -1))
         x = rounded_activations(parts, precision).flatten(-2).movedim(-1, 1)
         weight = rounded_weights(self.weight.movedim(1, -1), precision).movedim(-1, 1)
@@ -82,7 +88,7 @@ class Convolution(nn.Conv2d):
 class Patches(nn.Conv2d):
     def reference(self, x, precision, got):
         rows = F.unfold(x, self.kernel_size, stride=self.stride).transpose(1, 2)
-        y = linear_reference(rows, self.weight.flatten(1), precision) + self.bias
+        y = linear_reference(rows, self.weight.flatten(1), precision[self.weight]) + self.bias
         return [y.transpose(1, 2).reshape(got[0].shape)]
 
 
@@ -116,7 +122,7 @@ class Tables(nn.Module):
         return looked_up, self.alone(ids), F.linear(looked_up, self.tied.weight)
 
     def reference(self, ids, precision, got):
-        precision = precision.replace("int4", "int8")
+        precision = precision[self.tied.weight]
         tables = (rounded_weights(table.weight, precision)[ids] for table in (self.tied, self.alone))
         return [*tables, linear_reference(got[0], self.tied.weight, precision)]
 
@@ -135,7 +141,10 @@ class Cases(nn.Module):
         results = (layer(x) for layer, x in zip(self.layers, inputs, strict=True))
         return [list(each) if isinstance(each, tuple) else [each] for each in results]
 
-    def check(self, results, precision):
+    def check(self, results, report):
+        """Against the precision that the report gives for each weight."""
+        assert not report.not_narrowed
+        precision = {self.get_parameter(each.weight): each.precision for each in report.narrowed}
         for layer, x, got in zip(self.layers, self.inputs, results, strict=True):
             for mine, want in zip(got, layer.reference(x, precision, got), strict=True):
                 error = (mine - want).abs().max() / want.abs().max()

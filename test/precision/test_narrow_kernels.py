@@ -34,8 +34,8 @@ def check(cases, precision, target):
         pytest.skip(f"this machine cannot run {target}")
     threads = 2 if needs.kind == "cpu" else None
     module = fxkiln.compile(cases, cases.inputs, precision=precision, target=target, threads=threads)
-    assert not module.report.not_narrowed
-    cases.check(module(*cases.inputs), precision)
+    assert precision in {each.precision for each in module.report.narrowed}
+    cases.check(module(*cases.inputs), module.report)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -75,7 +75,7 @@ def test_the_avx_vnni_kernels_in_avx512s_encoding(precision, monkeypatch):
         driver, "generate", lambda code, _, *rest, **more: generate(code, parse_target("cpu"), *rest, **more)
     )
     monkeypatch.setattr(machine, "missing_features", lambda _: [])
-    cases.check(lowered.compile().load()(*cases.inputs), precision)
+    cases.check(lowered.compile().load()(*cases.inputs), lowered.report)
 
 
 @pytest.mark.parametrize(
@@ -109,10 +109,12 @@ def test_on_arm(tmp_path, processor, instructions, precision):
         np.save(tmp_path / f"x{number}.npy", x.numpy())
         flags += [f"--input=@x{number}.npy", *(f"--output=@{name}" for name in names[number])]
     subprocess.run([*ARM_RUNNER, *flags], cwd=tmp_path, check=True)
-    cases.check([[torch.from_numpy(np.load(tmp_path / name)) for name in each] for each in names], precision)
+    cases.check(
+        [[torch.from_numpy(np.load(tmp_path / name)) for name in each] for each in names], lowered.report
+    )
 
 
-@pytest.mark.parametrize("example", [pytest.param(2, marks=slow), 40])
+@pytest.mark.parametrize("example", [pytest.param(2, marks=slow), pytest.param(8, marks=slow), 40])
 def test_any_number_of_rows(example):
     layer = Linear(70, 50, bias=False)
     rows = {"input": {0: torch.export.Dim("rows")}}

@@ -21,7 +21,7 @@ from .rounding import check_blocks
 _MOST_ROWS, _ENOUGH_UNITS = 128, 32
 _MOST_SUMS_IN_A_BLOCK = 4096
 _WIDEST_TILE = 4
-_FEWEST_DYNAMIC_TILES = 4
+_FEWEST_DYNAMIC_TILES, _LOWEST_DYNAMIC_TILE = 4, 4
 # An epilogue of more instructions than this would be too long to repeat for each register.
 _SHORT_EPILOGUE = 14
 
@@ -60,6 +60,11 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
         planes = 2 if instruction.engine == "nibbles" and node.bits == 8 else 1
         for rows, vectors in instruction.tiles:
             tile = Tile(rows, max(vectors // planes, 1), instruction).fitted(node.m.extent)
+            if node.m.extent.static is None and (count := node.m.extent.example) <= 2 * rows:
+                # Tiles of a dynamic number of rows are always whole.
+                tile = tile.with_rows(
+                    max(-(-count // -(-max(count, 1) // rows)), min(rows, _LOWEST_DYNAMIC_TILE))
+                )
             while 2 * planes * tile.rows * tile.vectors <= rows * vectors and tile.vectors < _WIDEST_TILE:
                 tile = replace(tile, vectors=2 * tile.vectors)
             while tile.vectors > 1 and tile.width // 2 >= node.n.extent.example:

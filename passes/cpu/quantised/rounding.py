@@ -12,7 +12,7 @@ from ...._base.errors import UsageError
 from ...codegen.arithmetic import convert, operation, reinterpret
 from ...codegen.writer import Value
 from ...loops.domain import extents_of, indices_of, volume
-from ...loops.expr import Expr, Rewriter, bitcast, guarded, load, nonneg
+from ...loops.expr import Expr, Rewriter, apply, bitcast, guarded, load, nonneg
 from ...loops.index import Index, IndexLike, Var, ceil_div, flatten
 from ...loops.nodes import Store
 from ...loops.quantised import magnitude, scale_and_inverse
@@ -23,7 +23,8 @@ from ..packing import runs_along
 from .nodes import BLOCK, OFFSET, SCALE, WORDS, Rounding
 
 CYCLES_FOR_A_GROUP = 12
-# Adding this rounds to the nearest whole number, ties to even, which is then the low bits of the sum.
+# Adding this to a whole number leaves it in the low bits of the sum. The addition would round too, but LLVM
+# fuses it with the product before it, and ties would then differ between processors.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # The groups that are held in scratch memory at once, which then stays in the level-1 cache.
 _MOST_GROUPS = 64
@@ -134,7 +135,7 @@ class _Batches:
         e, inverse = self._e, load(self._inverses, [self._number])
         with e.vector(self._lanes) as lane:
             values = [self._gathered(start + lane) for start in range(0, GROUP, self._lanes)]
-            parts = [e.value(bitcast(value * inverse + _ROUNDER, "i32")) for value in values]
+            parts = [e.value(bitcast(apply("round", value * inverse) + _ROUNDER, "i32")) for value in values]
             self._keep("add", parts, lane)
         while len(parts) > 1:
             width = 2 * GROUP // len(parts)

@@ -45,7 +45,7 @@ def round_operands(program: Program, backend: CpuBackend, log: Log) -> None:
             if is_shallow and node.m.extent.example <= _FEW_ROWS:
                 log.applied(node, "in the product")
             else:
-                if is_shallow and _takes_whole_rows(node, backend.machine):
+                if is_shallow and _repeats_little(node, backend.machine):
                     unrounded[node] = node.lhs
                 nodes += _read_blocks(node, made)
         nodes.append(node)
@@ -60,10 +60,10 @@ def round_operands(program: Program, backend: CpuBackend, log: Log) -> None:
     remove_dead_code(program)
 
 
-def _takes_whole_rows(node: Tiled, machine: Machine) -> bool:
-    """Whether each row is read by about one thread, and as one line."""
-    is_small = node.word.buffer.nbytes.example <= machine.cache_bytes // 4
-    return is_small and len(node.k) == 1 and node.m.extent.example >= _MANY_ROWS
+def _repeats_little(node: Tiled, machine: Machine) -> bool:
+    """If it rounds for itself: because it has few rows, or each is read by about one thread."""
+    is_small, rows = node.word.buffer.nbytes.example <= machine.cache_bytes // 4, node.m.extent.example
+    return len(node.k) == 1 and (rows <= 2 * _FEW_ROWS or (is_small and rows >= _MANY_ROWS))
 
 
 def _fields(node: Node) -> dict[str, Any]:
