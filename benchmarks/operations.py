@@ -16,6 +16,7 @@ from large_operations import OPERATIONS
 
 import fxkiln
 from fxkiln._base import machine
+from fxkiln._decompose.complex_numbers import as_pairs
 from fxkiln._diagnose.compare import SINGLE_F32_OP_TOLERANCE, compare
 from fxkiln._graph.trees import flatten
 
@@ -49,7 +50,7 @@ def _measure(name: str, scale: int, threads: int) -> tuple[str, bool]:
     own = copy.deepcopy(arguments)
     got, want = flatten((module(*own), own))[0], flatten((function(*arguments), arguments))[0]
     for mine, theirs in zip(got, want, strict=True):
-        if not (comparison := compare(name, mine, theirs, SINGLE_F32_OP_TOLERANCE)).ok:
+        if not (comparison := compare(name, as_pairs(mine), as_pairs(theirs), SINGLE_F32_OP_TOLERANCE)).ok:
             return f"wrong: {comparison}", False
     del got, want, own
     # One thread's CPU time holds on a busy machine too.

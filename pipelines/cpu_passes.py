@@ -2,6 +2,7 @@
 
 from ..passes import emit_kernels
 from ..passes.cpu.schedule import (
+    multiply_bytes,
     pack_operands,
     restate_products,
     round_operands,
@@ -21,6 +22,7 @@ PASSES = (
     winograd.PASS,
     restate_products.PASS,
     spread_attention.PASS,
+    multiply_bytes.PASS,
     *loop_passes.FUSE,
     pack_operands.PASS,
     round_operands.PASS,

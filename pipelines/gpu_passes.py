@@ -3,12 +3,14 @@
 from ..passes import emit_kernels
 from ..passes.gpu.schedule import (
     decode_products,
+    expand_fourier,
     fuse_windows,
     group_kernels,
     pack_operands,
     restate_products,
     restate_scatters,
     skip_hidden_keys,
+    split_scans,
     spread_attention,
     stage_operands,
 )
@@ -22,6 +24,8 @@ PASSES = (
     decode_products.PASS,
     restate_products.PASS,
     restate_scatters.PASS,
+    expand_fourier.PASS,
+    split_scans.PASS,
     skip_hidden_keys.PASS,
     spread_attention.PASS,
     *loop_passes.FUSE,

@@ -16,6 +16,7 @@ from ..passes.schedule import (
     sparse_updates,
     split_operands,
     split_reductions,
+    split_sorts,
     unroll_reductions,
 )
 
@@ -34,6 +35,7 @@ SIMPLIFY = (
     sparse_updates.PASS,
     slice_updates.PASS,
     choose_layouts.PASS,
+    split_sorts.PASS,
 )
 FUSE = (
     split_reductions.PASS,

@@ -18,7 +18,7 @@ from ..loops.index import (
     unflatten,
 )
 from . import sharing
-from .patterns import Run, runs_of
+from .patterns import Run, runs_of, stretch_of
 from .workgroup import WorkgroupEmitter
 
 _ENOUGH_UNITS = 48
@@ -89,7 +89,13 @@ class CpuEmitter(WorkgroupEmitter):
 
     def read(self, buffer: Buffer, address: Index) -> Value:
         if (pattern := self._pattern(address, is_store=False)) is None:
-            return super().read(buffer, address)
+            read = super().read
+            if self.lanes is None or (stretch := stretch_of(address, self.lanes.lane)) is None:
+                return read(buffer, address)
+            holds, straight = stretch
+            return self.branch(
+                self.value(holds), lambda: [read(buffer, straight)], lambda: [read(buffer, address)]
+            )[0]
         vectors = []
         for run in pattern:
             with self._lanes_of(run) as lane:

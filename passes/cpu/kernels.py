@@ -2,13 +2,17 @@
 
 from ..._base.errors import UsageError
 from ..codegen.planner import Generator
+from ..loops.fourier import Fourier
 from ..loops.nodes import Attention, Check, Map, Node, Rows, Scan, Scatter, Sort
+from ..loops.stepwise import Deal, Segments
 from . import winograd
 from .attention import emit_attention
 from .attention_plan import AttentionPlanner
+from .byte_products import WordProduct, emit_word_product
 from .elementwise import emit_planned_map
 from .elementwise_plan import MapPlanner
 from .emitter import CpuEmitter
+from .fourier import emit_fourier
 from .machine import Machine
 from .matmul import emit_matmul
 from .matmul_plan import ProductPlanner
@@ -20,7 +24,9 @@ from .quantised.rounding import emit_rounding
 from .quantised.rows import RoundedRowsPlanner, emit_rounded_rows
 from .rows import emit_rows
 from .rows_plan import RowsPlanner
-from .serial import emit_check, emit_scan, emit_scatter
+from .scan import emit_scan
+from .segments import emit_segments
+from .serial import emit_check, emit_deal, emit_scatter
 from .sliding import Sliding, SlidingPlanner, emit_sliding
 from .sort import emit_sort
 from .streamed_attention import StreamPlanner, emit_streamed, is_streamed
@@ -61,6 +67,14 @@ def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
             return Generator.fixed("scatter", node, emit_scatter)
         case Scan():
             return Generator.fixed("scan", node, emit_scan)
+        case WordProduct():
+            return Generator.fixed("matmul_int8", node, emit_word_product)
+        case Segments():
+            return Generator.fixed("segments", node, emit_segments)
+        case Fourier():
+            return Generator.fixed("fourier", node, emit_fourier)
+        case Deal():
+            return Generator.fixed("sort", node, emit_deal)
         case Sort():
             return Generator.fixed("sort", node, emit_sort)
     raise UsageError(f"the CPU has no kernel for a {type(node).__name__}: run the passes before choose-plans")

@@ -2,7 +2,7 @@
 
 from ..loops.expr import Expr, Rewriter
 from ..loops.index import Index, Var, ceil_div
-from .patterns import runs_of
+from .patterns import runs_of, stretch_of
 
 
 def scattering(access: Expr, loop: Var, lanes: int) -> float:
@@ -15,7 +15,9 @@ def scattering(access: Expr, loop: Var, lanes: int) -> float:
         address
     )
     runs = None if address.lookups else runs_of(address, lane, lanes, is_exact=False)
-    return 1 if runs is None else len(runs) / lanes
+    if runs is None:
+        return 1 if stretch_of(address, lane) is None else 0.3
+    return len(runs) / lanes
 
 
 def lane_cost(loop: Var, work: int, scattered: float, lanes: int) -> float:

@@ -6,10 +6,11 @@ That is several times quicker than a gather or a scatter, for strides, reversals
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ..loops.expr import Rewriter
-from ..loops.index import Index, Symbol, Var, as_index
+from ..loops.expr import TRUE, Expr, Rewriter, nonneg
+from ..loops.index import ONE, ZERO, Apply, Atom, Index, Symbol, Var, as_index, product
 
 _MOST_RUNS = 4
+_FEWEST_VECTORS = 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,41 @@ def runs_of(address: Index, lane: Var, width: int, is_exact: bool) -> list[Run] 
         return Run(address - varying + start, [*own, *[None] * (width - len(own))], is_touched)
 
     return [run(start) for start in starts]
+
+
+def stretch_of(address: Index, lane: Var) -> tuple[Expr, Index] | None:
+    """When the lanes lie side by side, because no division in `address` carries among them; and where.
+
+    That is so for most vectors of a tensor that is rolled, or flattened after it was sliced.
+    """
+    if address.lookups or address.stride(lane) is not None:
+        return None
+    first, holds = Rewriter({lane: ZERO}), TRUE
+
+    def of_atom(atom: Atom) -> Index | None:
+        nonlocal holds
+        if not isinstance(atom, Apply):
+            return ONE
+        (left, right), step = atom.operands, slope(atom.operands[0])
+        if lane in right.variables or step not in (0, 1):
+            return None
+        if step == 0:
+            return ZERO
+        if atom.function not in ("div", "mod") or right.example < _FEWEST_VECTORS * lane.extent.example:
+            return None
+        holds &= nonneg(right - lane.extent - first.index(left) % right)
+        return ONE if atom.function == "mod" else ZERO
+
+    def slope(index: Index) -> Index | None:
+        total = ZERO
+        for monomial, factor in index.terms.items():
+            if moving := [atom for atom in monomial if lane in atom.variables]:
+                if len(moving) > 1 or (step := of_atom(moving[0])) is None:
+                    return None
+                total += product(atom.index for atom in monomial if atom not in moving) * step * factor
+        return total
+
+    return (holds, first.index(address) + lane.index) if slope(address) == 1 else None
 
 
 @lru_cache(maxsize=256)

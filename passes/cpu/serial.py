@@ -1,25 +1,39 @@
 """Kernels with a loop that must run in order, and guards."""
 
-from ..codegen.arithmetic import convert
+from ..codegen.stepwise import deal
 from ..codegen.writer import Value
 from ..loops.domain import volume
-from ..loops.expr import Rewriter
-from ..loops.index import ZERO, Index, ceil_div
-from ..loops.nodes import Check, Scan, Scatter, Store, identity
+from ..loops.expr import Rewriter, substitute
+from ..loops.index import ZERO, Index, Var, ceil_div
+from ..loops.nodes import Check, Scatter, Store
+from ..loops.stepwise import Deal
 from .emitter import CpuEmitter
+from .packing import runs_along
 
-_SCATTER_BLOCK = 256
+_SCATTER_BLOCK, _CHECK_BLOCK = 256, 4096
 
 
 def emit_check(e: CpuEmitter, node: Check) -> None:
     """The first guard to fail is the one reported: a later one may only be its consequence."""
     assert e.site.status is not None
-    with (
-        e.shared_nest(node.variables, volume(node.variables) * 2),
-        e.when(e.value(~node.holds)),
-        e.when(e.no_guard_failed()),
-    ):
-        e.store(e.site.status, ZERO, e.constant(e.site.code, "i32"))
+    long = [loop for loop in node.variables if (loop.extent.static or _CHECK_BLOCK) >= e.machine.lanes]
+    inner = next((loop for loop in reversed(long) if runs_along(node.holds, loop)), Var("alone", 1))
+    block, width = e.variable("block", ceil_div(inner.extent, _CHECK_BLOCK)), e.machine.lanes
+
+    def look(position: Index, failed: list[Value]) -> list[Value]:
+        fails = substitute(~node.holds, {inner: block.index * _CHECK_BLOCK + position})
+        return [e.combine("max", failed[0], e.broadcast(e.value(fails), width))]
+
+    with e.shared_nest([*(loop for loop in node.variables if loop != inner), block], volume(node.variables)):
+        if inner.extent == 1:
+            fails = e.value(~node.holds)
+        else:
+            length = e.block(block.index, _CHECK_BLOCK, inner.extent)
+            fails = e.across_lanes(
+                "max", e.vector_fold(length, width, [e.constant(0, "bool", width)], look)[0]
+            )
+        with e.when(fails), e.when(e.no_guard_failed()):
+            e.store(e.site.status, ZERO, e.constant(e.site.code, "i32"))
 
 
 def emit_scatter(e: CpuEmitter, node: Scatter) -> None:
@@ -45,15 +59,6 @@ def emit_scatter(e: CpuEmitter, node: Scatter) -> None:
         e.vectors(e.block(block.index, _SCATTER_BLOCK, inner.extent), e.machine.lanes, update_vector)
 
 
-def emit_scan(e: CpuEmitter, node: Scan) -> None:
-    store = node.store
-    # As eager does, which keeps a long sum exact to rounding.
-    dtype = "f64" if store.value.dtype == "f32" else store.value.dtype
-
-    def step(totals: list[Value]) -> list[Value]:
-        total = e.combine(node.reduction, totals[0], convert(e, e.value(store.value), dtype))
-        e.store(store.buffer, store.address, convert(e, total, store.value.dtype))
-        return [total]
-
-    with e.shared_nest([loop for loop in node.variables if loop != node.axis], volume(node.variables) * 4):
-        e.fold(node.axis, [e.value(identity(node.reduction, dtype))], step)
+def emit_deal(e: CpuEmitter, node: Deal) -> None:
+    with e.shared_nest(node.variables, volume(node.loops) * 6):
+        deal(e, node, {})

@@ -8,6 +8,7 @@ from ..codegen.backend import Site
 from ..codegen.planner import Generator
 from ..loops.nodes import Attention, Check, Contraction, Map, Node, Plan, Rows, Scan, Scatter, Sort
 from ..loops.quantised import QuantisedProduct
+from ..loops.stepwise import Deal, Segments
 from .cooperative.attention import CooperativeAttentionPlanner, generate_cooperative_attention
 from .device import Device
 from .elementwise import generate_check, generate_map
@@ -32,6 +33,7 @@ from .rows_plan import RowsPlanner
 from .scan import ScanPlanner, generate_scan
 from .scatter import generate_scatter
 from .sort import generate_sort
+from .stepwise import generate_stepwise
 from .windows import Windowed
 
 
@@ -66,6 +68,8 @@ def generator_for(node: Node, device: Device, tf32: bool, site: Site) -> Generat
             return Generator.fixed("check", node, partial(generate_check, site=site))
         case Scatter():
             return Generator.fixed("scatter", node, generate_scatter)
+        case Segments() | Deal():
+            return Generator.fixed("sort" if isinstance(node, Deal) else "segments", node, generate_stepwise)
         case Sort():
             return Generator.fixed("sort", node, generate_sort)
     raise UsageError(f"a GPU has no kernel for a {type(node).__name__}: run the passes before choose-plans")

@@ -57,6 +57,13 @@ def combine(reduction: str, a: Expr, b: Expr) -> Expr:
         return a & b if reduction in ("mul", "min") else a | b
     if reduction in ("add", "mul"):
         return apply(reduction, a, b)
+    if reduction == "logaddexp":
+        low, high = combine("min", a, b), combine("max", a, b)
+        return select(
+            low.equals(high) & abs(low).equals(_INFINITY),
+            high,
+            high + apply("log1p", apply("exp", low - high)),
+        )
     if a.op == "const" and not math.isnan(a.detail):
         a, b = b, a
     takes_b = b < a if reduction == "min" else b > a

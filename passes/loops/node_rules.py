@@ -7,6 +7,7 @@ from typing import Any
 from . import dtypes, operations
 from .buffer import Buffer
 from .expr import Expr, walk
+from .fourier import Fourier
 from .index import Atom, Index, Symbol, Var
 from .nodes import (
     AlongAxis,
@@ -23,6 +24,7 @@ from .nodes import (
     Store,
 )
 from .quantised import QuantisedProduct
+from .stepwise import Deal, Segments
 
 # Their constructors leave nothing to check.
 _WELL_FORMED = ("const", "slot", "index", "nonneg", "cast", "bitcast", "round_to")
@@ -94,13 +96,19 @@ def _problem_of_node(node: Node, declared: Collection[Var], symbols: Collection[
             return "the axis is not one of the loops"
         case Sort() if (node.store.buffer.dtype, node.spare.buffer.dtype) != ("u64", "u64"):
             return "a Sort works on u64"
+        case Fourier():
+            return node.problem()
+        case Segments() if not node.variables or not (node.start.variables | node.stop.variables) <= {
+            node.variables[0]
+        }:
+            return "a segment's ends may depend only on the first loop"
         case Scatter() if not set(node.independent) <= set(node.variables):
             return "an independent loop is not one of the loops"
         case Rows() if any(stage.per_column and stage.reduction for stage in node.stages):
             return "a stage that reduces the columns cannot be per column"
         case Rows():
             reductions = [stage.reduction for stage in node.stages]
-        case Reduce() | Scan():
+        case Reduce() | Scan() | Segments():
             reductions = [node.reduction]
         case Scatter():
             reductions = [node.combine]
@@ -126,6 +134,13 @@ def _special_parts(node: Node) -> list[_Part]:
             return [_Part(node.holds, dtype="bool")]
         case Reduce():
             return [_Part(node.store, reduced=node.reduced)]
+        case Segments():
+            ends = [_Part(end, [node.place], "i64") for end in (node.start, node.stop)]
+            return [*ends, _Part(node.store, reduced=[node.place])]
+        case Fourier():
+            return [_Part(node.store, reduced=[node.along])]
+        case Deal():
+            return [_Part(node.inside, dtype="bool")]
         case Rows():
             column = [node.column]
             return [

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from . import dtypes
 from .functions import EXPANSIONS
 
-REDUCTIONS = ("add", "mul", "max", "min", "max_of_numbers")
+REDUCTIONS = ("add", "mul", "max", "min", "max_of_numbers", "logaddexp")
 
 _ON_FLOATS = {
     **dict.fromkeys(("neg", "sqrt", "floor", "ceil", "trunc", "round"), 1),

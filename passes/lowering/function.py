@@ -15,13 +15,15 @@ from ..loops.domain import indices_of, same_index, variables_for
 from ..loops.expr import const
 from ..loops.index import Index, Symbol, as_index, flatten, product
 from ..loops.program import Program
-from . import contractions, control, grouped, indexing, pointwise, reductions, sorting, views
+from . import contractions, control, fourier, grouped, indexing, pointwise, reductions, sorting, views
 from .builder import LoopBuilder, Rule, Tensor, Unsupported
 from .sizes import parse_scalar, parse_size
 
 RULES: dict[str, Rule] = (
-    views.RULES | pointwise.RULES | reductions.RULES | sorting.RULES | indexing.RULES | contractions.RULES
-) | grouped.RULES
+    (views.RULES | pointwise.RULES | reductions.RULES | sorting.RULES | indexing.RULES | contractions.RULES)
+    | grouped.RULES
+    | fourier.RULES
+)
 # Handled here, not by a rule: they make values that are not tensors, or make no code.
 STRUCTURAL = frozenset({"prim.ListConstruct", "vtensor.literal", "fxkiln.size", "fxkiln.real", "func.return"})
 STRUCTURAL |= control.OPERATIONS

@@ -50,6 +50,11 @@ def _gather(b: LoopBuilder, x: Tensor, dim: int, index: Tensor, *_: object) -> T
     return b.map(lambda i: x.at(replaced(i, axis, position(i))))
 
 
+def _gather_clamped(b: LoopBuilder, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    axis = x.axis(dim)
+    return b.map(lambda i: x.at(replaced(i, axis, lookup(cast(index.at(i), "i64"), x.shape[axis]))))
+
+
 class _AdvancedIndex:
     """x[indices]: the indices broadcast together, and stay in place only if they are adjacent."""
 
@@ -147,6 +152,7 @@ RULES: dict[str, Rule] = {
     "aten.embedding": _embedding,
     "aten.index_select": _index_select,
     "aten.gather": _gather,
+    "fxkiln.gather_clamped": _gather_clamped,
     "aten.index.Tensor": _index,
     "aten.index_put": _index_put,
     "aten.scatter.src": _scatter,

@@ -8,8 +8,9 @@ from ..loops.buffer import Buffer
 from ..loops.domain import indices_of, variables_for
 from ..loops.expr import Expr, apply, cast, index_value, select
 from ..loops.functions import at_least, is_nan
-from ..loops.index import ONE, ZERO, flatten, product
-from ..loops.nodes import Scan, Softmax, Store
+from ..loops.index import ONE, ZERO, Var, flatten, product
+from ..loops.nodes import Scan, Softmax, Store, identity
+from ..loops.stepwise import Segments
 from .builder import Indices, LoopBuilder, Rule, Scalar, Tensor, element
 
 Dims = Sequence[int] | int | None
@@ -148,6 +149,34 @@ def _along_axis(node_type: type[Softmax] | type[Scan], option: object) -> Rule:
     return rule
 
 
+def _running_extreme(reduction: str) -> Rule:
+    def rule(b: LoopBuilder, x: Tensor, dim: int) -> list[Tensor]:
+        if product(x.shape) == 0:
+            return [b.map(x.at), b.map(x.at, dtype="i64")]
+        variables = variables_for(x.shape)
+        here, axis = indices_of(variables), variables[x.axis(dim)]
+        best = Store(Buffer(x.shape, x.dtype), here, x.at(here))
+        # Ties go to the later element, and NaN beats everything.
+        is_best = best.value.equals(best.target) | is_nan(best.value)
+        places = Store(Buffer(x.shape, "i64"), here, select(is_best, index_value(axis.index), 0))
+        b.add(Scan(variables, axis, best, reduction))
+        b.add(Scan(variables, axis, places, "max"))
+        return [Tensor.of(best.buffer), Tensor.of(places.buffer)]
+
+    return rule
+
+
+def _reduce_segments(b: LoopBuilder, rows: Tensor, starts: Tensor, stops: Tensor, reduction: str) -> Tensor:
+    if product([*b.shape, rows.shape[0]]) == 0:
+        return b.map(lambda _: identity(reduction, dtypes.computed(b.dtype)))
+    (segment, column), place = variables_for(b.shape), Var("place", rows.shape[0])
+    value = rows.at(indices_of((place, column)))
+    store = Store(Buffer(b.shape, b.dtype), indices_of((segment, column)), value)
+    start, stop = (element(ends, [segment.index], "i64") for ends in (starts, stops))
+    b.add(Segments((segment, column), place, reduction, start, stop, store))
+    return Tensor.of(store.buffer)
+
+
 RULES: dict[str, Rule] = {
     "aten.sum.dim_IntList": _reduction("add"),
     "aten.prod.dim_int": _reduction("mul"),
@@ -162,4 +191,8 @@ RULES: dict[str, Rule] = {
     "aten._safe_softmax": _along_axis(Softmax, True),
     "aten.cumsum": _along_axis(Scan, "add"),
     "aten.cumprod": _along_axis(Scan, "mul"),
+    "aten.logcumsumexp": _along_axis(Scan, "logaddexp"),
+    "aten.cummax": _running_extreme("max"),
+    "aten.cummin": _running_extreme("min"),
+    "fxkiln.reduce_segments": _reduce_segments,
 }

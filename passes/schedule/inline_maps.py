@@ -75,6 +75,8 @@ def _obstacle(node: Map, all_readers: Mapping[Buffer, Sequence[Node]], products_
         return "it is computed once, at load"
     if is_window(node) and not isinstance(reader, Map):
         return "a window is quicker in a kernel of its own"
+    if work == 0 and isinstance(reader, Map) and cost(*reader.exprs) == 0 and _is_spliced(reader):
+        return None  # Each element of a copy comes from one place, however many it chooses among.
     # A concatenation or padding visits more points than it reads.
     spread = all(loop in uses[0].variables or loop.extent == 1 for loop in reader.loops) if uses else True
     allowance = 4 if spread and len(uses) == 1 and isinstance(reader, Map) else 1
@@ -93,6 +95,10 @@ def _picks_matrices(node: Map) -> bool:
     if value.op != "load" or not lookups or len(matrix) < 2 or any(loop.extent == 1 for loop in matrix):
         return False
     return all(found.variables.isdisjoint(matrix) for found in lookups)
+
+
+def _is_spliced(node: Map) -> bool:
+    return node.is_plain and node.stores[0].value.op == "guarded"
 
 
 PASS = LoopPass("inline-maps", inline_maps, optional=True, fuses=True)

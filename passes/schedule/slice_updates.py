@@ -9,8 +9,8 @@ from dataclasses import replace
 from ..codegen.backend import Backend
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, volume
-from ..loops.expr import Expr, Rewriter, conjuncts, load
-from ..loops.index import ZERO, Index, Var, maximum, minimum
+from ..loops.expr import Expr, Rewriter, conjuncts, load, substitute
+from ..loops.index import ZERO, Apply, Index, Var, ceil_div, maximum, minimum
 from ..loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
 from ..loops.nodes import Map, Node, Scatter, Store
 from ..loops.program import Program
@@ -86,6 +86,11 @@ def _changed(old: Buffer, region: _Region, value: Expr) -> list[_Region]:
 
 def narrowed(loop: Var, test: Expr) -> tuple[Var, Index]:
     """A loop over the values of `loop` that `test` can hold for, and `loop` in its terms."""
+    for bound in (each.indices[0] for each in conjuncts(test) if each.op == "nonneg"):
+        if (stepped := _stepped(loop, -bound)) is not None:
+            fewer, place = stepped
+            shorter, inside = narrowed(fewer, substitute(test, {loop: place}))
+            return shorter, Rewriter({fewer: inside}).index(place)
     first, end = ZERO, loop.extent
     for bound in (each.indices[0] for each in conjuncts(test) if each.op == "nonneg"):
         if (bound - loop.index).is_size and not bound.is_size:
@@ -94,6 +99,18 @@ def narrowed(loop: Var, test: Expr) -> tuple[Var, Index]:
             end = minimum(end, bound + loop.index + 1)
     shorter = Var(loop.name, maximum(end - first, 0))
     return shorter, first + shorter.index
+
+
+def _stepped(loop: Var, gap: Index) -> tuple[Var, Index] | None:
+    """The same for a `gap` that must be zero, if it is what a slice's step leaves of the loop."""
+    if not isinstance(gap.atom, Apply) or gap.atom.function != "mod":
+        return None
+    position, step = gap.atom.operands
+    if not step.static or (start := (loop.index - position).static) is None:
+        return None
+    first = start % step.static
+    fewer = Var(loop.name, ceil_div(loop.extent - first, step))
+    return fewer, fewer.index * step + first
 
 
 def _scattered(node: Map, old: Buffer, regions: Sequence[_Region]) -> list[Node]:

@@ -51,6 +51,9 @@ def patterned(pick):
         return (
             x[:, step - 1 :: step] + 1,
             x.flip(1) + 1,
+            x.roll(step, 1) + 1,
+            x[:, 1:].flatten()[3:] + 1,
+            F.pad(x[None], (2, 3, 1, 2), "reflect"),
             x.repeat_interleave(step, 1) + 1,
             parts.transpose(1, 2).flatten(1) + 1,
             F.pad(x, (3, 4))[:, ::step] + 1,

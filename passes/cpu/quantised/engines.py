@@ -13,7 +13,7 @@ from .nodes import OFFSET
 Sums = list[list[Value]]  # For each row, a vector of i32 for each of the tile's.
 
 _LOW, _HIGH, _SIGNS = 0x0F0F0F0F, 0xF0F0F0F0, 0x80808080
-_WORD_PAIRS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+WORD_PAIRS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _nibbles(g: Group) -> Sums:
     for factor, sums in planes.items():
         factors = e.constant(factor, "i16", 2 * lanes)
         for row in g.rows:
-            wide = [call(e, _WORD_PAIRS[lanes], "i32", lanes, each, factors) for each in sums[row]]
+            wide = [call(e, WORD_PAIRS[lanes], "i32", lanes, each, factors) for each in sums[row]]
             totals[row] = [operation(e, "add", a, b) for a, b in zip(totals[row], wide, strict=True)]
     return totals
 

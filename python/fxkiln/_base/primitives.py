@@ -36,18 +36,22 @@ POINTWISE = _aten(
 # view.dtype keeps the element size. sort.stable returns values and indices.
 REDUCTIONS = _aten(
     """sum.dim_IntList mean.dim amax amin prod.dim_int argmax argmin var_mean.correction _softmax
-    _safe_softmax native_layer_norm cumsum cumprod sort.stable"""
-)
+    _safe_softmax native_layer_norm cumsum cumprod cummax cummin logcumsumexp sort.stable"""
+) | {"fxkiln.reduce_segments.default"}
 
 # Indices are integer tensors, not masks. scatter_reduce needs include_self and is not "mean".
 INDEXING = _aten(
     """embedding index.Tensor index_select gather index_put scatter.src scatter_add
     scatter_reduce.two _assert_async.msg"""
-)
+) | {"fxkiln.gather_clamped.default"}
 
 # convolution has one to three spatial dimensions and is not transposed.
 CONTRACTIONS = _aten("mm bmm addmm baddbmm convolution") | {"fxkiln.grouped_mm.default"}
 
+# The length of a transform is a product of these primes.
+TRANSFORMS = frozenset({"fxkiln.fourier.default"})
+FOURIER_PRIMES, LONGEST_FOURIER = (2, 3, 5, 7, 11, 13), 4096
+
 SYMBOLIC = frozenset({"fxkiln.size.default", "fxkiln.real.default"})
 
-PRIMITIVES = VIEWS | CREATION | POINTWISE | REDUCTIONS | INDEXING | CONTRACTIONS | SYMBOLIC
+PRIMITIVES = VIEWS | CREATION | POINTWISE | REDUCTIONS | INDEXING | CONTRACTIONS | TRANSFORMS | SYMBOLIC

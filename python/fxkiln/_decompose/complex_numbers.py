@@ -222,6 +222,6 @@ _rule(aten._assert_tensor_metadata)(lambda *_, **__: None)
 
 _rule(aten.resolve_conj, aten.resolve_neg)(lambda z: z)
 
-_rule(aten._fft_c2c)(lambda z, *options: joined(*fourier.complex_to_complex(_parts(z), *options)))
-_rule(aten._fft_r2c)(lambda x, *options: joined(*fourier.real_to_complex(x, *options)))
-_rule(aten._fft_c2r)(lambda z, *options: fourier.complex_to_real(_parts(z), *options))
+_rule(aten._fft_c2c)(lambda z, *options: from_pairs(fourier.complex_to_complex(to_pairs(z), *options)))
+_rule(aten._fft_r2c)(lambda x, *options: from_pairs(fourier.real_to_complex(x, *options)))
+_rule(aten._fft_c2r)(lambda z, *options: fourier.complex_to_real(to_pairs(z), *options))

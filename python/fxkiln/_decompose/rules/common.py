@@ -8,8 +8,10 @@ from torch import Tensor
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx.experimental.symbolic_shapes import expect_true, statically_known_true
 
+from ..._graph.own_primitives import GATHER_CLAMPED
 from ..._graph.specs import HALF
 from ..scalars import depends_on_data
+from ..state import tracer
 
 aten = torch.ops.aten
 prims = torch.ops.prims
@@ -86,3 +88,9 @@ def highest(dtype: torch.dtype) -> Any:
     if dtype == torch.bool:
         return True
     return torch.inf if dtype.is_floating_point else torch.iinfo(dtype).max
+
+
+def gather_clamped(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """For indices that a rule has made itself. A guard would compute them again, and keep them alive."""
+    result = tracer().recorder.blank(index.shape, x.dtype)
+    return tracer().recorder.record(GATHER_CLAMPED, (x, wrap_dim(dim, x.dim()), index), {}, result)

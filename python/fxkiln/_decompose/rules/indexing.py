@@ -10,7 +10,7 @@ from .. import flow
 from ..registry import Refusal, rule
 from ..state import tracer
 from . import selection
-from .common import along, aten, common_dtype, highest, is_known, lowest, resized, wrap_dim
+from .common import along, aten, common_dtype, gather_clamped, highest, is_known, lowest, resized, wrap_dim
 
 _WRAPS = "it accepts negative indices, which eager rejects"
 _MOST_COMPARED_MEMBERS = 48
@@ -221,7 +221,7 @@ def searchsorted(
 
     def advanced(found: Tensor, step: Any) -> Tensor:
         probe = found + step
-        pivot = ordered.gather(-1, (probe - 1).clamp(max=length - 1))
+        pivot = gather_clamped(ordered, -1, probe - 1)
         after = ~(pivot > flat) if right or side == "right" else ~(pivot >= flat)
         return torch.where(after & (probe <= length), probe, found)
 
@@ -248,7 +248,7 @@ def isin(x: Tensor, members: Tensor, *, assume_unique: bool, invert: bool) -> Te
     else:
         ordered = members.to(common_dtype(x.flatten(), members)).sort().values
         keys = torch.where(ordered.isnan(), torch.inf, ordered) if ordered.is_floating_point() else ordered
-        found = ordered[torch.searchsorted(keys, x).clamp(max=members.shape[0] - 1)] == x
+        found = gather_clamped(ordered, 0, torch.searchsorted(keys, x).flatten()).view(x.shape) == x
     return ~found if invert else found
 
 

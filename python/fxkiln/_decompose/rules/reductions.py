@@ -10,8 +10,9 @@ from torch import Tensor
 from ..registry import rule
 from ..scalars import depends_on_data
 from ..state import tracer
-from .common import aten, highest, is_known, lowest, pad_dim, positions, widened, wrap_dim
+from .common import aten, gather_clamped, highest, is_known, lowest, pad_dim, positions, widened, wrap_dim
 
+_MOST_ROUNDS, _LONGEST_IN_ROUNDS = 8, 2048
 _OVERFLOWS = "its variance overflows or underflows where the deviation does not"
 
 
@@ -166,41 +167,24 @@ _scan(aten.cumsum.default)
 _scan(aten.cumprod.default)
 
 
-def _shifted(x: Tensor, dim: int, distance: int, fill: Any) -> Tensor:
-    return pad_dim(x, dim, distance, -distance, fill)
-
-
-def _doubling(length: Any) -> list[int]:
-    """The distances at which a scan by repeated doubling combines elements."""
-    return [2**level for level in range(math.ceil(math.log2(max(int(length), 1))))]
-
-
 @rule(aten.logcumsumexp.default, aten._logcumsumexp)
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    total = widened(x)
-    for distance in _doubling(x.shape[dim] if x.dim() else 1):
-        total = torch.logaddexp(total, _shifted(total, dim, distance, -math.inf))
-    return total.to(x.dtype)
+    if not x.is_floating_point():
+        raise RuntimeError(f"logcumsumexp takes floats, not {x.dtype}")
+    return _row_wise(aten.logcumsumexp.default, x, dim)
 
 
-def _running_extreme(op: Any, beats: Callable[[Tensor, Tensor], Tensor]) -> None:
+def _running_extreme(op: Any) -> None:
     @rule(op)
-    def running(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    def running(x: Tensor, dim: int) -> Any:
         if x.dim() == 0:
             return x, torch.zeros((), dtype=torch.int64)
-        place = positions(x, dim)
-        indices = place.expand(x.shape)
-        for distance in _doubling(x.shape[dim]):
-            earlier = _shifted(x, dim, distance, lowest(x.dtype))
-            # Ties go to the later element, and NaN beats everything.
-            wins = (place >= distance) & ~x.isnan() & (earlier.isnan() | beats(earlier, x))
-            x = torch.where(wins, earlier, x)
-            indices = torch.where(wins, _shifted(indices, dim, distance, 0), indices)
-        return x, indices
+        results = tuple(tracer().recorder.blank(x.shape, dtype) for dtype in (x.dtype, torch.int64))
+        return tracer().recorder.record(op, (x, wrap_dim(dim, x.dim())), {}, results)
 
 
-_running_extreme(aten.cummax.default, torch.gt)
-_running_extreme(aten.cummin.default, torch.lt)
+_running_extreme(aten.cummax.default)
+_running_extreme(aten.cummin.default)
 
 
 @rule(aten.sort.default, aten.sort.stable)
@@ -214,6 +198,11 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = No
 def topk(x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) -> Any:
     if x.dim() and largest and is_known(k == 1):
         return tuple(x.max(dim, keepdim=True))
+    if x.dim() and x.dtype.itemsize <= 4 and isinstance(k, int) and 0 < k <= _MOST_ROUNDS:
+        length = x.shape[dim]
+        if is_known(length >= k) and not is_known(length > _LONGEST_IN_ROUNDS):
+            places = _best_in_rounds(x, k, dim, largest)
+            return gather_clamped(x, dim, places), places
     if (
         x.dim()
         and isinstance(k, int)
@@ -225,6 +214,20 @@ def topk(x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) -> Any:
         values, chosen = (part[..., :k] for part in sort(finalists, -1, largest))
         return values.movedim(-1, dim), places.gather(-1, chosen).movedim(-1, dim)
     return tuple(part.narrow(dim, 0, k) if x.dim() else part for part in sort(x, dim, largest))
+
+
+def _best_in_rounds(x: Tensor, k: int, dim: int, largest: bool) -> Tensor:
+    """Their places. Each round finds the greatest key below the last one, and a key holds its place."""
+    if x.is_floating_point():
+        bits = x.float().view(torch.int32)
+        ranks = torch.where(x.isnan(), 2**31 - 1, torch.where(bits < 0, -(bits & 2**31 - 1), bits)).long()
+    else:
+        ranks = x.long() - (2**31 if x.dtype == torch.uint32 else 0)
+    keys = (ranks if largest else ~ranks) << 32 | 2**31 - 1 - positions(x, dim)
+    best = [keys.amax(dim, keepdim=True)]
+    while len(best) < k:
+        best.append(torch.where(keys < best[-1], keys, lowest(torch.int64)).amax(dim, keepdim=True))
+    return ~torch.cat(best, dim) & 2**31 - 1
 
 
 def _best_groups(x: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:

@@ -1,45 +1,88 @@
-"""Sampling on a grid, where PyTorch 2.13's own table lacks it."""
+"""Sampling on a grid. Each axis has a few taps, and a sample is the weighted sum of their combinations."""
 
-import itertools
+import functools
 import math
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..registry import rule
-from .common import along, aten, widened
+from .common import aten, gather_clamped, is_known, widened
 
-_NEAREST = 1
+_NEAREST, _CUBIC = 1, 2
 _BORDER, _REFLECTION = 1, 2
+_SHARPNESS = -0.75
+
+# Its offset in the flat image, or a negative number outside the image; and its weight.
+_Tap = tuple[Tensor, Tensor | None]
 
 
-def _source_position(coordinate: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
-    place = (coordinate + 1) / 2 * (size - 1) if align_corners else ((coordinate + 1) * size - 1) / 2
+def _unnormalised(coordinate: Tensor, size: Any, align_corners: bool) -> Tensor:
+    return (coordinate + 1) / 2 * (size - 1) if align_corners else ((coordinate + 1) * size - 1) / 2
+
+
+def _padded(place: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
     if padding == _REFLECTION:
         low, span = (0, torch.sym_max(size - 1, 1)) if align_corners else (-0.5, size)
         folded = (place - low).abs() % (2 * span)
         place = torch.minimum(folded, 2 * span - folded) + low
-    return place.clamp(0, size - 1) if padding in (_BORDER, _REFLECTION) else place
+    return (
+        torch.where(place > 0, place, 0).clamp(max=size - 1) if padding in (_BORDER, _REFLECTION) else place
+    )
 
 
-@rule(aten.grid_sampler_3d)
-def grid_sampler_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    sizes, wide = x.shape[2:], widened(x)
-    places = [_source_position(widened(grid)[..., 2 - a], sizes[a], padding, align_corners) for a in range(3)]
+def _cubic(distance: Tensor, is_near: bool) -> Tensor:
+    if is_near:
+        return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
+    return ((_SHARPNESS * distance - 5 * _SHARPNESS) * distance + 8 * _SHARPNESS) * distance - 4 * _SHARPNESS
 
-    def sample(corner: list[Tensor], weight: Any) -> Tensor:
-        deep, high, broad = ((at >= 0) & (at < size) for at, size in zip(corner, sizes, strict=True))
-        inside = deep & high & broad
-        indices = (torch.where(inside, at, 0).long() for at in corner)
-        values = aten.index(wide, [along(torch.arange(x.shape[0]), 0, 4), None, *indices]).movedim(-1, 1)
-        return torch.where(inside.unsqueeze(1), values * weight, 0.0)
 
-    if mode == _NEAREST:
-        return sample([place.round() for place in places], 1).to(x.dtype)
-    total: Any = 0
-    for steps in itertools.product((0, 1), repeat=3):
-        corner = [place.floor() + step for place, step in zip(places, steps, strict=True)]
-        weight: Any = math.prod(1 - (place - at).abs() for place, at in zip(places, corner, strict=True))
-        total = total + sample(corner, weight.unsqueeze(1))
-    return total.to(x.dtype)
+def _taps(coordinate: Tensor, size: Any, stride: Any, mode: int, *options: Any) -> list[_Tap]:
+    place = _unnormalised(coordinate, size, options[-1])
+    taps: list[_Tap]
+    if mode == _CUBIC:
+        first = place.floor()
+        distances = {n: place - first - n if n <= 0 else n - (place - first) for n in range(-1, 3)}
+        taps = [(_padded(first + n, size, *options), _cubic(d, n in (0, 1))) for n, d in distances.items()]
+    elif mode == _NEAREST:
+        taps = [(_padded(place, size, *options).round(), None)]
+    else:
+        place = _padded(place, size, *options)
+        taps = [(place.floor(), 1 - (place - place.floor())), (place.floor() + 1, place - place.floor())]
+    return [(torch.where((at >= 0) & (at < size), at.int() * stride, -1), weight) for at, weight in taps]
+
+
+@rule(aten.grid_sampler_2d, aten.grid_sampler_3d, because="it checks indices that it has made itself")
+def grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    sizes, rank = x.shape[2:], x.dim() - 2
+    if (
+        grid.dim() != x.dim()
+        or grid.shape[-1] != rank
+        or grid.shape[0] != x.shape[0]
+        or grid.dtype != x.dtype
+    ):
+        raise RuntimeError(f"a grid of shape {list(grid.shape)} and its dtype do not fit {list(x.shape)}")
+    if any(is_known(size == 0) for size in sizes) or (mode == _CUBIC and rank == 3):
+        raise RuntimeError("grid_sample takes an image that is not empty, and two axes to be bicubic")
+    image, points = widened(x).flatten(2), widened(grid).flatten(1, -2).unsqueeze(1)
+    shape = [*x.shape[:2], points.shape[2]]
+    taps = [
+        _taps(points[..., rank - 1 - a], sizes[a], math.prod(sizes[a + 1 :]), mode, padding, align_corners)
+        for a in range(rank)
+    ]
+
+    def total(offsets: list[Tensor]) -> Tensor:
+        if len(offsets) == rank:
+            spread = [offset.expand(shape) for offset in offsets]
+            values = gather_clamped(image, 2, functools.reduce(operator.add, spread))
+            return torch.where(functools.reduce(operator.or_, spread) >= 0, values, 0.0)
+        terms = [(total([*offsets, offset]), weight) for offset, weight in taps[len(offsets)]]
+        return functools.reduce(operator.add, (t if weight is None else t * weight for t, weight in terms))
+
+    result = total([])
+    if rank == 3:  # There eager leaves out the weights of what is outside, which may be NaN.
+        reached = [functools.reduce(operator.or_, (offset >= 0 for offset, _ in axis)) for axis in taps]
+        result = torch.where(functools.reduce(operator.and_, reached), result, 0.0)
+    return result.unflatten(2, grid.shape[1:-1]).to(x.dtype)

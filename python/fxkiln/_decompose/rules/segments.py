@@ -6,11 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._graph.own_primitives import REDUCE_SEGMENTS
 from ..registry import Refusal, rule
-from .common import aten, highest, is_known, lowest, positions, resized, widened, wrap_dim
+from ..state import tracer
+from .common import aten, gather_clamped, is_known, pad_dim, positions, resized, widened, wrap_dim
 from .selection import edges_passed
 
 _SUM, _MEAN, _MAX = range(3)
+_COMBINE = {"add": torch.add, "mul": torch.mul, "max": torch.maximum, "min": torch.minimum}
+
+
+def _reduced(rows: Tensor, starts: Tensor, stops: Tensor, reduction: str) -> Tensor:
+    result = tracer().recorder.blank([starts.shape[0], rows.shape[1]], rows.dtype)
+    return tracer().recorder.record(REDUCE_SEGMENTS, (rows, starts, stops, reduction), {}, result)
 
 
 @rule(aten._embedding_bag, aten._embedding_bag_forward_only)
@@ -26,26 +34,32 @@ def embedding_bag(
     padding_index: int,
 ) -> tuple[Tensor, ...]:
     """The sums, and what the backward pass needs: each index's bag, the bags' sizes and the winners."""
-    bags, width = offsets.shape[0] - include_last_offset, weight.shape[1]
-    bag = edges_passed(offsets[:bags], indices.shape[0]) - 1
-    counted = indices != padding_index
-    sizes = bag.new_zeros(bags).scatter_add(0, bag, counted.long())
-    rows, spread = widened(aten.embedding(weight, indices)), bag.unsqueeze(1).expand(-1, width)
-    result, winners = rows.new_zeros(bags, width), sizes
+    bags, count = offsets.shape[0] - include_last_offset, indices.shape[0]
+    starts = offsets[:bags].long()
+    stops = torch.where(positions(starts, 0) == bags - 1, count, pad_dim(starts, 0, 0, 1)[1:])
+    in_order = (starts <= stops) & ((positions(starts, 0) > 0) | (starts == 0))
+    aten._assert_async(
+        in_order.all(), "embedding_bag: the offsets must rise from 0 to at most the indices' count"
+    )
+    bag = edges_passed(starts, count) - 1
+    counted = (indices != padding_index).unsqueeze(1)
+    sizes = stops - starts if padding_index < 0 else _reduced(counted.long(), starts, stops, "add")[:, 0]
+    rows, winners = widened(aten.embedding(weight, indices)), sizes
     if mode == _MAX:
-        rows = torch.where(counted.unsqueeze(1), rows, -math.inf)
-        result = (result - math.inf).scatter_reduce(0, spread, rows, "amax")
-        last = indices.shape[0]
-        places = torch.where(rows == result[bag], positions(rows, 0), last)
-        first = torch.full((bags, width), last).scatter_reduce(0, spread, places, "amin")
-        winners = aten.constant_pad_nd(indices, [0, 1])[first]
+        rows = rows if padding_index < 0 else torch.where(counted, rows, -math.inf)
+        result = _reduced(rows, starts, stops, "max")
+        is_best = rows == gather_clamped(result, 0, bag.unsqueeze(1).expand(rows.shape))
+        first = _reduced(torch.where(is_best, positions(rows, 0), count), starts, stops, "min")
+        winners = gather_clamped(pad_dim(indices, 0, 0, 1), 0, first.flatten()).view(first.shape)
         result = torch.where(sizes.unsqueeze(1) == 0, 0.0, result)
     else:
         if include_last_offset and padding_index < 0 and weight.dtype != torch.float64:
             # Only eager's fast path stops at the last offset. The others add the rest to the last bag.
-            counted = counted & (positions(indices, 0) < offsets[-1])
+            stops = torch.minimum(stops, offsets[-1])
         rows = rows if sample_weights is None else rows * widened(sample_weights).unsqueeze(1)
-        result = result.index_put((bag,), torch.where(counted.unsqueeze(1), rows, 0.0), accumulate=True)
+        result = _reduced(
+            rows if padding_index < 0 else torch.where(counted, rows, 0.0), starts, stops, "add"
+        )
         result = result / sizes.clamp(min=1).unsqueeze(1) if mode == _MEAN else result
     return result.to(weight.dtype), *(part.to(indices.dtype) for part in (bag, sizes, winners))
 
@@ -68,14 +82,18 @@ def segment_reduce(
         if not unsafe:
             fits = (lengths >= 0).all() & (offsets[..., -1] == x.shape[axis]).all()
             aten._assert_async(fits, "segment_reduce: the lengths do not add up to the size of the axis")
-    count, inner = offsets.shape[-1] - 1, [1] * (x.dim() - 1 - axis)
-    # Segment 0 and the last one collect the elements before the first offset and after the last.
-    places = torch.arange(x.shape[axis]).expand(x.shape[: axis + 1])
-    segment = torch.searchsorted(offsets.long(), places, right=True).view(*places.shape, *inner)
-    neutral = {"prod": 1, "max": lowest(x.dtype), "min": highest(x.dtype)}.get(how, 0)
-    start = widened(x).new_full(resized(x.shape, axis, count + 2), neutral if initial is None else initial)
-    combine = {"mean": "sum", "max": "amax", "min": "amin"}.get(how, how)
-    result = start.scatter_reduce(axis, segment.expand(x.shape), widened(x), combine).narrow(axis, 1, count)
+    count, inner, length = offsets.shape[-1] - 1, [1] * (x.dim() - 1 - axis), x.shape[axis]
+    lines = math.prod(x.shape[:axis])
+    edges = (
+        offsets.long().clamp(0, length).reshape(lines, count + 1) + torch.arange(lines).unsqueeze(1) * length
+    )
+    rows = widened(x).reshape(lines * length, math.prod(x.shape[axis + 1 :]))
+    reduction = {"sum": "add", "mean": "add", "prod": "mul"}.get(how, how)
+    if reduction not in _COMBINE:
+        raise RuntimeError(f"segment_reduce has no reduction {how!r}")
+    result = _reduced(rows, edges[:, :-1].flatten(), edges[:, 1:].flatten(), reduction)
+    result = result.view(resized(x.shape, axis, count))
+    result = result if initial is None else _COMBINE[reduction](result, result.new_full((), initial))
     if how == "mean":
         sizes = offsets.diff().view(*offsets.shape[:-1], count, *inner)
         result = result / (sizes if initial is None else sizes.clamp(min=1))
