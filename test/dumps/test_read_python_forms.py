@@ -485,3 +485,14 @@ def test_a_tensor_of_computed_values(function, assert_close):
         y = {function}([[x[1], x.size(0)], [0.5, x[0]]], device = device(type='cuda', index=0))
         return y.type('torch.cuda.DoubleTensor')"""
     assert_close(run(text, torch.tensor([7.0, 8.0, 9.0])), torch.tensor([[8, 3], [0.5, 7]]).double())
+
+
+def test_a_list_with_a_none_for_each_layer(tmp_path):
+    dump = tmp_path / "dump.txt"
+    dump.write_text(
+        'def forward(self, x: "f32[2]", layers):\n    mul = [None] * layers\n    y = x + 1\n    return (y,)'
+    )
+    assert fxkiln.read(dump, shapes={"layers": 6}).signature.outputs[0].type.shape == (2,)
+    with pytest.raises(fxkiln.ReadError, match="too large"):
+        dump.write_text(dump.read_text().replace("(y,)", "(y, mul)"))
+        fxkiln.read(dump, shapes={"layers": 10**9})

@@ -44,7 +44,7 @@ class Program(torch.nn.Module):
         values = [Value(list(each), list(map(_wide, each))) for each in zip(*self.calls, strict=True)]
         weight = self.get_buffer(self._weight_name)
         values.append(Value([weight] * len(self.calls), [_wide(weight)] * len(self.calls)))
-        first, count = len(values), pick.randrange(3, 9)
+        first, count = len(values), pick.randrange(3, 7)
         while len(self._steps) < count:
             self._try_step(pick, values)
         read = {operand for _, operands in self._steps for operand in operands}

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from small_programs import Holding
+from torch._dynamo.backends.common import aot_autograd
 from torch.export import Dim
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -46,6 +47,23 @@ def test_an_exported_program_is_one_kernel_too(assert_close):
     lowered = fxkiln.capture(torch.export.export(Holding(lambda _, *x: documents(*x)), given)).lower()
     assert [dispatch.kind for dispatch in lowered.report.dispatches].count("attention") == 1
     assert_close(lowered.compile().load()(*given), documents(*given))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "through", [lambda backend: backend, lambda backend: aot_autograd(fw_compiler=backend)]
+)
+def test_a_dump(through, tmp_path, assert_close):
+    def model(q, slopes):
+        return flex_attention(q, q + 1, q * 2, lambda s, b, h, m, n: s + slopes[h] * (n - m), blocks)
+
+    def keep(module, _):
+        (tmp_path / "dump.txt").write_text(module.print_readable(print_output=False))
+        return lambda *values: seen.extend(values) or module(*values)
+
+    blocks, seen = create_block_mask(lambda b, h, m, n: m >= n, None, None, 12, 12, device="cpu"), []
+    want = torch.compile(model, backend=through(keep), dynamic=False)(torch.randn(1, 2, 12, 8), torch.rand(2))
+    assert_close(fxkiln.compile(tmp_path / "dump.txt")(*seen)[0], want)
 
 
 @pytest.mark.slow

@@ -36,6 +36,20 @@ _ANY_OF_EQUALS = ("topk", "kthvalue", "mode")
 _UNINITIALISED = re.compile(r"(new_)?empty.*|resize(_as)?_")
 
 
+def _invariants(left, values, right):
+    """What a factorisation's choice of signs, and of a basis for equal values, leaves unchanged."""
+    count = values.shape[-1]
+    product = left[..., :count] * values.unsqueeze(-2) @ right[..., :count].mH
+    return values, product, left.mH @ left, right.mH @ right
+
+
+_UP_TO_A_BASIS = {
+    "svd": _invariants,
+    "linalg.svd": lambda left, values, right: _invariants(left, values, right.mH),
+    "linalg.eigh": lambda values, vectors: _invariants(vectors, values, vectors),
+}
+
+
 @dataclass(frozen=True)
 class Outcome:
     status: str
@@ -141,6 +155,8 @@ class Trial:
     def _problem(self, got, want, comparable):
         if len(got) != len(want):
             return f"{len(got)} results, not {len(want)}"
+        if self.name in _UP_TO_A_BASIS and [x.shape for x in got] == [x.shape for x in want]:
+            got, want = (_UP_TO_A_BASIS[self.name](*results) for results in (got, want))
         for index, (mine, theirs) in enumerate(zip(got, want, strict=True)):
             if not torch.is_tensor(theirs):
                 mine = mine.item() if torch.is_tensor(mine) else mine

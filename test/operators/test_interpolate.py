@@ -118,3 +118,15 @@ def test_torch_compile_resizes_as_eager_does(dynamic, assert_close):
     assert_close(got := run(x), want := resize(x))
     if dynamic:
         assert_close(torch.autograd.grad(got.sum(), x), torch.autograd.grad(want.sum(), x))
+
+
+@pytest.mark.slow
+def test_fractional_pooling_picks_eagers_windows(matches_eager):
+    def program(image, volume, samples):
+        options = {"output_ratio": 0.6, "return_indices": True}
+        return (
+            F.fractional_max_pool2d(image, (2, 3), **options, _random_samples=samples[..., :2]),
+            F.fractional_max_pool3d(volume, 2, **options, _random_samples=samples[:1]),
+        )
+
+    matches_eager(program, torch.randn(2, 3, 11, 17), torch.randn(3, 7, 9, 12), torch.rand(2, 3, 3))

@@ -78,6 +78,10 @@ def test_dtypes_that_the_meta_kernels_get_wrong(matches_eager):
     matches_eager(program, torch.randn(8).half(), torch.randn(8))
 
 
+def test_a_mask_may_stretch_what_it_selects_from(matches_eager):
+    matches_eager(torch.masked_select, torch.randn(3, 1), torch.rand(3, 8) < 0.9)
+
+
 def test_a_product_of_halves_is_scaled_before_it_is_rounded(matches_eager, each_target):
     def program(bias, x):
         scaled = {"alpha": 1 / 256, "beta": 2}

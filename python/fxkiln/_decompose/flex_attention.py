@@ -30,7 +30,7 @@ def flex_attention(
     key: Tensor,
     value: Tensor,
     score_mod: Callable[..., Tensor],
-    block_mask: Sequence[Any],
+    mask_mod: Callable[..., Tensor],
     scale: Any,
     kernel_options: Any,
     score_operands: Sequence[Any] = (),
@@ -40,6 +40,6 @@ def flex_attention(
     scores = attention.scores(query, key, None, False, scale)
     places = [torch.arange(size) for size in scores.shape]
     modified = _at_every_score(score_mod, 1, score_operands)(scores, *places).to(scores.dtype)
-    logits = torch.where(_at_every_score(block_mask[-1], 0, mask_operands)(*places), modified, -math.inf)
+    logits = torch.where(_at_every_score(mask_mod, 0, mask_operands)(*places), modified, -math.inf)
     result = attention.weighted(aten._safe_softmax(logits, -1), query, value)
     return result, logits.logsumexp(-1) / math.log(2), logits.amax(-1) / math.log(2)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import flow
+from .flex_attention import flex_attention
 from .registry import Refusal
 from .state import tracer
 
@@ -165,6 +166,7 @@ def _run_associative_scan(combine: Function, sequences: Sequence[Tensor], shared
 
 
 OPERATORS = {
+    "flex_attention": Operator(flex_attention, flex_attention),
     "cond": Operator(_trace_cond, _run_cond),
     "while_loop": Operator(_trace_while, _run_while),
     "while_loop_stack_output": Operator(_trace_stacking_while, _run_stacking_while),

@@ -19,7 +19,6 @@ from . import autocast, bounds
 from .complex_numbers import as_pairs
 from .cpu_equivalents import cpu_equivalent
 from .dispatch import Tracer
-from .flex_attention import flex_attention
 from .higher_order import OPERATORS, Operator
 from .registry import Refusal
 from .run_time_floats import version_for
@@ -37,7 +36,6 @@ _IGNORED = {
 }
 # Higher-order operators that a plain function computes.
 _WRITTEN_OUT: dict[str, Callable[..., Any]] = {
-    "flex_attention": flex_attention,
     "flat_apply": lambda *args, **kwargs: torch.ops.higher_order.flat_apply(*args, **kwargs),
     "auto_functionalized": auto_functionalize.auto_functionalized_dense,
     "auto_functionalized_v2": auto_functionalize.auto_functionalized_v2_dense,
@@ -290,6 +288,8 @@ class Interpreter:
             return result
         if name == "cond" and isinstance(condition := self.values(args[0]), bool):
             return self._inline(args[1 if condition else 2], args[3])
+        if name == "flex_attention":  # Of its block mask, only the function counts.
+            args = (*args[:4], args[4][-1], *args[5:])
         if name in OPERATORS and not kwargs:
             return self._control_flow(OPERATORS[name], args)
         raise Refusal(f"the higher-order operator {name} is not supported")

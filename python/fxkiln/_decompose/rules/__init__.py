@@ -10,6 +10,7 @@ from . import (  # noqa: F401
     creation,
     gradients,
     grouped,
+    incomplete_gamma,
     indexing,
     interpolation,
     linalg,
@@ -26,5 +27,6 @@ from . import (  # noqa: F401
     segments,
     selection,
     special,
+    spectral,
     views,
 )

@@ -202,3 +202,36 @@ for _axes in (1, 2, 3):
 for _axes in (2, 3):
     _average_pool(_axes)
     _adaptive_pool(_axes)
+
+
+@rule(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def fractional_max_pool(x: Tensor, window: Any, counts: Any, samples: Tensor) -> tuple[Tensor, Tensor]:
+    """`samples` shifts the windows of each image and channel. For two axes, it has the last one first."""
+    axes = samples.shape[-1]
+    shifts = widened(samples.flip(-1) if axes == 2 else samples)
+    planes = x.shape[:-axes]
+    shifts = shifts[: x.shape[0]] if len(planes) == 2 else shifts[0]
+    places: Any = 0
+    for axis, (size, taps, count) in enumerate(
+        zip(x.shape[-axes:], per_axis(window, axes), per_axis(counts, axes), strict=True)
+    ):
+        steps, shift = torch.arange(count), shifts[..., axis, None]
+        stride = shift.new_full((), size - taps) / max(count - 1, 1)
+        starts = torch.where(
+            steps == count - 1, size - taps, ((steps + shift) * stride).long() - (shift * stride).long()
+        )
+        shape = [[length if n == axis else 1 for n in range(axes)] for length in (count, taps)]
+        places = places * size + (starts.unsqueeze(-1) + torch.arange(taps)).view(
+            *planes, *shape[0], *shape[1]
+        )
+    places = places.flatten(-axes)
+    values, best = x.flatten(-axes).gather(-1, places.flatten(len(planes))).view(places.shape).max(-1)
+    return values, places.gather(-1, best.unsqueeze(-1)).squeeze(-1)
+
+
+rule(aten.fractional_max_pool2d_backward.default)(
+    lambda grad, x, _, __, best: _scatter_to_winners(grad, x, best, 2)
+)
+rule(aten.fractional_max_pool3d_backward.default)(
+    lambda grad, x, _, __, best: _scatter_to_winners(grad, x, best, 3)
+)

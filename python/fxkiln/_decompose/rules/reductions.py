@@ -280,3 +280,13 @@ def _median(packet: Any, ignores_nan: bool) -> None:
 
 _median(aten.median, ignores_nan=False)
 _median(aten.nanmedian, ignores_nan=True)
+
+
+@rule(aten.hash_tensor.default)
+def hash_tensor(x: Tensor, dim: Any, *, keepdim: bool, mode: int) -> Tensor:
+    """The exclusive or of the elements' bits at 64 bits each, which is the parity of each bit's sum."""
+    words, bits = x.double().view(torch.int64) if x.is_floating_point() else x.long(), torch.arange(64)
+    axes = [wrap_dim(axis, x.dim()) for axis in dim or range(x.dim())] if x.dim() else []
+    counts = (words.unsqueeze(-1) >> bits) & 1
+    counts = counts.sum(axes, keepdim=keepdim) if axes else counts
+    return ((counts & 1) << bits).sum(-1).view(torch.uint64)

@@ -132,13 +132,42 @@ def histogram(x: Tensor, edges: Tensor, *, weight: Tensor | None, density: bool)
     return counts / counts.sum() / edges.diff() if density else counts, edges
 
 
-@rule(aten.histogram.bin_ct)
-def histogram_of_even_bins(x: Tensor, count: int, *, range: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    low, high = _range(x, range, 0.5)
+def _even_edges(x: Tensor, count: int, bounds: Any) -> Tensor:
+    low, high = _range(x, bounds, 0.5)
     steps, width = torch.arange(count + 1), (high - low) / count
     # From both ends, as linspace does, so that the last edge is exact.
-    edges = torch.where(steps < (count + 1) // 2, low + width * steps, high - width * (count - steps))
-    return histogram(x, edges, **options)
+    return torch.where(steps < (count + 1) // 2, low + width * steps, high - width * (count - steps))
+
+
+@rule(aten.histogram.bin_ct)
+def histogram_of_even_bins(x: Tensor, count: int, *, range: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    return histogram(x, _even_edges(x, count, range), **options)
+
+
+@rule(aten._histogramdd_bin_edges.default)
+def edges_of_each_axis(x: Tensor, counts: Any, *, range: Any, **_: Any) -> list[Tensor]:
+    return [
+        _even_edges(x[..., n], count, range and range[2 * n : 2 * n + 2]) for n, count in enumerate(counts)
+    ]
+
+
+@rule(aten._histogramdd_from_bin_tensors.default)
+def joint_histogram(x: Tensor, all_edges: Any, *, weight: Tensor | None, density: bool) -> Tensor:
+    bins: Any = 0
+    inside: Any = True
+    volumes = x.new_ones(())
+    for values, edges in zip(x.unbind(-1), all_edges, strict=True):
+        count = edges.shape[0] - 1
+        bins = bins * count + (torch.searchsorted(edges, values, right=True) - 1).clamp(0, count - 1)
+        inside = (values >= edges[0]) & (values <= edges[-1]) & inside
+        volumes = volumes.unsqueeze(-1) * edges.diff()
+    counts = _counts(bins, inside, weight, volumes.numel(), x.dtype).view(volumes.shape)
+    return counts / counts.sum() / volumes if density else counts
+
+
+@rule(aten._histogramdd_from_bin_cts.default)
+def joint_histogram_of_even_bins(x: Tensor, counts: Any, *, range: Any, **options: Any) -> Tensor:
+    return joint_histogram(x, edges_of_each_axis(x, counts, range=range), **options)
 
 
 @rule(aten.mode.default)

@@ -63,15 +63,13 @@ def _stirling(x: Tensor) -> Tensor:
 
 
 _lgamma_near_roots = _fit(lambda x: x.lgamma() / ((x - 1) * (x - 2)), 0.5, 3)
-_lgamma_excess = _fit(lambda t: (1 / t).lgamma() - _stirling(1 / t), 0, 1 / 3)
+lgamma_excess = _fit(lambda t: (1 / t).lgamma() - _stirling(1 / t), 0, 1 / 3)
 
 
 @_unary(prims.lgamma)
 def lgamma(x: Tensor) -> Tensor:
     y = torch.where(x < 0.5, 1 - x, x)
-    value = torch.where(
-        y < 3, (y - 1) * (y - 2) * _lgamma_near_roots(y), _stirling(y) + _lgamma_excess(1 / y)
-    )
+    value = torch.where(y < 3, (y - 1) * (y - 2) * _lgamma_near_roots(y), _stirling(y) + lgamma_excess(1 / y))
     reflected = math.log(math.pi) - torch.sin(math.pi * (x - x.round())).abs().log() - value
     return torch.where(x.isinf(), math.inf, torch.where(x < 0.5, reflected, value))
 
@@ -108,7 +106,7 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
     return torch.where(s == 1, math.inf, torch.where(s < 1, math.nan, torch.where(q <= 0, negative, ahead)))
 
 
-def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any], Tensor]:
+def binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any], Tensor]:
     def promoting(x: Any, y: Any) -> Tensor:
         x, y = as_operand(x, y), as_operand(y, x)
         dtype = floating(x.to(torch.result_type(x, y))).dtype
@@ -117,7 +115,7 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any]
     return promoting
 
 
-rule(prims.zeta)(_binary(_zeta))
+rule(prims.zeta)(binary(_zeta))
 
 
 @rule(aten.polygamma)
@@ -232,6 +230,25 @@ _bessel_j_and_y(1)
 _unary(prims.spherical_bessel_j0)(
     lambda x: torch.where(x == 0, 1.0, torch.where(x.isinf(), 0.0, x.sin() / x))
 )
+
+_airy_near = _fit(special.airy_ai, -8, 2)
+_airy_falling = _fit(lambda x: special.airy_ai(x) * (2 / 3 * x**1.5).exp(), 2, 8)
+_AIRY_SERIES = [math.prod(range(2 * k + 1, 6 * k, 2)) / (216**k * math.factorial(k)) for k in range(6)]
+
+
+@_unary(aten.special_airy_ai)
+def airy_ai(x: Tensor) -> Tensor:
+    if x.dtype == torch.float64:
+        raise Refusal("its approximation has single precision only")
+    phase, size = 2 / 3 * x.abs() ** 1.5, x.abs() ** -0.25 / math.sqrt(math.pi)
+    # The even and odd terms of the asymptotic series alternate in sign where the function oscillates.
+    square = x.sign() / (phase * phase)
+    even, odd = (functools.reduce(lambda s, c: s * square + c, _AIRY_SERIES[n::2][::-1]) for n in (0, 1))
+    waving = size * (even * (phase - math.pi / 4).cos() + odd / phase * (phase - math.pi / 4).sin())
+    falling = (-phase).exp() * torch.where(x < 8, _airy_falling(x), size / 2 * (even - odd / phase))
+    value = torch.where(x < -8, waving, torch.where(x < 2, _airy_near(x), falling))
+    return torch.where(x.isinf(), math.nan, value)
+
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

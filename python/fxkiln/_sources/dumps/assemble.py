@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch._higher_order_ops.flex_attention
 from torch import fx
 
 from ..._base.errors import UnsupportedOp, UnsupportedOpError
@@ -14,7 +15,8 @@ from .program import Shaped, SourceProgram, Statement, map_refs
 
 _OWN_LIBRARIES = ("torch.ops.aten.", "torch.ops.prims.")
 _KEEP_GRAPHS = {
-    f"torch.ops.higher_order.{name}": getattr(torch.ops.higher_order, name) for name in CONTROL_FLOW
+    f"torch.ops.higher_order.{name}": getattr(torch.ops.higher_order, name)
+    for name in (*CONTROL_FLOW, "flex_attention")
 }
 
 
@@ -82,6 +84,8 @@ def _refusal(statement: Statement) -> str | None:
             return "it is ONNX; run torch-mlir-opt --convert-torch-onnx-to-torch on the module first"
         if statement.target.startswith("<function boolean_dispatch"):
             return "a table does not say which pooling function this is; print the graph or its code instead"
+        if " (in " in statement.target:
+            return "it comes from another library, and writes to its operands; compile the live model instead"
         if statement.target.startswith("torch.ops.") and not statement.target.startswith(_OWN_LIBRARIES):
             return (
                 "it comes from another library, and the dump does not hold its definition; "

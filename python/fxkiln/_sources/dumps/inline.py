@@ -134,6 +134,8 @@ class _Expansion:
             return self._autograd_function(statement, args)
         if wrapper in CONTROL_FLOW:
             return self._control_flow(statement, wrapper, args)
+        if wrapper == "flex_attention":
+            return self._flex_attention(statement, args)
         if wrapper and args and isinstance(statement.args[0], OpName):
             # auto_functionalized and the like: the wrapped operation is the one to report.
             return self._copy(statement, f"{statement.args[0].target} (in {wrapper})", args[1:], kwargs)
@@ -145,6 +147,18 @@ class _Expansion:
             raise ReadError(f"these are not the arguments of {name}", line=statement.line)
         args = tuple(self._branch(statement, n) if n in graphs else each for n, each in enumerate(args))
         return self._copy(statement, f"torch.ops.higher_order.{name}", args, {})
+
+    def _flex_attention(self, statement: Statement, args: tuple[Any, ...]) -> Ref:
+        if len(args) != 9 or not all(isinstance(statement.args[n], list | tuple) for n in (4, 7, 8)):
+            raise ReadError("these are not the arguments of flex_attention", line=statement.line)
+        score_mod = self._branch(statement, 3)
+        mask_mod = self._branch(replace(statement, args=tuple(statement.args[4][-1:])), 0)
+        # They were traced on 32-bit indices, and eager gives them 64.
+        for child in list(self._flat.children.values())[-2:]:
+            for inner in child.statements:
+                inner.type = None
+        args = (*args[:3], score_mod, (mask_mod,), args[5], None, *args[7:])
+        return self._copy(statement, "torch.ops.higher_order.flex_attention", args, {})
 
     def _graph(self, statement: Statement, position: int) -> tuple[SourceProgram, str]:
         argument = statement.args[position] if position < len(statement.args) else None

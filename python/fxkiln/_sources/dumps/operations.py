@@ -72,5 +72,7 @@ def check_arguments(statement: Statement) -> None:
 
 def _check_arithmetic(function: Callable[..., Any], statement: Statement) -> None:
     args = statement.args
+    if function is operator.mul and len(args) == 2 and args[0] == [None]:
+        return  # A model's default for something that each layer takes. The tracer bounds the count.
     if function not in _SEQUENCE_OPERATORS and any(isinstance(arg, list | tuple | str) for arg in args):
         raise ReadError("this operator needs tensors or numbers", line=statement.line)

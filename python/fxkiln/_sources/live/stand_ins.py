@@ -36,9 +36,15 @@ def _addr(input: Tensor, vec1: Tensor, vec2: Tensor, **options: Any) -> Tensor:
     return torch.addr(input.expand(vec1.shape[0], vec2.shape[0]), vec1, vec2, **options)
 
 
+def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """The meta kernel bounds the result by the size of `input`, which a mask may stretch."""
+    return torch.masked_select(*torch.broadcast_tensors(input, mask))
+
+
 STAND_INS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.equal, Tensor.equal), _equal),
     **dict.fromkeys((torch.allclose, Tensor.allclose), _allclose),
+    **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
     **dict.fromkeys((torch.addr, Tensor.addr), _addr),
     **{
         loss: functools.partial(_in_dtype_of_input, loss)
@@ -47,9 +53,11 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _flex_attention(*args: Any) -> Any:
+def _flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Any, block_mask: Any, *rest: Any
+) -> Any:
     with TransformGetItemToIndex():
-        return flex_attention(*args)
+        return flex_attention(query, key, value, score_mod, block_mask[-1], *rest)
 
 
 def _is_causal(mask: Any, is_causal: bool | None, size: Any) -> bool:
