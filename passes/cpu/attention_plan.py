@@ -7,6 +7,7 @@ from ..codegen.planner import unless_among, unless_multiple
 from ..loops import dtypes
 from ..loops.index import Index
 from ..loops.nodes import Attention, AttentionGradient
+from ..schedule.visibility import visibility
 from .machine import Machine
 from .masking import hidden_keys
 from .planner import TilePlanner
@@ -49,7 +50,9 @@ class AttentionPlanner(TilePlanner[CpuAttentionPlan]):
         scores, values = (
             ranked_tiles(self.machine, v.extent, node.dtype, cuts=False) for v in (node.key, node.n)
         )
-        best = self._blocked(scores[0], values[0])
+        # A gradient passes over hidden keys only in whole blocks.
+        is_masked = self.is_gradient and visibility(node) is not None
+        best = self._blocked(scores[0], values[0], most_keys=_MOST_KEYS // 4 if is_masked else _MOST_KEYS)
         yield best
         yield self._blocked(scores[0], values[0], most_keys=best.keys // 2)
         yield self._blocked(scores[0], values[0], most_queries=best.queries // 2)

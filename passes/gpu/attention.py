@@ -5,6 +5,7 @@ A tile's values arrive while its keys are multiplied, and the next tile's keys w
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from ..codegen.writer import Value
@@ -16,7 +17,7 @@ from .emitter import GpuEmitter
 from .engines import MmaEngine
 from .epilogue import run_stores
 from .key_range import has_rising_work, key_range
-from .online_softmax import Holding, OnlineSoftmax, scaled_rows
+from .online_softmax import Holding, OnlineSoftmax, scaled_rows, unless_steady
 from .plans import GpuAttentionPlan
 from .shared import Shared
 from .tiles import Operand, Placed
@@ -144,7 +145,8 @@ class Workgroup:
             self._arrive()
             finish_keys = self._fetch_next_keys(tile)
             weights, fades, state = self._softmax.advance(tile, dots, state)
-            sums = results.multiply(g, weights, self._values[1], self._scaled(sums, fades))
+            sums = unless_steady(g, sums, fades, partial(self._scaled, sums, fades))
+            sums = results.multiply(g, weights, self._values[1], sums)
         else:
             weights, fades, state = self._softmax.advance(tile, [*map(self._held, dots)], state)
             self._put_weights(weights)

@@ -14,6 +14,7 @@ from .lanes import is_multiple, lane_of
 from .shared import Shared
 
 _REGISTERS = {"f32": "f", "i32": "r", "u32": "r", "i64": "l", "u64": "l", "f64": "d"}
+_LONGEST_OFFSET = 2**20
 _INTRINSICS = {"round": "rint", "abs": "fabs"}
 _ATOMICS = {
     ("add", "f32"): "add.f32",
@@ -143,9 +144,13 @@ class CudaEmitter(GpuEmitter):
 
     def copy_async(self, target: Shared, position: Index, source: Expr, active: Value | None) -> None:
         operands = [self._shared_address(target, position)]
-        operands.append(self.byte_address(source.buffer, self.offset(source.address, active)))
+        # As an offset in the instruction, it lets a thread's copies share one address.
+        constant = source.address.terms.get((), 0)
+        constant *= active is None and 0 < constant < _LONGEST_OFFSET
+        operands.append(self.byte_address(source.buffer, self.offset(source.address - constant, active)))
         if active is None:
-            self.ptx("cp.async.cg.shared.global [$0], [$1], 16", operands)
+            offset = constant * dtypes.SIZES[source.buffer.dtype]
+            self.ptx(f"cp.async.cg.shared.global [$0], [$1+{offset}], 16", operands)
         else:
             length = self.select(active, self.constant(16, "i32"), self.constant(0, "i32"))
             self.ptx("cp.async.cg.shared.global [$0], [$1], 16, $2", [*operands, length])

@@ -1,9 +1,10 @@
 """Turns each tile of attention's dot products into weights, in the threads that hold them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from .key_range import KeyRange
 _LOG2_E = math.log2(math.e)
 # Below this, the rounding of a scaled maximum moves every weight by a factor that f16 has room for.
 _LARGEST_ROUNDED = 2.0**26
+# In powers of two. With that factor, f16 has room for this one too.
+_LONGEST_LAG = 8
 # A dearer weight, such as dropout's, is not emitted a second time for the tiles that need no bounds.
 _DEAREST_TWICE = 6
 
@@ -169,7 +172,11 @@ class OnlineSoftmax:
         if self._scale is None:
             return peaks
         scaled = [g.wrap(peak) * self._factor(g.wrap(peak) * (self._scale * _LOG2_E)) for peak in peaks]
-        return [self._larger(so_far, g.value(peak)) for so_far, peak in zip(before, scaled, strict=True)]
+        pairs = zip(before, scaled, strict=True)
+        if self._node.row_stores:
+            return [self._larger(so_far, g.value(peak)) for so_far, peak in pairs]
+        # A shift that lags a little behind the maximum is as good, and then the sums seldom fade.
+        return [g.value(select(peak - g.wrap(old) > _LONGEST_LAG, peak, g.wrap(old))) for old, peak in pairs]
 
     def _factor(self, scaled_peak: Expr) -> Expr:
         """For a huge maximum, which leaves the other scores far below, a power of two: it does not round."""
@@ -192,6 +199,16 @@ class OnlineSoftmax:
         g, add = self._g, partial(self._g.combine, "add")
         added = reduce(add, g.elements(reduce(add, powers)))
         return g.value(apply("fma", g.wrap(before), g.wrap(fade), g.wrap(added)))
+
+
+def unless_steady(
+    g: GpuEmitter, sums: list[Value], fades: Sequence[Value] | None, faded: Callable[[], list[Value]]
+) -> list[Value]:
+    """The sums as they are, if none of this thread's rows fades. The branch also keeps them in place."""
+    if fades is None:
+        return sums
+    moves = reduce(or_, (g.wrap(fade).differs(1) for fade in fades))
+    return g.branch(g.value(moves), faded, lambda: sums)
 
 
 def scaled_rows(g: GpuEmitter, sums: Sequence[Value], factors: Sequence[Value] | None) -> list[Value]:

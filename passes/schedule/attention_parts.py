@@ -36,7 +36,7 @@ class Sources:
 
     def _made(self, found: Expr) -> Expr | None:
         source = self.producers.get(found.buffer)
-        if not isinstance(source, Map) or not source.is_plain or source.at_load:
+        if not isinstance(source, Map) or not source.is_plain:
             return None
         return substitute(source.stores[0].value, dict(zip(source.variables, found.indices, strict=True)))
 
@@ -44,7 +44,7 @@ class Sources:
         """Without the elementwise nodes that lead to it from a product or a softmax, which join `passed`."""
         replacements = {}
         for found in value.loads if steps else ():
-            if (made := self._made(found)) is None:
+            if found.buffer.is_constant or (made := self._made(found)) is None:
                 continue
             before: list[Node] = []
             made = self.through_maps(made, before, steps - 1)

@@ -6,6 +6,7 @@ half type on their way to the second product.
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ..codegen.backend import Backend
 from ..loops.buffer import Buffer
@@ -21,11 +22,13 @@ from .attention_gradient import match_gradient
 from .attention_parts import Fusion, Sources, factor_of, is_matmul, unless_direct, unless_heads_fit
 from .inline import MOST_BUFFERS
 from .phases import remove_dead_code
+from .visibility import visibility
 
 # A head must fit in a kernel's private memory.
 _DEEPEST_HEAD = 512
-# Up to this many for a head, a CPU reads scores back sooner than it computes them again.
-_MOST_STORED_SCORES = 384 * 384
+# A CPU reads scores back sooner than it computes them again, unless it can pass over many. So it stores up to
+# this many for a head; beyond that, memory matters more.
+_MOST_STORED, _MOST_STORED_IF_MASKED = 1024 * 1024, 384 * 384
 
 
 def fuse_attention(program: Program, backend: Backend, log: Log) -> None:
@@ -56,13 +59,25 @@ def fuse_attention(program: Program, backend: Backend, log: Log) -> None:
 
 def _finished(fusion: Fusion, second: Node, sources: Sources, backend: Backend) -> Fusion | Decline:
     node = fusion.node
-    if backend.device != "local" or volume([node.m, node.key]).example > _MOST_STORED_SCORES:
+    if backend.device != "local" or not _stores_on_a_cpu(node, sources):
         node.weight = sources.recomputed(node.weight, node)
     elif isinstance(node, AttentionGradient):
         return Decline("so few scores are quicker to store")
     for each in (*fusion.passed, second):
         node.inherit(each)
     return Decline("it would read too many tensors") if len(node.reads) > MOST_BUFFERS + 4 else fusion
+
+
+def _stores_on_a_cpu(node: Attention, sources: Sources) -> bool:
+    scores = volume([node.m, node.key]).example
+    if scores <= _MOST_STORED_IF_MASKED:
+        return True
+    exposed = replace(node, score=sources.recomputed(node.score, node))
+    if visibility(exposed) is None:
+        return scores <= _MOST_STORED
+    if isinstance(node, AttentionGradient):
+        node.score = exposed.score
+    return False
 
 
 def _keep_those_that_free_their_scores(

@@ -99,7 +99,7 @@ def test_gradients_on_a_cpu(check_cases):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F32, BF16, torch.float64])
 def test_every_gradient_on_a_cpu(check_cases, dtype):
-    check_cases(gradient_cases(dtype, length=601))
+    check_cases(gradient_cases(dtype, length=1101))
 
 
 @pytest.mark.slow

@@ -55,9 +55,9 @@ def test_dropout_drops_the_same_scores_in_every_kernel(each_target, assert_close
 @pytest.mark.slow
 def test_a_row_that_a_finite_mask_hides_wholly(each_target, assert_close):
     torch.manual_seed(0)
-    mask = torch.zeros(400, 400)
+    mask = torch.zeros(1030, 1030)
     mask[:50], mask[:, 300:] = torch.finfo(torch.float32).min, torch.finfo(torch.float32).min
-    model, batch = Attend(), (torch.randn(1, 400, 16), mask)
+    model, batch = Attend(), (torch.randn(1, 1030, 16), mask)
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
         (gradient,) = torch.autograd.grad(loss_fn(model, *batch), model.project.weight)
     step = compiled(model, batch, each_target)

@@ -6,6 +6,7 @@ values while it weighs this tile's scores; and consumers start their products in
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ...codegen.writer import Value
@@ -15,7 +16,7 @@ from .. import attention as older
 from ..cuda import CudaEmitter
 from ..emitter import GpuEmitter
 from ..key_range import KeyRange, key_range
-from ..online_softmax import Holding, OnlineSoftmax
+from ..online_softmax import Holding, OnlineSoftmax, unless_steady
 from .attention_plan import HopperAttentionPlanner, WarpgroupAttention, WgmmaAttentionPlan, bytes_of
 from .epilogue import BYTES_PER_WARP, Epilogue
 from .mbarriers import Ring
@@ -217,7 +218,8 @@ class _Consumer:
             dots, sums = start_dots(tiles), start_sums(tile.index - 1, words, sums)
             self._pass_turn()
             weights, fades, state = weigh(tile.index, await_products(g, 1, dots), state)
-            sums = self._scaled(await_sums(tile.index - 1, words, sums), fades)
+            sums = await_sums(tile.index - 1, words, sums)
+            sums = unless_steady(g, sums, fades, partial(self._scaled, sums, fades))
             return [*state, *as_left_operand(g, weights, dtype), *sums]
 
         dots = start_dots(shared.keys.arrived(shared.turn(block, keys.first)))
