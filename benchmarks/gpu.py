@@ -21,7 +21,7 @@ from fxkiln._diagnose.bench.subject import Workload
 from fxkiln._graph.ranges import samples
 from fxkiln._graph.sampling import RandomWeights, random_inputs
 from fxkiln.pipelines import gpu, parse_target
-from gpu_check import binaries, bundle, cases, steps, stock
+from gpu_check import binaries, bundle, cases, narrow_layers, steps, stock
 from gpu_check.hopper_cases import HOPPER_LARGE
 
 TARGETS = [*(f"cuda:{arch}" for arch in gpu.CUDA), *(f"vulkan:{profile}" for profile in gpu.VULKAN)]
@@ -59,6 +59,9 @@ def entries(options: argparse.Namespace, target: str) -> Iterator[bundle.Entry]:
     large = [name for name in kernels if name in cases.LARGE | HOPPER_LARGE]
     yield from named({name: kernels.pop(name) for name in large} | steps.LARGE, timed=True)
     yield from named(kernels, timed=False)
+    for name, layer in (narrow_layers.SMALL | narrow_layers.LARGE).items():
+        if re.search(options.only, name):
+            yield bundle.Entry(name, layer.capture(), name in narrow_layers.LARGE, precision=layer.precision)
 
 
 def build_bundle(options: argparse.Namespace) -> int:

@@ -55,6 +55,7 @@ class Entry:
     timed: bool = False
     cpu_targets: Sequence[str] = ()
     candidates: int = 0
+    precision: str | None = None
 
 
 def kernel_cases(target: str) -> dict[str, cases.Case]:
@@ -98,6 +99,7 @@ def _write_entry(entry: Entry, stem: Path, target: str, options: dict[str, Any])
         entry.source.save(module, target, **options)
     else:
         bare = dataclasses.replace(entry.source, weights={})
+        options = options | {"precision": entry.precision} if entry.precision else options
         bare.lower(target, **options).compile().save(module)
         for name, cpu_target in cpu_modules.items():
             bare.lower(cpu_target).compile().save(stem.with_name(name))

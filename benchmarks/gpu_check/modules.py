@@ -21,6 +21,7 @@ from fxkiln._runtime.program import CompiledProgram
 from fxkiln._runtime.tensors import as_array
 
 from . import graphs, routes, trials
+from .narrow_layers import TOLERANCES
 from .processes import Outcome
 
 # Seeds of the calls after the first, whose seed is 0. A replayed graph must take other values, and then
@@ -38,12 +39,13 @@ class ModuleEntry:
         path = module or stem.with_suffix(".vmfb")
         self.graph = graphs.loads(stem.with_suffix(".graph").read_bytes())
         self.signature = signature = self.graph.signature
-        self.tolerance = against_eager.tolerance_for(self.graph)
         self._specs = [spec for spec in signature.inputs if spec.kind != "constant"]
         self._samples = CompiledProgram.read(path).manifest.samples["main"]
         drawn = [w.name for w in signature.weights if w.name not in self.graph.weights and w.role != "seed"]
         self.weights = {**self.graph.weights, **RandomWeights(signature, self._samples, drawn)}
         self.module = fxkiln.load(path, device=device, weights=self.weights, threads=threads)
+        narrowed = [TOLERANCES[layer.precision] for layer in self.module.report.narrowed]
+        self.tolerance = max([against_eager.tolerance_for(self.graph), *narrowed])
         # Every call and its reference then draw the same numbers.
         self._random_state = {name: self.module.get_state()[name] for name in against_eager.seeds(signature)}
         self.weights |= self._random_state

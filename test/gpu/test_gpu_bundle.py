@@ -17,7 +17,7 @@ import torch
 
 import fxkiln
 from fxkiln._base import machine
-from gpu_check import bundle, cases, steps
+from gpu_check import bundle, cases, narrow_layers, steps
 
 QUICK = [
     *cases.ELEMENTWISE,
@@ -31,13 +31,16 @@ QUICK = [
         "convolution_pooled_f16",
         "attention_causal_f16",
     ),
+    "matvec_int8",
+    "matmul_int4",
 ]
-SLOW = [name for name in cases.CASES if name not in QUICK]
+SLOW = [name for name in cases.CASES | narrow_layers.SMALL if name not in QUICK]
 
 
 def entries(names):
     for name in names:
-        yield bundle.Entry(name, cases.CASES[name].capture())
+        case = (cases.CASES | narrow_layers.SMALL)[name]
+        yield bundle.Entry(name, case.capture(), precision=getattr(case, "precision", None))
 
 
 def small_model(**options):

@@ -1,6 +1,6 @@
-"""A quantised product of many rows -> a kernel that rounds its activations once, and a product of bytes.
+"""A product that narrows its activations -> a nest that does so once, and a product of bytes or halves.
 
-The results do not change. A product of a few rows rounds them itself, which saves a launch.
+The results do not change. A quantised product of a few rows rounds them itself, which saves a launch.
 """
 
 from ...._base.encodings import GROUP
@@ -9,20 +9,24 @@ from ...loops.domain import extents_of, indices_of
 from ...loops.expr import Expr, apply, cast, guarded, load, nonneg, substitute
 from ...loops.index import Var
 from ...loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
-from ...loops.nodes import Map, Node, Reduce, Store
+from ...loops.nodes import Contraction, Map, Node, Reduce, Store
 from ...loops.program import Program
 from ...loops.quantised import Lines, QuantisedProduct, groups_of, lines_of, magnitude, scale_and_inverse
 from ...schedule.phases import hoist_if_constant
 from ...step import Decline
 from ..backend import GpuBackend
+from ..narrow.halves import Halves, with_stored_halves
 from ..narrow.operands import RoundedProduct
 from ..narrow.plan import FEW_ROWS
 
 
 def decode_products(program: Program, backend: GpuBackend, log: Log) -> None:
     made: dict[Lines, tuple[Buffer, Buffer]] = {}
+    halves: Halves = {}
 
     def rule(node: Node) -> Replacement | Decline | None:
+        if type(node) is Contraction:
+            return with_stored_halves(node, backend.gpu, halves)
         if type(node) is not QuantisedProduct:
             return None
         if node.m.extent.example <= FEW_ROWS:
