@@ -73,6 +73,8 @@ def narrow_weights(
     for program in programs:
         remove_dead_code(program)
     read = (buffer for p in programs for buffer in (*p.readers(), *p.escaping) if buffer.role == "weight")
+    if precision is not None and not report.narrowed:
+        report.notes.append(f"no layer was narrowed to {precision}; `fxkiln inspect` or the report says why")
     report.encodings += weights.encodings({buffer.name for buffer in read})
 
 

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from kernel_cases import GENERATORS, SEEDS, cases_of
+from narrow_cases import Cases
 from torch.nn import functional as F
 
 import fxkiln
@@ -157,3 +158,14 @@ def test_the_first_plan_is_chosen_and_generated_once_for_a_repeated_layer(planne
 def test_rows_too_long_for_scratch_memory_are_spilled_before_emission(matches_eager, length, spills):
     report = matches_eager(lambda x: x.softmax(1), torch.randn(17, length)).report
     assert [each.applied for each in report.passes if each.name == "spill-rows"] == [spills]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
+@pytest.mark.parametrize("choose", [listed, edited])
+def test_narrow_products(planned_by, choose, precision):
+    varied, cases = planned_by(choose, SEEDS[0]), Cases(SEEDS[0], ["rows", "few rows", "window", "chain"])
+    module = fxkiln.compile(cases, cases.inputs, precision=precision, threads=2)
+    with torch.no_grad():
+        cases.check(module(*cases.inputs), module.report)
+    assert varied & {"Tiled", "Packed"}
