@@ -29,7 +29,7 @@ _HIGH = 1 << 32
 _LEAST_SHARE = 6_000
 _LEAST_PIECE = 8_000
 _RUNS_VISITED = 4
-_MOST_SPINS = 20_000
+MOST_SPINS = 20_000
 
 
 def workgroups_for(units: Index, cycles: Index) -> Index:
@@ -58,7 +58,7 @@ def share(e: WorkgroupEmitter, unit: Var, cycles: Index) -> Iterator[None]:
         pieces, is_helping = ceil_div(end - first, piece), minimum(visit.index, 1)
 
         def claim() -> tuple[Value, Value]:
-            front, back = _halves(e, _add(e, claims, _word_of(run), 1 + is_helping * (_HIGH - 1)))
+            front, back = _halves(e, _add(e, claims, word_of(run), 1 + is_helping * (_HIGH - 1)))
             number = front + is_helping * (pieces - 1 - back - front)
             return e.value(nonneg(pieces - 1 - front - back)), e.index(first + number * piece)
 
@@ -71,7 +71,7 @@ def share(e: WorkgroupEmitter, unit: Var, cycles: Index) -> Iterator[None]:
     e.branch(is_last, lambda: _clear(e, claims), lambda: _await_others(e, claims))
 
 
-def _word_of(run: Index) -> Index:
+def word_of(run: Index) -> Index:
     return (run + 1) * _WORDS_APART
 
 
@@ -89,14 +89,14 @@ def _clear(e: WorkgroupEmitter, claims: Buffer) -> list[Value]:
     """Every kernel finds the counters at zero."""
     run, zero = e.variable("run", e.workgroup_count), e.constant(0, "i64")
     with e.nest([run]):
-        e.store(claims, _word_of(run.index), zero)
+        e.store(claims, word_of(run.index), zero)
     e.atomic("assign", claims, ZERO, zero)
     return []
 
 
 def _await_others(e: WorkgroupEmitter, claims: Buffer) -> list[Value]:
     spins = Buffer((ONE,), "i32", "local")
-    e.store(spins, ZERO, e.constant(_MOST_SPINS, "i32"))
+    e.store(spins, ZERO, e.constant(MOST_SPINS, "i32"))
 
     def is_worth_waiting() -> tuple[Value, Value]:
         at_work, _ = _halves(e, _add(e, claims, ZERO, 0))

@@ -185,7 +185,9 @@ class EntryPoint(CommandWriter):
         ready = []
         for buffer, _ in self._outputs:
             size = self.length(buffer)
-            if size.example < _POOLED_BYTES or not self._launches:
+            # What one callee hands to the next is a temporary, which may be far larger than its example.
+            may_be_large = size.static is None and self._program.name in self.library.callees
+            if (size.example < _POOLED_BYTES and not may_be_large) or not self._launches:
                 self._places[buffer] = Place(self.allocate("external", size))
             else:
                 resource, timepoint = self.allocate_pooled(size)

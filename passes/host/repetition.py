@@ -53,7 +53,7 @@ def in_one_kernel(library: Library, body: Program, loop: Loop) -> tuple[Launch, 
     status = library.status if any(isinstance(node, Check) for node in nodes) else None
     step = None if loop.count is None else symbol_of(loop.step)
     flag = next(each for each in body.arguments if isinstance(each, Buffer)) if step is None else None
-    sited = [(node, Site(status, library.code_of(node))) for node in nodes]
+    sited = [(node, Site(status, library.code_of(node), claims=library.claims)) for node in nodes]
     read_step = step if step is not None and step.index in body.arguments else None
     if not nodes or (kernel := library.backend.generate_steps(sited, read_step, flag)) is None:
         return None

@@ -36,9 +36,9 @@ class Recurrence(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [8, 300])
+@pytest.mark.parametrize("width", [8, 100, 600])
 def test_a_scan_of_any_length(width, each_target, matches_eager):
-    """The wider one is too slow a step for one CPU thread, and 300 steps are more than one call of a body."""
+    """On a CPU, these are one thread's, several threads', and launched. 300 steps take two calls of a body."""
     lengths = (6, 1, 300 if each_target == "cpu" or width == 8 else 20)
     calls = [(torch.randn(length, 20, width),) for length in lengths]
     sizes = ({0: Dim("steps")},)
@@ -46,7 +46,7 @@ def test_a_scan_of_any_length(width, each_target, matches_eager):
         Recurrence(width), *calls[0], also=calls[1:], dynamic_shapes=sizes, target=each_target
     )
     kinds = [dispatch.kind for dispatch in run.report.dispatches if not dispatch.at_load]
-    assert ("loop" in kinds) == (each_target == "cpu" and width == 8)
+    assert ("loop" in kinds) == (each_target == "cpu" and width < 600)
 
 
 @pytest.mark.slow

@@ -70,3 +70,16 @@ def test_packed_sequences_of_any_shape(matches_eager):
     sizes = ({0: Dim("length"), 1: batch}, {0: batch})
     also = [sentences(1, 1), sentences(30, 2, 25, 7, 9, 11)]
     matches_eager(Tagger(NETS["projected"](), None), *sentences(7, 6, 4, 1), also=also, dynamic_shapes=sizes)
+
+
+@slow
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_threads_change_no_digit(precision):
+    """More threads than cores come late to a step, or not at all."""
+    net, x = nn.GRU(8, 256), torch.randn(300, 2, 8)
+    compiled = fxkiln.capture(net, (x,)).lower(precision=precision).compile()
+    assert "loop" in [dispatch.kind for dispatch in compiled.report.dispatches]
+    want = compiled.load(threads=1)(x)[0]
+    torch.testing.assert_close(want, net(x)[0], atol=2e-2 if precision else 1e-5, rtol=0)
+    for run in (compiled.load(threads=2), compiled.load(threads=7)):
+        assert all(torch.equal(run(x)[0], want) for _ in range(3))

@@ -17,7 +17,7 @@ from .random import layers_with_dropout
 Tensors = Sequence[Tensor]
 
 # Written out, a few steps fuse with what surrounds them, and CUDA can record them.
-_MOST_UNROLLED = 8
+MOST_UNROLLED = 8
 
 
 def _lstm(from_input: Tensor, from_state: Tensor, state: Tensors) -> list[Tensor]:
@@ -33,7 +33,7 @@ def _gru(from_input: Tensor, from_state: Tensor, state: Tensors) -> list[Tensor]
     return [candidate + update * (state[0] - candidate)]
 
 
-_STEPS: dict[str, Callable[[Tensor, Tensor, Tensors], list[Tensor]]] = {
+STEPS: dict[str, Callable[[Tensor, Tensor, Tensors], list[Tensor]]] = {
     "lstm": _lstm,
     "gru": _gru,
     "rnn_tanh": lambda from_input, from_state, _: [(from_input + from_state).tanh()],
@@ -50,7 +50,7 @@ def _direction(
 
     def step(state: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
         from_state = F.linear(state[0].to(x.dtype), weights[1], biases[1])
-        new = _STEPS[cell](widened(rows[0]), widened(from_state), state)
+        new = STEPS[cell](widened(rows[0]), widened(from_state), state)
         if projection:
             new[0] = widened(F.linear(new[0].to(x.dtype), projection[0]))
         if live is not None:
@@ -58,12 +58,12 @@ def _direction(
         return new, [new[0].to(x.dtype)]
 
     sequences = [F.linear(x, weights[0], biases[0]), *([] if live is None else [live])]
-    last, (outputs,) = flow.scan(step, [widened(part) for part in start], sequences, _MOST_UNROLLED)
+    last, (outputs,) = flow.scan(step, [widened(part) for part in start], sequences, MOST_UNROLLED)
     return outputs, [part.to(x.dtype) for part in last]
 
 
 def _layers(
-    cell: str, x: Tensor, hidden: Tensors, weights: Tensors, has_biases: bool, directions: int, live: Any
+    direction: Callable[..., Any], cell: str, x: Tensor, hidden: Tensors, weights: Tensors, has_biases: bool, directions: int, live: Any
 ) -> list[Tensor]:
     count, finals = len(weights) // int(hidden[0].shape[0]), []
     for first in range(0, int(hidden[0].shape[0]), directions):
@@ -71,7 +71,7 @@ def _layers(
         for number in range(first, first + directions):
             turned = (lambda t: t.flip(0)) if number > first else (lambda t: t)
             own, start = weights[number * count : (number + 1) * count], [part[number] for part in hidden]
-            output, final = _direction(
+            output, final = direction(
                 cell, turned(x), start, own, has_biases, None if live is None else turned(live)
             )
             outputs.append(turned(output))
@@ -91,6 +91,7 @@ def recurrent(
     layers: int,
     is_bidirectional: bool,
     batch_first: bool,
+    direction: Callable[..., Any] = _direction,
 ) -> list[Tensor]:
     directions = 1 + is_bidirectional
     if x.dim() != 2 + (batch_sizes is None) or any(
@@ -101,11 +102,11 @@ def recurrent(
         )
     if batch_sizes is None:
         x = x.transpose(0, 1) if batch_first else x
-        y, *finals = _layers(cell, x, hidden, weights, has_biases, directions, None)
+        y, *finals = _layers(direction, cell, x, hidden, weights, has_biases, directions, None)
         return [y.transpose(0, 1) if batch_first else y, *finals]
     batch = hidden[0].shape[1]
     x_padded, live = _padded(x, batch_sizes, batch_sizes.shape[0], batch, 0)
-    y, *finals = _layers(cell, x_padded, hidden, weights, has_biases, directions, live)
+    y, *finals = _layers(direction, cell, x_padded, hidden, weights, has_biases, directions, live)
     # Where each row of `x` was put.
     rows = torch.where(live, _rows_of(batch_sizes, batch), x.shape[0]).flatten()
     places = torch.zeros(x.shape[0] + 1, dtype=torch.int64).scatter(0, rows, torch.arange(rows.shape[0]))

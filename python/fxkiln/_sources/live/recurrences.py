@@ -43,7 +43,7 @@ def _packed_forward(net: Any, packed: PackedSequence, hidden: Any) -> Any:
     else:
         hidden = net.permute_hidden(hidden, order)
     options = net.bias, net.num_layers, net.dropout, net.training, net.bidirectional
-    output, *finals = _whole(net.mode.lower(), data, batch_sizes, hidden, net._flat_weights, *options)
+    output, *finals = getattr(torch, net.mode.lower())(data, batch_sizes, hidden, net._flat_weights, *options)
     final = net.permute_hidden(tuple(finals) if net.mode == "LSTM" else finals[0], inverse)
     return PackedSequence(output, batch_sizes, order, inverse), final
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _compiling_state_context
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import _disable_current_modes
@@ -24,8 +24,9 @@ from ..live.fingerprints import digest_of_values
 from ..live.flat_model import quietly
 from ..live.python_state import PythonState, forgotten_state
 from ..live.stand_ins import traceable_layers
+from ..live.recurrences import tracing_packed_sequences
 from .batch import Batch
-from .modes import Calls, Origins, RepeatedDraws, Writes, assign
+from .modes import Calls, Origins, RepeatedDraws, Writes, assign, draws
 from .substitutes import cumulative_batch_norms
 from .tensors import Held, Inventory, tensor_attributes
 
@@ -85,6 +86,7 @@ def _unregistered_tensors(joint: Joint, inventory: Inventory) -> dict[fx.Node, A
     """The constants of a trace, and what it reads besides parameters and buffers."""
     loose = {held.name: held.tensor for held in inventory.held if not held.registered}
     constants = {n: getattr(joint.module, n.target) for n in joint.module.graph.find_nodes(op="get_attr")}
+    constants = {node: value for node, value in constants.items() if isinstance(value, Tensor)}
     return constants | {node: loose[name] for node, name in joint.state.items() if name in loose}
 
 
@@ -112,6 +114,7 @@ def _tracing_state() -> Iterator[None]:
         torch.backends.nnpack.flags(enabled=False),
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         _compiling_state_context(),
+        tracing_packed_sequences(),
         traceable_layers(),
     ):
         yield
@@ -157,6 +160,7 @@ class _Trace:
                 joint, _disable_torch_fn_metadata_mode=True, _error_on_data_dependent_ops=False
             )(*examples)
         self._check_constants(module)
+        _check_bodies(module)
         seed, *inputs = [
             node for node in module.graph.find_nodes(op="placeholder") if node not in self._state
         ]
@@ -174,7 +178,8 @@ class _Trace:
             return FakeTensor(self._fake_mode, meta, torch.device("cpu"))
 
     def _stand_in(self, real: Tensor) -> Tensor:
-        if isinstance(real, FakeTensor) or not self._inventory.can_hold(real):
+        # Dynamo makes meta tensors of its own while it traces the body of a branch or a loop.
+        if is_fake(real) or (real.is_meta and not isinstance(real, nn.Parameter)) or not self._inventory.can_hold(real):
             return real
         held = self._inventory.of(real)
         if held not in self._stand_ins:
@@ -233,6 +238,15 @@ class _Trace:
         for node in module.graph.find_nodes(op="get_attr"):
             if name := names.get(id(getattr(module, node.target))):
                 raise CaptureError(f"{name} reaches an operation in a way that cannot be traced")
+
+
+def _check_bodies(module: fx.GraphModule) -> None:
+    """PyTorch's gradient of a branch or a loop computes its body again, and would draw other numbers."""
+    for body in (each for each in module.modules() if each is not module and isinstance(each, fx.GraphModule)):
+        if any(is_fake(getattr(body, str(node.target))) for node in body.graph.find_nodes(op="get_attr")):
+            raise CaptureError("a tensor reaches a branch or a loop in a way that cannot be traced")
+        if any(draws(node.target) for node in body.graph.nodes):
+            raise CaptureError("a step cannot draw random numbers inside a branch or a loop")
 
 
 def _checked_loss(leaves: Sequence[Any]) -> Tensor:

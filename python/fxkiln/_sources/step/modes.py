@@ -61,6 +61,8 @@ class Calls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # As it is for the body of a branch or a loop.
+            return func(*args, **kwargs)
         if not all(isinstance(arg, FakeTensor | int | float | None) for arg in (*args, *kwargs.values())):
             args, kwargs = pytree.tree_map(self._operand, (args, kwargs))
         name = getattr(func, "__name__", "")
@@ -104,7 +106,21 @@ def assign(target: Tensor, value: Tensor) -> None:
     target.data.copy_(value.detach())
 
 
-class RepeatedDraws(TorchDispatchMode):
+def draws(func: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and "attention" not in func.name()
+
+
+class _Observer(TorchDispatchMode):
+    """Under any other mode Dynamo skips the body of a branch or a loop, whose gradients are then lost."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class RepeatedDraws(_Observer):
     """Gives a random operation its earlier result when it runs again from the same state of the generator.
 
     That is how activation checkpointing gets the forward pass's dropout masks back.
@@ -116,7 +132,7 @@ class RepeatedDraws(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags or "attention" in func.name():
+        if not draws(func):
             return func(*args, **kwargs)
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             draw = (func, int(torch.randint(1 << 62, ())))
@@ -134,7 +150,7 @@ class RepeatedDraws(TorchDispatchMode):
         return args[0].copy_(earlier) if func._schema.is_mutable else earlier.clone()
 
 
-class Writes(TorchDispatchMode):
+class Writes(_Observer):
     """Notes which memory is written. Version counters miss writes through `.data`."""
 
     def __init__(self) -> None:
@@ -146,7 +162,7 @@ class Writes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for position, parameter in enumerate(func._schema.arguments):
+        for position, parameter in enumerate(func._schema.arguments if hasattr(func, "_schema") else ()):
             declared = parameter.alias_info is not None and parameter.alias_info.is_write
             # Batch norm's schemas do not say that it updates its statistics.
             if declared or parameter.name in ("running_mean", "running_var"):

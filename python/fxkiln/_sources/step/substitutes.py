@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..._decompose.rules import recurrent
 from ..._decompose.rules.interpolation import RESIZES
-from ..._decompose.rules.random import layers_with_dropout
+from ..._graph.recurrences import CELLS
 from ..live.stand_ins import STAND_INS
 from .attention import attention
 from .pooling import max_pool2d
+from .recurrences import differentiable
 
 
 def _contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor | None:
@@ -22,11 +24,6 @@ def _contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous
         return None
     known = torch._prims_common.is_contiguous_for_memory_format_or_false(x, memory_format=memory_format)
     return x if known else x.clone(memory_format=memory_format)
-
-
-def _recurrent(op: Any, x: Tensor, hidden: Any, weights: Any, *options: Any) -> Any:
-    is_packed = isinstance(options[0], list | tuple)
-    return None if is_packed else layers_with_dropout(op, x, hidden, weights, *options)
 
 
 def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
@@ -54,14 +51,13 @@ def cumulative_batch_norms(modules: Iterable[Any]) -> Iterator[None]:
             del norm.forward
 
 
-SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.scaled_dot_product_attention: attention,
     functional.max_pool2d: max_pool2d,
     Tensor.contiguous: _contiguous,
     **RESIZES,
     **STAND_INS,
-    **{
-        op: functools.partial(_recurrent, op)
-        for op in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-    },
+    **{getattr(torch, cell): functools.partial(differentiable, cell) for cell in CELLS},
+    torch._pack_padded_sequence: recurrent.pack,
+    torch._pad_packed_sequence: recurrent.pad,
 }
