@@ -10,6 +10,7 @@ from typing import Any
 
 from fxkiln import _stages
 from fxkiln._base import codec
+from fxkiln._base.errors import DeviceError
 from fxkiln._base.trials import Subject
 from fxkiln._compiler import driver
 from fxkiln._graph.graph import Graph
@@ -20,6 +21,7 @@ from fxkiln._tuning.bench import Bench
 from fxkiln._tuning.kernel_trials import Trial
 from fxkiln._tuning.search import Search
 from fxkiln._tuning.supply import Compiler
+from fxkiln.pipelines import parse_target
 
 from .processes import Outcome
 
@@ -83,6 +85,11 @@ def tune(stem: Path, device: Mapping[str, Any], seconds: float, output: Path) ->
     """Adds the winners to the file `output`."""
     start, carried = time.monotonic(), codec.decode(Carried, stem.with_suffix(".trials").read_bytes())
     manifest = CompiledProgram.read(stem.with_suffix(".vmfb")).manifest
+    try:
+        request.runnable(parse_target(manifest.requirements.target), manifest, device["name"], is_bare=False)
+    except DeviceError as error:
+        yield {"skipped": {"timing": str(error).splitlines()[0]}}
+        return
     needs, threads = manifest.requirements, threads_for(manifest, None)
     with contextlib.closing(Bench(device["name"], needs, threads, tuner.weight_bytes(manifest))) as bench:
         search = Search(bench, _Supply(carried, stem.parent))

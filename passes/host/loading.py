@@ -13,6 +13,7 @@ from .launches import Launch
 # The runtime maps a weight of this size from its file, where a smaller one is copied.
 _MAPPED_BYTES = 16 << 20
 _BATCH_BYTES = 64 << 20
+REQUIRE = "@__require_constants"
 
 
 @dataclass
@@ -29,7 +30,7 @@ class _Block:
 
 
 class Loader:
-    """Takes every function's launches, then writes the initializer. Equal work is shared between them."""
+    """Takes every function's launches, then writes what loads them. Equal work is shared between them."""
 
     def __init__(
         self, at_load: Sequence[Launch], per_call: Sequence[Launch], state: Iterable[Buffer]
@@ -37,7 +38,10 @@ class Loader:
         self._canonical: dict[Buffer, Buffer] = {}
         self._by_content: dict[Hashable, Buffer] = {}
         self._homes: dict[Buffer, tuple[Global, int]] = {}
-        self.globals: list[Global] = []
+        # The homes of large weights, of all other constants, and of the state.
+        self.mapped: list[Global] = []
+        self.blocks: list[Global] = []
+        self._states: list[Global] = []
         self.state = sorted({self._same(buffer) for buffer in state}, key=lambda buffer: buffer.name)
         launches = self._distinct(at_load)
         bound = (buffer for launch in per_call for buffer in launch.kernel.buffers if buffer.is_constant)
@@ -99,24 +103,31 @@ class Loader:
 
     def _give_homes(self, kept: Iterable[Buffer]) -> None:
         self._mapped = [b for b in kept if b.role == "weight" and b.nbytes.example >= _MAPPED_BYTES]
-        for buffer in (*self._mapped, *self.state):
-            size = (
-                buffer.nbytes.example
-                if buffer.role == "weight"
-                else max(aligned(buffer.nbytes, 4).example, 4)
+        for buffer in self._mapped:
+            self._home(self.mapped, "constant", _Block({buffer: 0}, buffer.nbytes.example))
+        for buffer in self.state:
+            self._home(
+                self._states, "variable", _Block({buffer: 0}, max(aligned(buffer.nbytes, 4).example, 4))
             )
-            self._home("constant" if buffer.role == "weight" else "variable", _Block({buffer: 0}, size))
         blocks = [_Block()]
         for buffer in (buffer for buffer in kept if buffer not in self._homes):
             if blocks[-1].size and blocks[-1].size + buffer.nbytes.example > _BATCH_BYTES:
                 blocks.append(_Block())
             blocks[-1].add(buffer)
         for block in (block for block in blocks if block.size):
-            self._home("variable", block)
+            self._home(self.blocks, "variable", block)
 
-    def _home(self, lifetime: str, block: _Block) -> None:
-        self.globals.append(Global(f"__stored{len(self.globals)}", lifetime, block.size))
-        self._homes |= {buffer: (self.globals[-1], offset) for buffer, offset in block.offsets.items()}
+    def _home(self, kind: list[Global], lifetime: str, block: _Block) -> None:
+        number = len(self.mapped) + len(self.blocks) + len(self._states)
+        kind.append(Global(f"__stored{number}", lifetime, block.size))
+        self._homes |= {buffer: (kind[-1], offset) for buffer, offset in block.offsets.items()}
+
+    @property
+    def declarations(self) -> list[str]:
+        return [
+            *(home.declaration for home in self._states),
+            *(f"util.global private mutable {_typed(home)}" for home in (*self.mapped, *self.blocks)),
+        ]
 
     @property
     def streamed(self) -> list[str]:
@@ -126,12 +137,27 @@ class Loader:
 
     def place(self, w: CommandWriter, buffer: Buffer) -> Place:
         home, offset = self._homes[self._same(buffer)]
-        return Place(w.load_global(home), aligned(offset))
+        if buffer.role == "state":
+            return Place(w.load_global(home))
+        w.early(f"util.call {REQUIRE}() : () -> i1", "bool")
+        name = w.pure(f"util.global.load {_typed(home)}", "index").name
+        return Place(Resource(name, home.lifetime, w.constant(home.size)), aligned(offset))
 
     def write(self, w: CommandWriter) -> None:
-        resources = {self._homes[buffer][0]: _load(w, buffer) for buffer in self._mapped}
-        resources |= {g: w.allocate(g.lifetime, g.size) for g in self.globals if g not in resources}
-        homes = {b: Place(resources[home], aligned(offset)) for b, (home, offset) in self._homes.items()}
+        """The initializer's part, which is the state: each load has its own."""
+        resources = {home: w.allocate(home.lifetime, home.size) for home in self._states}
+        _read(w, {buffer: Place(resources[self._homes[buffer][0]]) for buffer in self.state})
+        for home, resource in resources.items():
+            w.store_global(home.name, resource)
+
+    def write_mapping(self, w: CommandWriter) -> dict[Global, Resource]:
+        return {self._homes[buffer][0]: _load(w, buffer) for buffer in self._mapped}
+
+    def write_packing(self, w: CommandWriter, mapped: dict[Global, Resource]) -> dict[Global, Resource]:
+        """Fills the blocks. Their gaps are zeroed, or a file of them would hold whatever the memory did."""
+        filled = {home: w.zeroed(w.allocate(home.lifetime, home.size)) for home in self.blocks}
+        resources = mapped | filled
+        homes = {b: Place(resources[g], aligned(at)) for b, (g, at) in self._homes.items() if g in resources}
         _read(w, {buffer: place for buffer, place in homes.items() if buffer not in self._mapped})
 
         blocks = [_Block({w.library.status: 0}, ALIGNMENT) for _ in self._batches]
@@ -146,8 +172,11 @@ class Loader:
             _read(w, passing)
             places = homes | passing
             w.run(batch, lambda buffer, places=places: places[self._same(buffer)], once=True)  # type: ignore[misc]
-        for stored, resource in resources.items():
-            w.store_global(stored.name, resource)
+        return filled
+
+
+def _typed(home: Global) -> str:
+    return f"@{home.name} : !stream.resource<{home.lifetime}>"
 
 
 def _parameter(w: CommandWriter, buffer: Buffer) -> str:

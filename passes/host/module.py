@@ -14,6 +14,7 @@ from ..loops.index import ONE
 from ..loops.nodes import Check, Map
 from ..loops.program import Program
 from .commands import DEVICE, STAGING, CommandWriter, Global, Resource, quoted
+from .constants import constant_functions
 from .director import NUMBER, WATCHING, write_director
 from .entry_point import EntryPoint
 from .launches import Launch, Library
@@ -67,12 +68,15 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     counters = {tick: (timeline, _TICK_BYTES * n) for n, tick in enumerate(ticks or ()) if timeline}
     counters |= {library.claims: (claims, 0)} if claims else {}
 
+    making = constant_functions(library, loader)
     lines = [
         f"util.global private {DEVICE} = {backend.device_attribute} : !hal.device",
         *(f"util.global private @{name} : index" for name in library.fixed_counts.values()),
-        *(stored.declaration for stored in (*own, *loader.globals)),
+        *(stored.declaration for stored in own),
+        *loader.declarations,
         library.text,
         _initializer(library, loader, own),
+        *making,
         *recording,
     ]
     if workspace is None:

@@ -243,22 +243,20 @@ def lower(
     if plans is not None:
         resolved, tuning = request.following(plans, resolved, is_bare, is_bare and _is_present(target))
     imported = import_graphs(graphs)
-    lowered_for = functools.partial(_lower, graphs, imported, settings, cache)
+    lowered_for = functools.cache(functools.partial(_lower, graphs, imported, settings, cache))
     if tune:
-        wanted, wide = (
-            request.request_for(tune, device, threads),
-            request.widened(resolved) if is_bare else resolved,
-        )
+        wanted = request.request_for(tune, device, threads)
         if wanted.found is None:
             from ._tuning import tuner
 
-            plain = lowered_for(resolved)
-            job = tuner.Job(imported, resolved, wide, settings, plain._manifest, plain._weights)
+            own = request.runnable(resolved, lowered_for(resolved)._manifest, wanted.device, is_bare)
+            plain, wide = lowered_for(own), request.widened(own) if is_bare else own
+            job = tuner.Job(imported, own, wide, settings, plain._manifest, plain._weights)
             wanted.found = tuner.tune(
                 job, wanted, lambda each: lowered_for(each).compile()._program, save_plans, cached=cache
             )
         tuning = wanted.found
-        resolved = dataclasses.replace(wide, plans=tuning.plans) if tuning.plans else resolved
+        resolved = request.with_plans(tuning) if tuning.plans else resolved
     lowered = lowered_for(resolved)
     lowered.report.tuning = tuning
     lowered.report.notes += [tuning.describe()] if tune and tuning else []

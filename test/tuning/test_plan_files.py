@@ -14,7 +14,8 @@ import fxkiln
 from fxkiln import _stages
 from fxkiln._base.tuning import TunedKernel, Tuning, read_plans
 from fxkiln._compiler import driver, pool
-from fxkiln._tuning import module_trials, operands, statistics
+from fxkiln._runtime.vulkan import matrices
+from fxkiln._tuning import module_trials, operands, statistics, tuner
 from fxkiln.pipelines import Options, parse_target
 
 TARGET = "cpu:x86-64-v3"
@@ -118,6 +119,15 @@ def test_a_bad_option_is_named(graph, options):
 def test_tuning_needs_the_device(graph):
     with pytest.raises(fxkiln.DeviceError, match="cuda"):
         graph.lower("cuda:sm_80", tune=True)
+
+
+def test_a_device_without_cooperative_matrices_is_tuned_without_them(vulkan, monkeypatch):
+    monkeypatch.setattr(matrices, "features", lambda facts: set())
+    monkeypatch.setattr(tuner, "tune", lambda job, *_, **__: Tuning(job.target.name, ""))
+    graph = fxkiln.capture(torch.mm, (torch.ones(64, 64).half(), torch.ones(64, 64).half()))
+    assert graph.lower("vulkan", tune=True).report.tuning.target == f"{vulkan}-plain"
+    with pytest.raises(fxkiln.DeviceError, match=f"tune for {vulkan}-plain"):
+        graph.lower(vulkan, tune=True)
 
 
 def test_keys_depend_on_no_name_and_on_nothing_that_the_compiler_did_before():

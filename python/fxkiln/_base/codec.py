@@ -8,6 +8,7 @@ import typing
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_NESTED = (list, dict)
 
 
 def encode(value: Any) -> bytes:
@@ -30,14 +31,19 @@ def _field_types(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
 
+@functools.cache
+def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
+
+
 def _build(kind: Any, value: Any) -> Any:
-    if not isinstance(value, list | dict) or kind is Any:
+    if type(value) not in _NESTED or kind is Any:
         return value
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    origin, parts = _parts_of(kind)
     if origin in (types.UnionType, typing.Union):
         return _build(parts[0], value)
     if origin in (tuple, list):
-        return origin(_build(parts[0], item) for item in value)
+        return origin([_build(parts[0], item) for item in value])
     if not isinstance(value, dict):
         raise TypeError(f"expected {kind}, found a list")
     if origin is dict:

@@ -80,12 +80,21 @@ class Stored:
     checksum: int | None = None
 
     def chunks(self) -> Iterator[bytes]:
+        """Raises at the end if they are damaged."""
+        crc = 0
+        for chunk in self._unchecked():
+            crc = crc if self.checksum is None else zlib.crc32(chunk, crc)
+            yield chunk
+        if self.checksum not in (None, crc):
+            raise LoadError(f"{self.file.label} is damaged: the checksum of a tensor does not match")
+
+    def _unchecked(self) -> Iterator[bytes]:
         self.file.check_unchanged()
         for start in range(0, self.length, _CHUNK_BYTES):
             yield self.file.read(self.offset + start, min(_CHUNK_BYTES, self.length - start))
 
     def is_intact(self) -> bool:
-        return self.checksum is None or self.checksum == checksum(self.chunks())
+        return self.checksum is None or self.checksum == checksum(self._unchecked())
 
 
 def checksum(chunks: Iterable[Any]) -> int:

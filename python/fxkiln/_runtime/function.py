@@ -4,6 +4,7 @@ import math
 import operator
 import sys
 from collections.abc import Sequence
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import iree.runtime as rt
@@ -16,6 +17,7 @@ from . import trees
 from .device import IREE_ERRORS, mapped
 from .discovery import iree_message
 from .operands import NUMPY, TORCH, Operand, Staging, check_no_overlap
+from .overlap import Lanes
 from .session import Session
 from .tensors import DLPACK_DEVICE_TYPES, DeviceTensor, to_torch
 
@@ -49,6 +51,7 @@ class Function:
     """Call it with the source's arguments, by position or by name."""
 
     _operand_type: type[Operand] = Operand
+    lanes: Lanes | None = None  # Where a call can go while this function's session is busy.
 
     def __init__(self, session: Session, name: str, *, prefer_torch: bool) -> None:
         self.name = name
@@ -80,6 +83,15 @@ class Function:
 
     def call_flat(self, leaves: Sequence[Any]) -> list[Any]:
         """Takes and gives the leaves that the signature lists."""
+        lane = (self._session.callers and self.lanes and self.lanes.least_busy(self.name)) or self
+        callers, caller = lane._session.callers, get_ident()
+        try:
+            callers.add(caller)
+            return lane._call_in_turn(leaves)
+        finally:
+            callers.discard(caller)
+
+    def _call_in_turn(self, leaves: Sequence[Any]) -> list[Any]:
         session = self._session
         with session.lock:
             session.prepare()

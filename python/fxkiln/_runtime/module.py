@@ -13,7 +13,7 @@ from .._base.errors import CallError, DeviceError, LoadError, UsageError
 from .._base.files import PathLike
 from .._base.report import Report
 from .._base.signature import Signature
-from . import discovery, saving
+from . import discovery, packed, saving
 from . import weights as weight_files
 from .cuda.device import CudaDevice
 from .cuda.function import CudaFunction
@@ -21,6 +21,7 @@ from .cuda.launcher import Launcher
 from .device import IREE_ERRORS, Device
 from .function import Function
 from .opening import check_not_forked, open_device
+from .overlap import Lanes
 from .program import Manifest
 from .session import Session
 from .tensors import DeviceTensor, as_array, as_bytes
@@ -37,13 +38,11 @@ class Module:
 
     def __init__(self, session: Session, *, prefer_torch: bool = False) -> None:
         self._session = session
-        function: Callable[..., Function] = Function
-        if isinstance(session.device, CudaDevice):
-            function = functools.partial(CudaFunction, launcher=Launcher(session, session.device))
-        self._functions = {
-            name: function(session, name, prefer_torch=prefer_torch)
-            for name in session.program.manifest.entry_points
-        }
+        self._prefer_torch = prefer_torch
+        self._functions = _functions_of(session, prefer_torch)
+        self._lanes = Lanes(session, functools.partial(_functions_of, prefer_torch=prefer_torch))
+        for function in self._functions.values():
+            function.lanes = self._lanes
         self._default = self._functions.get("main" if len(self._functions) > 1 else self.entry_points[0])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,6 +71,32 @@ class Module:
     @property
     def device(self) -> str:
         return self._session.device.info.name
+
+    @property
+    def max_concurrent_calls(self) -> int:
+        """How many calls may overlap, each with scratch memory of its own. Any more wait."""
+        return self._lanes.limit
+
+    @max_concurrent_calls.setter
+    def max_concurrent_calls(self, count: int) -> None:
+        if type(count) is not int or count < 1:
+            raise UsageError(f"max_concurrent_calls must be a whole number from 1, got {count!r}")
+        if count > 1 and self._session.state_types:
+            raise UsageError("a module with state takes its calls in turn\n  try: a clone() for each thread")
+        self._lanes.limit = count
+
+    def clone(self, *, seed: int | None = None) -> "Module":
+        """A module that shares these weights, and has its own copy of the state as it is now.
+
+        Its random operations start afresh, from a `seed` that is as for `load`.
+        """
+        session, twin = self._session, self._session.twin(seed)
+        declared = session.program.manifest.weights
+        with session.lock:
+            session.prepare()
+            for name in (name for name in session.state_types if declared[name].role != "seed"):
+                twin.write_state({name: session.view_one(name)})
+        return Module(twin, prefer_torch=self._prefer_torch)
 
     def to_device(self, tensor: Any) -> DeviceTensor:
         """A copy of `tensor` that stays on this module's device."""
@@ -127,10 +152,20 @@ class Module:
             saving.save(Path(path), session.program, weights.filled_from(session.weights))
 
     def __reduce__(self) -> Any:
-        raise UsageError("a module cannot be pickled or copied: save it, and load it where it is needed")
+        raise UsageError(
+            "a module cannot be pickled or copied: clone it, or save it and load it where it is needed"
+        )
 
     def __repr__(self) -> str:
         return f"<fxkiln.Module {', '.join(self._functions)} on {self.device}>"
+
+
+def _functions_of(session: Session, prefer_torch: bool) -> dict[str, Function]:
+    function: Callable[..., Function] = Function
+    if isinstance(session.device, CudaDevice):
+        function = functools.partial(CudaFunction, launcher=Launcher(session, session.device))
+    names = session.program.manifest.entry_points
+    return {name: function(session, name, prefer_torch=prefer_torch) for name in names}
 
 
 class _LiveState(Mapping[str, np.ndarray]):
@@ -189,4 +224,10 @@ def load(
     program, chosen = saving.open_saved(Path(path), weights)
     opened = device_for(program.manifest, device, threads)
     weight_files.require(chosen.missing)
-    return Module(Session(program, opened, chosen.on_file(), seed))
+    stored = chosen.on_file(verified=False)
+    # One packed file serves one set of weights, and a checkpoint that is tried once must not displace it.
+    is_usual = weights is None or (isinstance(weights, str | os.PathLike) and not program.manifest.saved)
+    if opened.is_host and is_usual and packed.is_worthwhile(program, stored):
+        return Module(Session(program, opened, stored, seed, packed.PackedFile(Path(path), program, stored)))
+    weight_files.verify(stored)
+    return Module(Session(program, opened, stored, seed))

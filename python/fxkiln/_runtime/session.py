@@ -8,8 +8,8 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import iree.runtime as rt
 import numpy as np
@@ -18,11 +18,13 @@ from .._base import dtypes
 from .._base.errors import CallError, DeviceError, Error, LoadError, UsageError
 from .._base.progress import announce
 from .archive import DATA_ALIGNMENT, Stored, WeightFile
-from .device import IREE_ERRORS, Device
+from .device import IREE_ERRORS, Device, mapped
 from .discovery import iree_message
 from .interrupts import StopWord
 from .lifetime import keep_forever
 from .opening import check_not_forked, open_device
+from .packed import Blocks, PackedFile
+from .pages import make_huge
 from .program import CompiledProgram
 from .tensors import as_bytes
 from .vulkan import matrices
@@ -48,7 +50,7 @@ def failure(error: Exception, refusal: type[Error], doing: str) -> Error:
     return DeviceError(f"{doing}: {iree_message(error)}")
 
 
-def _random_source(seed: int | None) -> np.random.Generator:
+def _random_source(seed: int | None) -> "np.random.Generator":  # Quoted, as importing it takes 10 ms.
     if seed is None and (torch := sys.modules.get("torch")):
         # So that torch.manual_seed makes a module repeatable, as it does a model.
         seed = int(torch.randint(1 << 62, (), device="cpu"))
@@ -61,12 +63,20 @@ class Session:
     """Hold `lock` around every use: the workspace and the state are shared by all entry points."""
 
     def __init__(
-        self, program: CompiledProgram, device: Device, weights: Mapping[str, Stored], seed: int | None
+        self,
+        program: CompiledProgram,
+        device: Device,
+        weights: Mapping[str, Stored],
+        seed: int | None,
+        source: "PackedFile | _Constants | None" = None,
     ) -> None:
+        """Without a `source` of its constants, it makes its own from the weights."""
         self.program = program.suited_to(matrices.features(device.info.facts))
         self.device = device
         self.weights = weights
         self.lock = threading.RLock()
+        self.callers: set[int] = set()  # The threads that are in a call, or waiting to make one.
+        self._constants = source if isinstance(source, _Constants) else None
         self.state_types = {
             name: weight.type for name, weight in sorted(program.manifest.weights.items()) if weight.mutated
         }
@@ -78,7 +88,7 @@ class Session:
         self.missing = missing_from(declared, weights)
         if self.missing:
             return
-        self._load()
+        self._load(source if isinstance(source, PackedFile) else None)
         _sessions.add(self)
         if seeds := [name for name, weight in declared.items() if weight.role == "seed"]:
             bits = _random_source(seed)
@@ -90,23 +100,24 @@ class Session:
     def __del__(self) -> None:
         self.device.dispose(vars(self))
 
-    def _load(self) -> None:
+    def _load(self, packed: PackedFile | None = None) -> None:
         announce("load", self.device.info.name)
         self.device.release_idle_memory()
         instance = _instance()
-        parameters = _Parameters(self.program, self.device, self.weights)
+        parameters = _Parameters(self.program, self.device, self.weights, only_state=bool(self._constants))
         try:
             module = rt.VmModule.copy_buffer(instance, self.program.code)
             providers = rt.create_io_parameters_module(instance, parameters.index.create_provider("model"))
             with self.device.current():
                 hal = rt.create_hal_module(instance, self.device.hal)
                 context = rt.VmContext(instance, [providers, hal, module])
+            self._take_constants(module, context, parameters, packed)
         except IREE_ERRORS as error:
             raise failure(error, LoadError, f"cannot load the module on {self.device.info.name}") from error
         parameters.release_pages()
         # A tuple is destroyed from its end, so the context goes before the memory that it reads.
-        self._native = (parameters, module, context)
-        self._mapped_files = parameters.mapped_files
+        self._native = ((self._constants, parameters), module, context)
+        self._mapped_files = self._constants.files if self._constants else parameters.mapped_files
         self._functions = {name: module.lookup_function(name) for name in module.function_names}
         self._state: dict[str, Any] = {}
         if self.has_function("__watch"):
@@ -117,6 +128,48 @@ class Session:
             views = self.invoke("__state", rt.VmVariantList(0), len(self.state_types))
             for position, name in enumerate(self.state_types):
                 self._state[name] = views.get_as_object(position, rt.HalBufferView)
+
+    def _take_constants(
+        self, module: Any, context: Any, parameters: "_Parameters", packed: PackedFile | None
+    ) -> None:
+        """By the functions of `passes/host/constants.py`. An older module has made its own by now."""
+
+        def call(name: str, views: Sequence[Any]) -> list[Any]:
+            arguments, results = rt.VmVariantList(len(views)), rt.VmVariantList(1)
+            for view in views:
+                arguments.push_ref(view)
+            self.device.invoke(context, module.lookup_function(name), arguments, results)
+            return [results.get_as_object(n, rt.HalBufferView) for n in range(len(results))]
+
+        if "__adopt" not in module.function_names:
+            return packed.verify_all() if packed else None
+        with self.device.current():
+            if self._constants is None:
+                large = call("__map", ())
+                pack = functools.partial(call, "__pack", large)
+                blocks = packed.blocks(self.device, pack) if packed else Blocks(pack())
+                for view in blocks.views if self.device.is_host and blocks.file is None else ():
+                    make_huge(mapped(view, view.byte_length))
+                files = (*parameters.mapped_files, *filter(None, [blocks.file]))
+                self._constants = _Constants((parameters, blocks.mapping), files, [*large, *blocks.views])
+            call("__adopt", self._constants.views)
+
+    @property
+    def shares_constants(self) -> bool:
+        return self._constants is not None
+
+    def twin(self, seed: int | None = None) -> "Session":
+        """Another session with the same constants, and with the state as it was at load. Needs no lock."""
+        require(self.missing)
+        check_not_forked(self.device.info.kind)
+        device = open_device(self.device.info, self.device.threads) if self._forked else self.device
+        for file in {
+            stored.file
+            for name, stored in self.weights.items()
+            if name in self.state_types or not self._constants
+        }:
+            file.check_unchanged()
+        return Session(self.program, device, self.weights, seed, self._constants)
 
     def prepare(self) -> None:
         """Raises unless the module can run. In a forked child, this moves it to a new device."""
@@ -175,7 +228,16 @@ class Session:
         keep_forever(self._native)
         self._forked_during_call |= not self.lock.acquire(blocking=False)
         self.lock = threading.RLock()
+        self.callers = set()
         self._forked = True
+
+
+class _Constants(NamedTuple):
+    """What sessions share. A tuple is destroyed from its end, so the views go before their memory."""
+
+    owners: tuple[Any, ...]
+    files: tuple[WeightFile, ...]
+    views: list[Any]
 
 
 def _is_worth_mapping(stored: Stored) -> bool:
@@ -186,7 +248,9 @@ def _is_worth_mapping(stored: Stored) -> bool:
 class _Parameters:
     """Gives IREE each weight in the way that keeps the least memory resident."""
 
-    def __init__(self, program: CompiledProgram, device: Device, weights: Mapping[str, Stored]) -> None:
+    def __init__(
+        self, program: CompiledProgram, device: Device, weights: Mapping[str, Stored], only_state: bool
+    ) -> None:
         self.index = rt.ParameterIndex()
         self._mappings: dict[WeightFile, mmap.mmap] = {}
         # IREE 3.14 may drop its last reference on a worker thread, which must not free a Python buffer.
@@ -194,6 +258,8 @@ class _Parameters:
         streamed = set(program.manifest.streamed)
         descriptors = functools.cache(lambda file: rt.FileHandle.wrap_fd(file.descriptor))
         for name, weight in program.manifest.weights.items():
+            if only_state and not weight.mutated:
+                continue
             stored = weights.get(name)
             length = dtypes.byte_count(weight.type)
             is_copied = stored is None or name in streamed or weight.mutated or not _is_worth_mapping(stored)

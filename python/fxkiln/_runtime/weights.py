@@ -131,7 +131,7 @@ class WeightSet:
         encoded = self._encoded
         if encoded is None or encoded[0] != weight.encoding or name not in encoded[1]:
             given = checked(values[key], key, weight.source.type)
-            _verify({key: given} if isinstance(given, Stored) else {})
+            verify({key: given} if isinstance(given, Stored) else {})
             source = in_memory(given)
             encoded = self._encoded = weight.encoding, quantiser.encode(weight.encoding, source)
         return encoded[1].pop(name)
@@ -145,7 +145,7 @@ class WeightSet:
     def chunks(self, name: str) -> Iterable[Any]:
         return _chunks(self.value(name))
 
-    def on_file(self) -> dict[str, Stored]:
+    def on_file(self, *, verified: bool = True) -> dict[str, Stored]:
         """The known weights as bytes in a file. Tensors are copied, so later edits to them change nothing."""
         stored = {
             name: self.value(name)
@@ -153,7 +153,7 @@ class WeightSet:
             if type(values) is _Index and not self._is_to_encode(name)
         }
         on_file = {name: value for name, value in stored.items() if isinstance(value, Stored)}
-        _verify(on_file)
+        verify(on_file if verified else {})
         loose = {name: self.declared[name].type for name in self.names if name not in on_file}
         return on_file | self._snapshot(loose) if loose else on_file
 
@@ -241,7 +241,7 @@ def _same(first: Any, second: Any, name: str) -> bool:
     return archive.checksum(_chunks(one)) == archive.checksum(_chunks(other))
 
 
-def _verify(weights: Mapping[str, Stored]) -> None:
+def verify(weights: Mapping[str, Stored]) -> None:
     announce("load", "checking weights")
     with ThreadPoolExecutor(min(machine.core_count(), 8)) as pool:
         # Threads pay only for large files.

@@ -89,6 +89,6 @@ class Bench:
 
     def race_modules(self, paths: Sequence[Path], weights: Path, seconds: float) -> tuple[float | None, str]:
         speedup, objection = self._request(
-            "race_modules", paths, weights, seconds, limit=10 * _PATIENCE_SECONDS
+            "race_modules", paths, weights, seconds, limit=2 * _PATIENCE_SECONDS
         )
         return speedup, objection

@@ -23,7 +23,7 @@ from .statistics import FEWEST_PAIRS, Timed, is_surely_below, ratios
 _BYTE = np.dtype(np.uint8)
 _MOST_COPIES, _MOST_COPIED_BYTES = 128, 96 << 20
 _GLANCE_PAIRS, _HOPELESS = 3, 1.15
-_SCREENING_SECONDS, _DECIDING_SECONDS = 0.05, 0.15
+_SCREENING_SECONDS, _DECIDING_SECONDS = 0.05, 0.3
 # A smaller gain is within what the place of a kernel's code and data in memory decides.
 _LEAST_GAIN = 0.015
 
@@ -158,7 +158,8 @@ class KernelTrials:
             return screened, False
         # Afresh, since of many candidates some pass the screening by luck.
         deciding = ratios(*pair, 2 * FEWEST_PAIRS, _DECIDING_SECONDS)
-        return statistics.median(deciding), is_surely_below(deciding, 1 - _LEAST_GAIN)
+        ratio = statistics.median(deciding)
+        return ratio, ratio <= 1 - _LEAST_GAIN and is_surely_below(deciding, 1)
 
     def _timed(self, trial: Trial) -> Timed:
         device, clock = self._device, clock_for(self._device)

@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from .._base import machine
-from .._base.errors import UsageError
+from .._base.errors import DeviceError, UsageError
 from .._base.tuning import Tuning, read_plans
+from .._runtime import discovery
+from .._runtime.program import Manifest
+from .._runtime.vulkan import matrices
 from ..pipelines import Target, parse_target
+from ..pipelines.gpu import without_matrices
 
 OPTIONS = ("tune", "plans", "save_plans")
 DEFAULT_SECONDS = 60.0
@@ -58,6 +62,19 @@ def widened(target: Target) -> Target:
     return dataclasses.replace(parse_target(_UNPROVEN[target.name]), defaults_from=target.name)
 
 
+def runnable(target: Target, manifest: Manifest, device: str | None, is_bare: bool) -> Target:
+    """A device without a profile's cooperative matrices runs other kernels, so those are the ones to tune."""
+    present = discovery.choose(device, manifest.requirements)
+    if not (lacking := manifest.optional_features.difference(matrices.features(present.facts))):
+        return target
+    if is_bare:
+        return without_matrices(target)
+    raise DeviceError(
+        f"{present.name} lacks {', '.join(sorted(lacking))}, so it cannot time the kernels of {target.name}\n"
+        f"  try: tune for {without_matrices(target).name}"
+    )
+
+
 def cautious(target: Target) -> Target:
     """For plans that a bare target may be given: its unproven kernels must win against proven ones."""
     proven = next((old for old, new in _UNPROVEN.items() if new == target.name), "")
@@ -68,7 +85,8 @@ def following(plans: Any, target: Target, is_bare: bool, is_present: bool) -> tu
     """A bare target takes that of the plans, unless a device is present that they are not for."""
     tuning = plans if isinstance(plans, Tuning) else read_plans(Path(plans))
     source = "the given plans are" if plans is tuning else f"the plans in {plans} are"
-    fits = target.name == tuning.target or (is_bare and target.name == tuning.defaults_from)
+    relatives = (tuning.defaults_from, tuning.target.removesuffix("-plain")) if is_bare else ()
+    fits = target.name in (tuning.target, *relatives)
     if not fits and not (is_bare and not is_present and tuning.target.startswith(f"{target.kind}:")):
         raise UsageError(
             f"{source} for {tuning.target}, not {target.name}\n"
@@ -76,8 +94,13 @@ def following(plans: Any, target: Target, is_bare: bool, is_present: bool) -> tu
         )
     if tuning.defaults_from and _UNPROVEN.get(tuning.defaults_from) != tuning.target:
         raise UsageError(f"{source} damaged: {tuning.target} cannot take {tuning.defaults_from}'s defaults")
-    own = parse_target(tuning.target)
+    own = with_plans(tuning)
     if own.name == "cpu" and not tuning.device.startswith(machine.cpu_name()):
         note = f"the plans were tuned on another processor ({tuning.device}), and may be slower on this one"
         own = dataclasses.replace(own, notes=(*own.notes, note))
-    return dataclasses.replace(own, plans=tuning.plans, defaults_from=tuning.defaults_from), tuning
+    return own, tuning
+
+
+def with_plans(tuning: Tuning) -> Target:
+    target = parse_target(tuning.target)
+    return dataclasses.replace(target, plans=tuning.plans, defaults_from=tuning.defaults_from)

@@ -88,7 +88,10 @@ def _confirm(
     job: Job, build: Build, found: Tuning, bench: Bench, folder: Path, seconds: float
 ) -> tuple[float | None, str]:
     targets = {"default": job.plain, "tuned": dataclasses.replace(job.target, plans=found.plans)}
-    paths = [write_program(folder / f"{name}.vmfb", build(each)) for name, each in targets.items()]
+    paths = [
+        write_program(folder / f"{name}.vmfb", dataclasses.replace(build(each), fallback=None))
+        for name, each in targets.items()
+    ]
     announce("tune", f"timing the whole module with {len(found.plans)} new plans")
     types = {name: job.weights.declared[name].type for name in job.weights.names}
     with files.replacing(weights := folder / "weights.irpa") as file:
