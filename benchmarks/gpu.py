@@ -19,7 +19,7 @@ from fxkiln._base.progress import listening
 from fxkiln._diagnose.bench.peers import quietly
 from fxkiln._diagnose.bench.subject import Workload
 from fxkiln._graph.ranges import samples
-from fxkiln._graph.sampling import RandomWeights, random_inputs
+from fxkiln._runtime.sampling import RandomWeights, random_inputs
 from fxkiln.pipelines import gpu, parse_target
 from gpu_check import binaries, bundle, cases, narrow_layers, steps, stock
 from gpu_check.hopper_cases import HOPPER_LARGE

@@ -14,8 +14,8 @@ import workloads
 
 import fxkiln
 from fxkiln._base import machine
-from fxkiln._diagnose import against_eager
 from fxkiln._diagnose.bench.timing import Contestant, interleave
+from fxkiln._runtime import trees
 
 MODELS = suite.MODELS | suite.OTHER_MODELS | suite.GROUPED_MODELS
 
@@ -36,7 +36,7 @@ def _compiler(name: str, threads: int) -> Callable[..., tuple[Any, Contestant]]:
 
     def module(**options: Any) -> tuple[Any, Contestant]:
         made = fxkiln.compile(workload.graph, weights=workload.weights or None, threads=threads, **options)
-        arguments = against_eager.arguments(made.signature, workload.inputs)
+        arguments = trees.arguments(made.signature, workload.inputs)
         return made.report, Contestant(lambda: made(*arguments))
 
     return module

@@ -17,7 +17,7 @@ from fxkiln._diagnose.bench.benchmark import benchmark
 from fxkiln._diagnose.bench.subject import Subject, Workload
 from fxkiln._diagnose.bench.timing import interleave
 from fxkiln._graph.ranges import samples
-from fxkiln._graph.sampling import RandomWeights, random_inputs
+from fxkiln._runtime.sampling import RandomWeights, random_inputs
 
 Record = dict[str, Any]
 

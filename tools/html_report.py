@@ -11,7 +11,7 @@ from .._base.files import replacing
 from .._compiler import driver
 from .._diagnose.report import page
 from .._runtime.program import CompiledProgram
-from . import sources, terminal, values
+from . import graph_values, sources, terminal
 
 if TYPE_CHECKING:
     from .._diagnose.bench.profile import Profile
@@ -25,7 +25,7 @@ def write(arguments: argparse.Namespace) -> int:
     if output.is_dir() or not output.parent.is_dir():
         raise UsageError(f"cannot write {output}: name a file in a directory that exists")
     code = arguments.source.rpartition(":")[0] if sources.is_factory(arguments.source) else source
-    for read in filter(None, (code, arguments.weights)):
+    for read in filter(None, (code, *arguments.weights)):
         if output.exists() and os.path.exists(read) and output.samefile(read):
             raise UsageError(f"writing {output} would destroy an input of this command")
     if source.suffix == ".vmfb" or CompiledProgram.is_at(source):
@@ -66,7 +66,10 @@ def _of_source(arguments: argparse.Namespace) -> page.Contents:
 def _profile(arguments: argparse.Namespace, graph: "Graph", options: dict[str, Any]) -> "Profile":
     from .._diagnose.bench.profile import profile
 
-    weights, inputs = values.weights_for_graph(arguments, graph), values.inputs_for_graph(arguments, graph)
+    weights, inputs = (
+        graph_values.weights_for_graph(arguments, graph),
+        graph_values.inputs_for_graph(arguments, graph),
+    )
     return profile(
         graph, inputs, weights, threads=arguments.threads, iree_flags=arguments.iree_flags, **options
     )

@@ -14,6 +14,7 @@ from .._base.errors import UsageError
 from .._base.files import is_exported_program
 from .._base.progress import announce
 from . import terminal
+from .values import add_weights, assignments
 
 if TYPE_CHECKING:
     from .._graph.graph import Graph
@@ -51,9 +52,7 @@ def add_source(parser: argparse.ArgumentParser, also: str = "") -> None:
         metavar="SOURCE",
         help=f"a dump (- for standard input), a .pt2 file, or file.py:factory, which runs that code{also}",
     )
-    group.add_argument(
-        "--weights", metavar="FILE", help="a .safetensors file of the tensors that a dump names"
-    )
+    add_weights(group)
     group.add_argument(
         "--shape",
         action="append",
@@ -157,14 +156,6 @@ def _tuning_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in chosen.items() if value not in (None, False)}
 
 
-def assignments(words: list[str], option: str, example: str) -> dict[str, str]:
-    pairs = [word.partition("=") for word in words]
-    for name, equals, value in pairs:
-        if not (name and equals and value):
-            raise UsageError(f"{option} takes NAME=VALUE, such as {example}; got {name + equals + value!r}")
-    return {name: value for name, _, value in pairs}
-
-
 def is_factory(source: str) -> bool:
     return bool(re.fullmatch(r".+\.py:[\w.]+", source)) and not os.path.exists(source)
 
@@ -192,7 +183,7 @@ def read(arguments: argparse.Namespace, *, quiet: bool = False) -> Source:
         with contextlib.redirect_stdout(sys.stderr):
             source = _from_factory(arguments.source)
     else:
-        weights = arguments.weights if is_dump(arguments.source) else None
+        weights = (arguments.weights or None) if is_dump(arguments.source) else None
         source = Source(_api.read(arguments.source, weights=weights, shapes=shapes, select=arguments.select))
     if not quiet:
         for text in source.graph.assumptions:
@@ -218,11 +209,11 @@ def _from_factory(name: str) -> Source:
     return Source(dataclasses.replace(graph, source=name), made.model, tuple(made.kwargs or ()))
 
 
-def _with_checkpoint(source: Source, path: str) -> Source:
+def _with_checkpoint(source: Source, paths: list[str]) -> Source:
     """The user's model no longer has the graph's weights, so it is left behind."""
     from .._runtime.weights import WeightSet
 
     graph = source.graph
     own = WeightSet({weight.name: weight for weight in graph.signature.weights}).filled_from(graph.weights)
-    weights = WeightSet.from_checkpoint(own.declared, path, own.names).merged_with(own)
+    weights = WeightSet.from_checkpoint(own.declared, paths, own.names).merged_with(own)
     return Source(dataclasses.replace(graph, weights={name: weights.array(name) for name in weights.names}))

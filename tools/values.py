@@ -1,12 +1,10 @@
 """Tensors on the command line, in iree-run-module's spelling."""
 
 import argparse
-import contextlib
 import math
 import os
 import re
 import warnings
-import weakref
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,18 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._base import dtypes
-from .._base.errors import CallError, UsageError
+from .._base.errors import UsageError
 from .._base.signature import Input, Signature
-from .._graph.ranges import checked_names, narrowing_samples, samples
-from .._graph.sampling import RandomWeights, random_inputs
-from . import sources, terminal
+from .._runtime.sampling import random_inputs
 
 if TYPE_CHECKING:
-    from .._graph.graph import Graph
     from .._runtime.program import Sample
 
 _TYPED = re.compile(r"((?:\d+x)*)(bf16|f16|f32|f64|bool|i1|(?:si|ui|i|u)(?:8|16|32|64))(?:=(.*))?", re.DOTALL)
-_WORKABLE: "weakref.WeakKeyDictionary[Graph, Sequence[Sample]]" = weakref.WeakKeyDictionary()
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
@@ -46,19 +40,30 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_weights(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--weights",
+        action="append",
+        default=[],
+        metavar="WHERE",
+        help="a checkpoint: a .safetensors, .irpa, .pt or .bin file, an index of shards, a folder or a name "
+        "on the Hugging Face hub; may be repeated",
+    )
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("device")
     group.add_argument("--device", help="cpu, cuda, vulkan, or a name from `fxkiln devices`")
     group.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: one for each core)")
 
 
-def _specs(signature: Signature) -> list[Input]:
+def varying(signature: Signature) -> list[Input]:
     return [spec for spec in signature.inputs if spec.kind != "constant"]
 
 
 def given_inputs(words: Sequence[str], signature: Signature) -> dict[str, Any]:
     """The values of --input, by the name of the input."""
-    specs = {spec.name: spec for spec in _specs(signature)}
+    specs = {spec.name: spec for spec in varying(signature)}
     given: dict[str, Any] = {}
     streams: dict[str, Iterator[np.ndarray]] = {}
     for word in words:
@@ -165,14 +170,14 @@ def inputs(
 ) -> list[Any]:
     """The flat non-constant inputs. Those not given are made up if `make_up`, or if nothing reads them."""
     given = given_inputs(arguments.input, signature)
-    missing = [spec for spec in _specs(signature) if spec.name not in given and (spec.used or spec.mutated)]
+    missing = [spec for spec in varying(signature) if spec.name not in given and (spec.used or spec.mutated)]
     if missing and not make_up:
         names = (f"{spec.name} ({dtypes.spell(spec.type) if spec.type else 'int'})" for spec in missing)
         raise UsageError(
             f"no values for the inputs {dtypes.spell_names(names)}\n  try: --input, or --random-inputs"
         )
     symbols = {}
-    for name, value in sources.assignments(arguments.size, "--size", "s0=16").items():
+    for name, value in assignments(arguments.size, "--size", "s0=16").items():
         if name not in (known := [symbol.name for symbol in signature.symbols]):
             raise UsageError(f"--size: {name} is not one of the dynamic sizes ({', '.join(known) or 'none'})")
         if not value.isdecimal():
@@ -187,73 +192,9 @@ def seed(arguments: argparse.Namespace) -> int:
     return int(arguments.seed)
 
 
-def inputs_for_graph(arguments: argparse.Namespace, graph: "Graph", call: int = 0) -> list[Any]:
-    """For commands that need no inputs to be useful: the model's own examples, or else made-up ones."""
-    from .._diagnose.against_eager import copy_mutated
-
-    if _uses_examples(arguments, graph, call):
-        return copy_mutated(graph.signature, graph.example_inputs or ())
-    return _made_up_inputs(arguments, graph, _workable_samples(arguments, graph), call)
-
-
-def weights_for_graph(arguments: argparse.Namespace, graph: "Graph") -> RandomWeights:
-    """Made-up values for the weights that `graph` lacks. A --weights file must be complete unless asked."""
-    from .._runtime.weights import require
-
-    missing = _missing_weights(graph)
-    if arguments.weights and not arguments.random_inputs:
-        require(missing)
-    if missing:
-        terminal.note(f"note: using random values for {terminal.counted(len(missing), 'weight')}")
-    hints = _workable_samples(arguments, graph) if missing else samples(graph)
-    return RandomWeights(graph.signature, hints, missing, seed(arguments))
-
-
-def _uses_examples(arguments: argparse.Namespace, graph: "Graph", call: int) -> bool:
-    asked = arguments.input or arguments.random_inputs or arguments.size
-    return graph.example_inputs is not None and not asked and call == 0
-
-
-def _made_up_inputs(
-    arguments: argparse.Namespace, graph: "Graph", hints: Sequence["Sample"], call: int = 0
-) -> list[Any]:
-    make_up = arguments.random_inputs or not arguments.input
-    return inputs(arguments, graph.signature, hints, make_up=make_up, call=call)
-
-
-def _missing_weights(graph: "Graph") -> list[str]:
-    from .._runtime.weights import WeightSet
-
-    return WeightSet({w.name: w for w in graph.signature.weights}).filled_from(graph.weights).missing
-
-
-def _workable_samples(arguments: argparse.Namespace, graph: "Graph") -> Sequence["Sample"]:
-    """The widest way of making up values whose indices and checked operands eager accepts."""
-    from .._diagnose.against_eager import run_reference
-
-    if graph not in _WORKABLE:
-        _WORKABLE[graph], *narrower = narrowing_samples(graph)
-        for hints in (_WORKABLE[graph], *narrower) if narrower else ():
-            weights = RandomWeights(graph.signature, hints, _missing_weights(graph), seed(arguments))
-            with contextlib.suppress(CallError):
-                run_reference(graph, _made_up_inputs(arguments, graph, hints), weights)
-                _WORKABLE[graph] = hints
-                break
-    return _WORKABLE[graph]
-
-
-@contextlib.contextmanager
-def saying_what_was_made_up(arguments: argparse.Namespace, graph: "Graph", call: int) -> Iterator[None]:
-    """A call that is refused for values that the user never gave is no fault of the graph."""
-    try:
-        yield
-    except CallError as error:
-        given = given_inputs(arguments.input, graph.signature)
-        inputs = [] if _uses_examples(arguments, graph, call) else _specs(graph.signature)
-        made_up = {*(spec.name for spec in inputs if spec.name not in given), *_missing_weights(graph)}
-        if not (suspects := [name for name in checked_names(graph) if name in made_up]):
-            raise
-        raise UsageError(
-            f"the values that were made up for {dtypes.spell_names(suspects)} do not suit the graph: {error}"
-            "\n  try: give real ones with --input or --weights"
-        ) from error
+def assignments(words: list[str], option: str, example: str) -> dict[str, str]:
+    pairs = [word.partition("=") for word in words]
+    for name, equals, value in pairs:
+        if not (name and equals and value):
+            raise UsageError(f"{option} takes NAME=VALUE, such as {example}; got {name + equals + value!r}")
+    return {name: value for name, _, value in pairs}

@@ -15,9 +15,9 @@ from fxkiln._diagnose.bench.subject import Subject, Workload
 from fxkiln._diagnose.bench.timing import Contestant
 from fxkiln._diagnose.compare import Comparison, Update, compare, compare_updates
 from fxkiln._graph.eager import Reference
-from fxkiln._graph.sampling import RandomWeights, example_symbols, random_inputs
 from fxkiln._runtime import trees
 from fxkiln._runtime.program import CompiledProgram
+from fxkiln._runtime.sampling import RandomWeights, example_symbols, random_inputs
 from fxkiln._runtime.tensors import as_array
 
 from . import graphs, routes, trials
@@ -75,7 +75,7 @@ class ModuleEntry:
         self.module.set_state(self._random_state)
         inputs = self._placed(seed, place)
         start = time.perf_counter()
-        results = self.module(*against_eager.arguments(self.signature, inputs))
+        results = self.module(*trees.arguments(self.signature, inputs))
         self.seconds = time.perf_counter() - start
         outputs = trees.flatten(self.signature.output_tree, results)
         state: dict[str, Any] = self.module.get_state()
@@ -113,9 +113,7 @@ class ModuleEntry:
             yield {"repeats_exactly": self.repeats_exactly}
 
     def contestant(self, by_dlpack: bool = False) -> Contestant:
-        arguments = against_eager.arguments(
-            self.signature, self._placed(0, routes.resident(self.module, by_dlpack))
-        )
+        arguments = trees.arguments(self.signature, self._placed(0, routes.resident(self.module, by_dlpack)))
         return Contestant(lambda: self.module(*arguments))
 
     def subject(self, place: str = "cpu") -> Subject:

@@ -16,6 +16,7 @@ from ._base.errors import (
     UnsupportedOpError,
     UsageError,
 )
+from ._base.version import VERSION as __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from ._api import capture, compile, read
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
     from ._runtime.training.step import Step, load_step
     from ._stages import Compiled, Lowered
     from ._torch.step.step import compile_step
-
-__version__ = "0.1.0"
 
 __all__ = [
     "CallError",

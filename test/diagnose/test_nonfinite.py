@@ -13,7 +13,7 @@ import fxkiln
 from fxkiln._diagnose import nonfinite
 from fxkiln._graph import stepping
 from fxkiln._graph.ranges import samples
-from fxkiln._graph.sampling import random_inputs
+from fxkiln._runtime.sampling import random_inputs
 
 LOWEST = torch.finfo(torch.float16).min
 CAUSAL = torch.ones(4, 4, dtype=torch.bool).triu(1)

@@ -45,7 +45,7 @@ def saved(folder, tmp_path_factory):
 
 @pytest.fixture
 def generator(saved):
-    return fxkiln.load_generator(saved)
+    return fxkiln.load_generator(saved, threads=1)
 
 
 @pytest.fixture

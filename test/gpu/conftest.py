@@ -9,7 +9,7 @@ import pytest
 
 from fxkiln._diagnose.against_eager import EagerCheck
 from fxkiln._graph.ranges import samples
-from fxkiln._graph.sampling import example_symbols, random_inputs
+from fxkiln._runtime.sampling import example_symbols, random_inputs
 
 
 @pytest.fixture(scope="session")

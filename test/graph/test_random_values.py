@@ -6,7 +6,7 @@ from torch import nn
 
 import fxkiln
 from fxkiln._graph.ranges import samples
-from fxkiln._graph.sampling import RandomWeights, random_inputs
+from fxkiln._runtime.sampling import RandomWeights, random_inputs
 
 
 def test_indices_stay_in_range_through_arithmetic_and_use_the_range():

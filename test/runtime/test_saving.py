@@ -85,7 +85,7 @@ def test_another_checkpoint_needs_no_compile(saved, make_lookup, lookup_compiled
     ("edit", "message"),
     [
         (lambda w: {k: v for k, v in w.items() if k != "project.bias"}, "lack project.bias"),
-        (lambda w: {f"module.{k}": v for k, v in w.items()}, "no use for module"),
+        (lambda w: {f"my_{k}": v for k, v in w.items()}, "no use for my_"),
         (lambda w: w | {"table.weight": torch.zeros(4, 10)}, r"expected f32\[10, 4\], got f32\[4, 10\]"),
         (lambda w: w | {"table.weight": torch.zeros(10, 4, dtype=torch.int32)}, r"got i32\[10, 4\]"),
     ],

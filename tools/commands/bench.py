@@ -6,7 +6,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from ..._base.errors import UsageError
-from .. import sources, terminal, values
+from .. import graph_values, sources, terminal, values
 
 if TYPE_CHECKING:
     from ..._diagnose.bench.benchmark import Entry, Result
@@ -54,9 +54,9 @@ def main(arguments: argparse.Namespace) -> int:
     options["cache"] = False
     source = sources.read(arguments)
     graph = source.graph
-    weights = values.weights_for_graph(arguments, graph)
+    weights = graph_values.weights_for_graph(arguments, graph)
     workload = Workload(
-        graph, values.inputs_for_graph(arguments, graph), weights, source.model, source.keyword_names
+        graph, graph_values.inputs_for_graph(arguments, graph), weights, source.model, source.keyword_names
     )
     if arguments.profile:
         return _profile(workload, arguments, options)

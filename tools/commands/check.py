@@ -13,7 +13,7 @@ from ..._base.errors import UsageError
 from ..._diagnose.against_eager import EagerCheck, copy_mutated, seeds, tolerance_for
 from ..._diagnose.compare import Comparison
 from ..._runtime.tensors import as_array, is_torch
-from .. import sources, terminal, values
+from .. import graph_values, sources, terminal, values
 
 if TYPE_CHECKING:
     from ..._diagnose.trial import TrialCompiler
@@ -69,11 +69,11 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--calls must be at least 1, got {arguments.calls}")
     options = sources.options(arguments)
     graph = sources.read(arguments).graph
-    weights = values.weights_for_graph(arguments, graph)
+    weights = graph_values.weights_for_graph(arguments, graph)
     if arguments.nonfinite:
         return _find_nonfinite(arguments, graph, weights)
     allowed = tolerance(arguments, graph)
-    inputs = values.inputs_for_graph(arguments, graph)
+    inputs = graph_values.inputs_for_graph(arguments, graph)
     compiled = graph.lower(**options).compile(iree_flags=arguments.iree_flags)
     module = compiled.load(
         device=arguments.device,
@@ -87,9 +87,9 @@ def main(arguments: argparse.Namespace) -> int:
     failed_on = None
     for call in range(arguments.calls):
         prefix = f"call {call + 1}, " if arguments.calls > 1 else ""
-        inputs = values.inputs_for_graph(arguments, graph, call) if call else inputs
+        inputs = graph_values.inputs_for_graph(arguments, graph, call) if call else inputs
         before = copy_mutated(graph.signature, inputs), ChainMap(module.get_state(), weights)  # type: ignore[arg-type]
-        with values.saying_what_was_made_up(arguments, graph, call):
+        with graph_values.saying_what_was_made_up(arguments, graph, call):
             found = check(inputs)
         if failed_on is None and not all(each.ok for each in found):
             failed_on = before
@@ -148,7 +148,7 @@ def _find_nonfinite(arguments: argparse.Namespace, graph: "Graph", weights: Mapp
 
     for call in range(arguments.calls):
         operands = stepping.placeholder_values(
-            graph, values.inputs_for_graph(arguments, graph, call), weights
+            graph, graph_values.inputs_for_graph(arguments, graph, call), weights
         )
         # Only the primitives know which nodes are kept in f32.
         scan = nonfinite.scan(graph, operands, primitives=bool(arguments.keep_f32))

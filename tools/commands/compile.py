@@ -103,7 +103,7 @@ def _check_output(output: Path, arguments: argparse.Namespace) -> None:
         raise UsageError(f"--save-plans needs a file of its own, not {arguments.save_plans}")
     source = arguments.source.rpartition(":")[0] if sources.is_factory(arguments.source) else arguments.source
     for written in (output, output.with_suffix(".irpa")):
-        for read in filter(None, (source, arguments.weights, arguments.plans)):
+        for read in filter(None, (source, *arguments.weights, arguments.plans)):
             if written.exists() and os.path.exists(read) and written.samefile(read):
                 raise UsageError(f"writing {written} would destroy an input of this command")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..._base.errors import UsageError
-from .. import sources, terminal, values
+from .. import graph_values, sources, terminal, values
 from . import check
 
 if TYPE_CHECKING:
@@ -56,8 +56,8 @@ def main(arguments: argparse.Namespace) -> int:
     _check_usage(arguments, files)
     builder = check.builder(arguments)
     graph = sources.read(arguments).graph
-    weights = values.weights_for_graph(arguments, graph)
-    operands = stepping.placeholder_values(graph, values.inputs_for_graph(arguments, graph), weights)
+    weights = graph_values.weights_for_graph(arguments, graph)
+    operands = stepping.placeholder_values(graph, graph_values.inputs_for_graph(arguments, graph), weights)
     tolerance = check.tolerance(arguments, graph)
     starts = search.forms(graph, operands)
     if (whole := next(starts, None)) is None:
@@ -119,7 +119,7 @@ def _check_usage(arguments: argparse.Namespace, files: "Files") -> None:
     source = arguments.source.rpartition(":")[0] if sources.is_factory(arguments.source) else arguments.source
     given = [word.partition("@")[2] for word in arguments.input]
     for written in (files.dump, files.inputs, files.weights):
-        for read in filter(None, (source, arguments.weights, *given)):
+        for read in filter(None, (source, *arguments.weights, *given)):
             if written.exists() and os.path.exists(read) and written.samefile(read):
                 raise UsageError(f"writing {written} would destroy an input of this command")
 

@@ -13,12 +13,11 @@ from ..._base import dtypes
 from ..._base.errors import LoadError, UsageError
 from ..._base.files import replacing
 from ..._base.progress import announce
-from ..._diagnose.against_eager import arguments as nest
-from ..._graph.sampling import RandomWeights
 from ..._runtime import saving, trees
 from ..._runtime import weights as weight_files
 from ..._runtime.module import Module, device_for
 from ..._runtime.program import CompiledProgram
+from ..._runtime.sampling import RandomWeights
 from ..._runtime.session import Session
 from ..._runtime.tensors import as_bytes
 from .. import terminal, values
@@ -29,7 +28,7 @@ _PRINTED_ELEMENTS = 1024
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("module", metavar="MODULE.vmfb")
     parser.add_argument("--function", metavar="NAME", help="the entry point, if there are several")
-    parser.add_argument("--weights", metavar="FILE", help="a .safetensors or .irpa file to use")
+    values.add_weights(parser)
     parser.add_argument(
         "--output",
         action="append",
@@ -58,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     device = device_for(manifest, arguments.device, arguments.threads)
     inputs = values.inputs(arguments, signature, manifest.samples[name], make_up=arguments.random_inputs)
-    weights = saving.weights_for(path, program, arguments.weights)
+    weights = saving.weights_for(path, program, arguments.weights or None)
     if arguments.random_inputs:
         for entry, each in manifest.entry_points.items():
             made_up = RandomWeights(each, manifest.samples[entry], weights.missing, values.seed(arguments))
@@ -70,7 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
     module = Module(Session(program, device, weights.on_file(), None))
 
     announce("run")
-    outputs = trees.flatten(signature.output_tree, module[name](*nest(signature, inputs)))
+    outputs = trees.flatten(signature.output_tree, module[name](*trees.arguments(signature, inputs)))
     results = [(f"result[{n}]", value) for n, value in enumerate(outputs)]
     results += [
         (f"updated {spec.name}", value) for spec, value in zip(specs, inputs, strict=True) if spec.mutated

@@ -33,13 +33,6 @@ def seeds(signature: Signature) -> list[str]:
     return [weight.name for weight in signature.weights if weight.role == "seed"]
 
 
-def arguments(signature: Signature, inputs: Sequence[Any]) -> list[Any]:
-    """Positional arguments, nested as the source's are, from the flat non-constant inputs."""
-    given = iter(inputs)
-    leaves = iter([spec.value if spec.kind == "constant" else next(given) for spec in signature.inputs])
-    return [trees.build(child, leaves) for child in signature.input_tree.children]
-
-
 def copy_mutated(signature: Signature, inputs: Sequence[Any]) -> list[Any]:
     specs = [spec for spec in signature.inputs if spec.kind != "constant"]
     return [
@@ -114,7 +107,7 @@ class EagerCheck:
             state = self._module.get_state()
             self._state.update({name: state[name] for name in random_state})
         announce("run")
-        self.result = self._function(*arguments(signature, inputs))
+        self.result = self._function(*trees.arguments(signature, inputs))
         outputs = trees.flatten(signature.output_tree, self.result)
         state = self._module.get_state()
         reference = self.reference = run_reference(self.graph, old, self._weights)

@@ -52,7 +52,7 @@ def call(module: Module, graph: Graph, values: Sequence[Any]) -> list[Tensor]:
     """One value for each result of `graph.module`."""
     signature, (inputs, weights) = graph.signature, split(graph, stepping.fresh(graph, values))
     module.set_state({name: weights[name] for name in against_eager.seeds(signature)})
-    outputs = trees.flatten(signature.output_tree, module(*against_eager.arguments(signature, inputs)))
+    outputs = trees.flatten(signature.output_tree, module(*trees.arguments(signature, inputs)))
     return _results(graph, outputs, inputs, module.get_state())
 
 

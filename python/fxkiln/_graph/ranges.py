@@ -14,7 +14,7 @@ from .._base.primitives import VIEWS
 from .._base.signature import TensorType
 from .._base.sizes import evaluate
 from .._runtime.program import Sample
-from .sampling import example_symbols
+from .._runtime.sampling import example_symbols
 
 if TYPE_CHECKING:
     from .graph import Graph

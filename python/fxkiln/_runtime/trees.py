@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base.dtypes import spell_names
 from .._base.errors import CallError
-from .._base.signature import Tree
+from .._base.signature import Signature, Tree
 from .tensors import DeviceTensor, as_array, is_torch
 
 
@@ -153,3 +153,10 @@ def _loaded_class(name: str) -> Any:
     for part in qualified.split("."):
         found = getattr(found, part, None)
     return found if isinstance(found, type) else Record
+
+
+def arguments(signature: Signature, inputs: Sequence[Any]) -> list[Any]:
+    """Positional arguments, nested as the source's are, from the flat non-constant inputs."""
+    given = iter(inputs)
+    leaves = iter([spec.value if spec.kind == "constant" else next(given) for spec in signature.inputs])
+    return [build(child, leaves) for child in signature.input_tree.children]

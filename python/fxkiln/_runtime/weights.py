@@ -3,10 +3,10 @@
 import functools
 import os
 import tempfile
+import warnings
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, BinaryIO, Protocol, runtime_checkable
 
 import numpy as np
@@ -17,11 +17,11 @@ from .._base.errors import LoadError, UsageError
 from .._base.files import PathLike
 from .._base.progress import announce
 from .._base.signature import TensorType, Weight
-from . import archive, quantiser
+from . import archive, checkpoint_files, checkpoint_names, quantiser
 from .archive import Stored, WeightFile
 from .tensors import as_array, as_bytes
 
-Weights = Mapping[str, Any] | PathLike
+Weights = Mapping[str, Any] | PathLike | Sequence[Mapping[str, Any] | PathLike]
 
 # Larger snapshots go to disk, where they do not count against the process's memory.
 _SNAPSHOT_IN_MEMORY_BYTES = 64 << 20
@@ -31,8 +31,7 @@ _SNAPSHOT_IN_MEMORY_BYTES = 64 << 20
 class _PartlyOnFile(Protocol):
     """A mapping of which some values can be streamed from a file, so that none is ever whole in memory."""
 
-    def on_file(self) -> tuple[str, Mapping[str, str]] | None:
-        """The path of a .safetensors file, and its key for each name that it holds."""
+    def on_file(self) -> Mapping[str, Stored]: ...
 
 
 class WeightSet:
@@ -53,11 +52,8 @@ class WeightSet:
         """This set, with whatever it lacks taken from `values`."""
         if isinstance(values, ChainMap):
             return functools.reduce(WeightSet.filled_from, values.maps, self)
-        if isinstance(values, _PartlyOnFile) and (located := values.on_file()):
-            path, file_keys = located
-            stored = _open(path)
-            on_file = _Index({name: stored[key] for name, key in file_keys.items() if key in stored})
-            return self._filled_from(on_file)._filled_from(values)
+        if isinstance(values, _PartlyOnFile):
+            return self.filled_from_file(values.on_file())._filled_from(values)
         return self._filled_from(values)
 
     def filled_from_file(self, stored: Mapping[str, Stored]) -> "WeightSet":
@@ -78,12 +74,18 @@ class WeightSet:
         declared: Mapping[str, Weight], checkpoint: Weights, known: Collection[str]
     ) -> "WeightSet":
         """The weights in `checkpoint`, which must replace all of the `known` ones or none."""
-        values = _open(checkpoint)
+        values = _Adapted(open_checkpoint(checkpoint), declared)
         given = WeightSet(declared).filled_from(values)
         given._check_ties(values)
         held = {name for name in known if declared[name].role == "checkpoint"}
         # Mixing two checkpoints, because of a missing or misspelt key, would give wrong numbers silently.
         left = held.difference(given._homes)
+        # Counters, positions and masks are buffers that checkpoints come with or without, and never trained.
+        if spare := {name for name in left if left != held and declared[name].type.dtype in ("i64", "bool")}:
+            values.notes.append(
+                f"the given weights lack {dtypes.spell_names(sorted(spare))}; the module's own stay"
+            )
+            left -= spare
         fills_a_gap = not set(given._homes) <= set(known)
         if left and values and (left != held or not fills_a_gap):
             usable = {key for weight in declared.values() for key in (weight.name, *_names_of(weight))}
@@ -93,6 +95,8 @@ class WeightSet:
                 f"the given weights lack {dtypes.spell_names(sorted(left))}"
                 + (f"; the module has no use for {dtypes.spell_names(unknown)}" if unknown else "")
             )
+        for note in values.notes:
+            warnings.warn(note, stacklevel=2)
         return given
 
     def _check_ties(self, values: Mapping[str, Any]) -> None:
@@ -193,16 +197,77 @@ def require(missing: Collection[str]) -> None:
     if missing:
         raise LoadError(
             f"no values for the weights {dtypes.spell_names(missing)}\n"
-            "  try: pass weights= (a mapping or a .safetensors path), or --weights on the command line"
+            "  try: pass weights= (a mapping, or the path of a checkpoint), or --weights on the command line"
         )
 
 
-def _open(weights: Weights) -> Mapping[str, Any]:
+def open_checkpoint(weights: Weights) -> Mapping[str, Any]:
+    """Its values are tensors, or where they lie in a file."""
+    if isinstance(weights, Mapping):
+        return weights
     if isinstance(weights, str | os.PathLike):
-        return _Index(archive.index(WeightFile.open(Path(weights))))
-    if not isinstance(weights, Mapping):
-        raise UsageError(f"weights must be a mapping or a .safetensors path, got {type(weights).__name__}")
-    return weights
+        parts = checkpoint_files.parts_of(weights)
+    elif isinstance(weights, list | tuple):
+        parts = [open_checkpoint(each) for each in weights]
+    else:
+        raise UsageError(f"weights must be a mapping, a path or a list of them, got {type(weights).__name__}")
+    merged: dict[str, Any] = {}
+    for key, value in (item for part in parts for item in part.items()):
+        if key in merged and not _same(merged[key], value, key):
+            raise LoadError(f"{key} is in two of the given checkpoints, with different values")
+        merged[key] = value
+    return merged
+
+
+def converted(tensor: Stored | np.ndarray, dtype: str, name: str) -> np.ndarray:
+    """From another type of float."""
+    array = in_memory(tensor)
+    with np.errstate(over="ignore"):
+        result = array.astype(dtypes.NUMPY[dtype])
+    if np.isinf(result).sum() != np.isinf(array).sum():
+        raise LoadError(f"weight {name} has values that are too large for {dtype}")
+    return result
+
+
+class _Adapted(Mapping[str, Any]):
+    """A checkpoint under a module's names, and in its types of float."""
+
+    def __init__(self, values: Mapping[str, Any], declared: Mapping[str, Weight]) -> None:
+        names = [
+            (name, *_names_of(weight)) for name, weight in declared.items() if weight.role == "checkpoint"
+        ]
+        renamed, note = checkpoint_names.matched(values, names)
+        taken = set(renamed.values())
+        self._values, self._keys = values, {key: key for key in values if key not in taken} | renamed
+        self.notes = [note] if note else []
+        self._types: dict[str, str] = {}
+        for weight in map(_source_of, declared.values()):
+            for name in filter(self._keys.__contains__, _names_of(weight)):
+                given = values[self._keys[name]]
+                dtype = (
+                    given.type.dtype
+                    if isinstance(given, Stored)
+                    else dtypes.name_of(getattr(given, "dtype", ""))
+                )
+                if dtype != weight.type.dtype and {dtype, weight.type.dtype} <= dtypes.FLOATS:
+                    self._types[name] = weight.type.dtype
+        if self._types:
+            targets = " and ".join(sorted(set(self._types.values())))
+            self.notes.append(f"the given {dtypes.spell_names(self._types, 2)} are converted to {targets}")
+
+    def on_file(self) -> Mapping[str, Stored]:
+        plain = ((name, self._values[key]) for name, key in self._keys.items() if name not in self._types)
+        return {name: value for name, value in plain if isinstance(value, Stored)}
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._values[self._keys[name]]
+        return converted(_tensor(value, name), self._types[name], name) if name in self._types else value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 def checked(value: Any, name: str, expected: TensorType) -> Stored | np.ndarray:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from .._base import dtypes
-from .._graph.sampling import RandomWeights, random_inputs
 from .._runtime import archive
 from .._runtime.device import Device
 from .._runtime.module import Module
 from .._runtime.program import CompiledProgram
+from .._runtime.sampling import RandomWeights, random_inputs
 from .._runtime.session import Session
 from .._runtime.tensors import as_array
 from .._runtime.weights import WeightSet

@@ -17,6 +17,7 @@ from ..._base.errors import UsageError
 from ..._base.progress import announce
 from ..._compiler import pool
 from ..._graph.eager import Reference
+from ..._runtime import trees
 from ..._runtime.module import Module
 from ..._runtime.tensors import as_array
 from .. import against_eager
@@ -169,7 +170,7 @@ def _first_problem(comparisons: Sequence[Comparison]) -> str:
 
 def _own_contestant(module: Module, inputs: Sequence[Any]) -> Contestant:
     live = against_eager.copy_mutated(module.signature, inputs)
-    arguments = against_eager.arguments(module.signature, live)
+    arguments = trees.arguments(module.signature, live)
     has_state = any(weight.mutated for weight in module.signature.weights)
 
     def reset() -> None:

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from ..._base import machine
-from ..._graph.sampling import random_inputs
 from ..._runtime.module import load
 from ..._runtime.program import CompiledProgram
-from ..against_eager import arguments
+from ..._runtime.sampling import random_inputs
+from ..._runtime.trees import arguments
 
 
 def peak_bytes(module: Path, threads: int, symbols: dict[str, int]) -> int | None:

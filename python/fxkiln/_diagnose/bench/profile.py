@@ -12,6 +12,7 @@ from ... import _stages
 from ..._base import machine
 from ..._base.progress import announce
 from ..._base.report import Dispatch
+from ..._runtime import trees
 from ..._runtime.module import Module
 from .. import against_eager
 from .peak import bandwidth, fma_contestant
@@ -76,9 +77,7 @@ def time_kernels(
     calls: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(calls) <= _FEWEST_CALLS or time.perf_counter() < deadline:
-        arguments = against_eager.arguments(
-            module.signature, against_eager.copy_mutated(module.signature, inputs)
-        )
+        arguments = trees.arguments(module.signature, against_eager.copy_mutated(module.signature, inputs))
         module.reset_state()
         start = time.perf_counter()
         module(*arguments)

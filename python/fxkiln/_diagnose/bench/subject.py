@@ -15,7 +15,7 @@ from ..._graph.graph import Graph
 from ..._graph.trees import flatten
 from ..._graph.widening import uses_half, widened
 from ..._runtime.tensors import as_array, is_torch, to_torch
-from ..against_eager import arguments
+from ..._runtime.trees import arguments
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A checkpoint: one parameter archive that holds all of a step's state and its progress."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,7 +37,10 @@ class Checkpoint:
         return self._progress.extra
 
     def state_dict(self) -> dict[str, Any]:
-        return state_dicts.model_state(self._progress.recipe, self._read)
+        """Without the frozen tensors, if the checkpoint left them out."""
+        recipe = self._progress.recipe
+        held = {key: name for key, name in recipe.model_keys.items() if name not in self._progress.left_out}
+        return state_dicts.model_state(dataclasses.replace(recipe, model_keys=held), self._read)
 
     def optimizer_state_dict(self) -> dict[str, Any]:
         return state_dicts.optimizer_state(self._progress.recipe, self._progress.param_groups, self._read)

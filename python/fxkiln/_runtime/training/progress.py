@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from ..._base import codec
 from ..._base.errors import LoadError, UsageError
 from .recipe import Recipe
 
-FORMAT_VERSION = 1
+# Version 2 is written only for what version 1 cannot say: a distributed step, or tensors that are left out.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -21,15 +22,18 @@ class Progress:
     param_groups: list[dict[str, Any]]
     batches: int = 0
     extra: Any = None
+    # The CRC-32 of each frozen tensor that a checkpoint leaves out.
+    left_out: dict[str, int] = field(default_factory=dict)
 
     def encode(self) -> str:
         return json.dumps(
             {
-                "version": FORMAT_VERSION,
+                "version": FORMAT_VERSION if self.left_out or self.recipe.is_distributed else 1,
                 "recipe": json.loads(codec.encode(self.recipe)),
                 "param_groups": _tagged(settings_of(self.param_groups)),
                 "batches": self.batches,
                 "extra": _tagged(self.extra),
+                "left_out": self.left_out,
             }
         )
 
@@ -37,13 +41,13 @@ class Progress:
     def decode(text: str | bytes, source: str) -> "Progress":
         try:
             fields = json.loads(text)
-            if fields["version"] != FORMAT_VERSION:
+            if fields["version"] not in (1, FORMAT_VERSION):
                 raise LoadError(
-                    f"{source} has training format {fields['version']}, and fxkiln reads {FORMAT_VERSION}"
+                    f"{source} has training format {fields['version']}, and fxkiln reads 1 and {FORMAT_VERSION}"
                 )
             recipe = codec.decode(Recipe, json.dumps(fields["recipe"]).encode())
             groups, extra = _untagged(fields["param_groups"]), _untagged(fields["extra"])
-            return Progress(recipe, groups, int(fields["batches"]), extra)
+            return Progress(recipe, groups, int(fields["batches"]), extra, dict(fields.get("left_out", {})))
         except (ValueError, TypeError, KeyError) as error:
             raise LoadError(f"{source} is damaged: its description of the run cannot be read") from error
 

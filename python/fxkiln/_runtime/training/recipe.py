@@ -62,6 +62,20 @@ class Recipe:
     model_keys: dict[str, str]
     accumulate: int = 1
     scaling: Scaling | None = None
+    # Whether processes exchange gradients before the update.
+    is_distributed: bool = False
+    # The model's tensors that no step changes.
+    frozen: tuple[str, ...] = ()
+
+    @property
+    def updates_apart(self) -> bool:
+        """Whether `main` only adds up gradients, for `update` to apply."""
+        return self.accumulate > 1 or self.is_distributed
+
+    @property
+    def accumulators(self) -> list[str]:
+        """The state that is zero after an update."""
+        return [PENDING_BATCHES, *(slot_name("grad", name) for name in self.trained)] * self.updates_apart
 
     @property
     def trained(self) -> list[str]:

@@ -11,10 +11,12 @@ from ..._base import dtypes
 from ..._base.errors import LoadError, UsageError
 from ..._base.files import PathLike
 from ..._base.report import Report
-from ..._base.signature import Signature
+from ..._base.signature import Signature, TensorType
+from .. import archive
 from ..module import Module, load
 from ..program import CompiledProgram
 from ..session import Session
+from ..tensors import as_bytes
 from . import checkpoint, state_dicts
 from .progress import Progress, settings_of
 from .recipe import GRADIENT_NORM, HYPERPARAMETERS, PENDING_BATCHES, UPDATE_COUNTS, Recipe
@@ -75,7 +77,7 @@ class Step:
             self._write_hyperparameters()
             results = self._run(args, kwargs)
             self.batches += 1
-            if self._recipe.accumulate == 1:
+            if not self._recipe.updates_apart:
                 self._updated()
             elif self._session.read_one(PENDING_BATCHES) >= self._recipe.accumulate:
                 self.flush()
@@ -87,10 +89,14 @@ class Step:
     def flush(self) -> None:
         """Updates from the mean gradient of the batches accumulated so far, if there are any."""
         with self._current():
-            if self._recipe.accumulate > 1 and self._session.read_one(PENDING_BATCHES):
+            if self._recipe.updates_apart and self._session.read_one(PENDING_BATCHES):
                 self._write_hyperparameters()
+                self._exchange()
                 self._module["update"]()
                 self._updated()
+
+    def _exchange(self) -> None:
+        """Called between the backward pass and an update that is apart from it."""
 
     def _updated(self) -> None:
         """Called after the parameters or the optimiser's state have been written."""
@@ -145,24 +151,42 @@ class Step:
             self._module.set_state({name: value})
         self._updated()
 
-    def save_checkpoint(self, path: PathLike, extra: Any = None) -> None:
+    def save_checkpoint(self, path: PathLike, extra: Any = None, *, frozen: bool = True) -> None:
         """Writes all of the state to one file, which is replaced whole or not at all.
 
         `extra` is plain data to keep with it, such as a scheduler's state dict.
+        `frozen=False` leaves out the model's tensors that no step changes, and keeps only their checksums.
         """
         with self._current():
-            progress = Progress(self._recipe, self.param_groups, self.batches, extra)
-            types = {
-                name: kind for name, kind in self._session.state_types.items() if name != HYPERPARAMETERS
-            }
+            left_out = {} if frozen else {name: self._checksum(name) for name in self._recipe.frozen}
+            # Any number of processes can go on from it.
+            recipe = dataclasses.replace(self._recipe, is_distributed=False)
+            progress = Progress(recipe, self.param_groups, self.batches, extra, left_out)
+            types = {name: kind for name, kind in self._lasting_state().items() if name not in left_out}
             checkpoint.write(checkpoint.as_path(path), progress, types, self._session.view_one)
+
+    def _lasting_state(self) -> dict[str, TensorType]:
+        """All but what each call writes before it reads it, or leaves at zero."""
+        passing = {HYPERPARAMETERS, *(self._recipe.accumulators if self._recipe.accumulate == 1 else ())}
+        return {name: kind for name, kind in self._session.state_types.items() if name not in passing}
+
+    def _checksum(self, name: str) -> int:
+        return archive.checksum([as_bytes(self._session.view_one(name))])
 
     def load_checkpoint(self, path: PathLike) -> Any:
         """Restores all of the state or, after an error, none. Returns the checkpoint's `extra`."""
         saved = checkpoint.read_checkpoint(path)
         recipe, progress = self._recipe, saved._progress
         with self._current():
-            ours = {name: kind for name, kind in self._session.state_types.items() if name != HYPERPARAMETERS}
+            ours = self._lasting_state()
+            left_out = progress.left_out.items()
+            if others := [
+                name for name, crc in left_out if not ours.pop(name, None) or self._checksum(name) != crc
+            ]:
+                raise LoadError(
+                    f"{path} leaves out frozen tensors, and this step has other values for "
+                    f"{dtypes.spell_names(others)}\n  try: start from the model that it was trained on"
+                )
             theirs = {name: stored.type for name, stored in saved._tensors.items()}
             if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
                 raise LoadError(

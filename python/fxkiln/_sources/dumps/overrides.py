@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..._base.dtypes import FLOATS
 from ..._base.errors import ReadError, UsageError
 from ..._base.signature import Size
 from ..._base.sizes import solve_partly, symbols_in
@@ -104,7 +105,10 @@ def number_reads(program: SourceProgram) -> list[Statement]:
 
 def apply_weights(program: SourceProgram, weights: Weights) -> KnownValues:
     values = KnownValues(weights)
-    used = set()
+    used, converted = set(), []
+    names = [(name, *each.aliases) for name, each in program.attributes.items() if not each.is_constant]
+    if note := weights.match_names(names):
+        program.notes.append(note)
     for name, attribute in program.attributes.items():
         key = next((key for key in (name, *attribute.aliases) if key in weights.names), None)
         if key is None:
@@ -113,6 +117,10 @@ def apply_weights(program: SourceProgram, weights: Weights) -> KnownValues:
             continue
         given, declared = weights.type(key), attribute.type
         any_dtype = attribute.is_of_layer or (declared is not None and declared.dtype is None)
+        if declared and not any_dtype and len({declared.dtype, given.dtype} & FLOATS) == 2:
+            weights.convert(key, str(declared.dtype))
+            given = Shaped(declared.dtype, given.shape)
+            converted.append(key)
         if declared and (declared.shape != given.shape or not (any_dtype or declared.dtype == given.dtype)):
             raise ReadError(
                 f"the graph needs {name} to be {spell(declared)}, but the weights hold {spell(given)}",
@@ -121,6 +129,10 @@ def apply_weights(program: SourceProgram, weights: Weights) -> KnownValues:
         attribute.type = given
         values.set(name, key)
         used.add(key)
+    if converted:
+        program.notes.append(
+            f"converted {len(converted)} given weights to the graph's types: {abridged(converted)}"
+        )
     for parameter in program.parameters:
         if parameter.type is None and parameter.name in weights.names:
             parameter.type = weights.type(parameter.name)

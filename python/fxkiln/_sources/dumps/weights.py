@@ -1,46 +1,74 @@
 """The user's weights. Reading a graph needs only their types, so no value is loaded until it is asked for."""
 
-import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 
-from ..._base.errors import ReadError, UsageError
+from ..._base.dtypes import NUMPY, static_shape
+from ..._base.errors import LoadError, ReadError, UsageError
+from ..._runtime import checkpoint_names
+from ..._runtime import weights as files
+from ..._runtime.archive import Stored
+from ..._runtime.tensors import as_array
 from .dtypes import respell_dtype
 from .program import Shaped
 
 
 class Weights:
-    def __init__(self, weights: Mapping[str, Any] | str | os.PathLike[str] | None) -> None:
-        self._file: Any = None
-        self._mapping: Mapping[str, Any] = {}
-        if isinstance(weights, str | os.PathLike):
-            self._path = os.path.abspath(weights)
-            self._file = self._open()
-        elif isinstance(weights, Mapping):
-            self._mapping = weights
-        elif weights is not None:
-            raise UsageError(
-                f"weights must be a mapping or a .safetensors path, not {type(weights).__name__}"
-            )
-        self.names = frozenset(self._file.keys() if self._file else self._mapping)
+    def __init__(self, weights: files.Weights | None) -> None:
+        try:
+            self._values = {} if weights is None else files.open_checkpoint(weights)
+        except LoadError as error:
+            raise ReadError(str(error)) from error
+        self._keys = {key: key for key in self._values}
+        self._converted: dict[str, str] = {}
+
+    @property
+    def names(self) -> Set[str]:
+        return self._keys.keys()
+
+    def match_names(self, weights: Sequence[Sequence[str]]) -> str | None:
+        """Takes on the graph's names where a prefix is all that differs, and says so."""
+        try:
+            renamed, note = checkpoint_names.matched(self._keys, weights)
+        except LoadError as error:
+            raise ReadError(str(error)) from error
+        taken = set(renamed.values())
+        self._keys = {key: key for key in self._values if key not in taken} | renamed
+        return note
+
+    def convert(self, name: str, dtype: str) -> None:
+        self._converted[name] = dtype
+
+    def stored(self, name: str) -> Stored | None:
+        value = self._values[self._keys[name]]
+        return value if isinstance(value, Stored) and name not in self._converted else None
 
     def type(self, name: str) -> Shaped:
-        if self._file:
-            header = self._file.get_slice(name)
-            return Shaped(header.get_dtype().lower(), tuple(header.get_shape()))
-        value = self.value(name)
-        return Shaped(respell_dtype(str(value.dtype).removeprefix("torch.")), tuple(value.shape))
+        if stored := self.stored(name):
+            return Shaped(stored.type.dtype, stored.type.shape)
+        value = self._given(name)
+        dtype = respell_dtype(str(value.dtype).removeprefix("torch."))
+        return Shaped(dtype, tuple(value.shape))
 
     def value(self, name: str) -> torch.Tensor:
-        if self._file:
-            # A mapping of its own, so that the pages are released with the tensor.
-            return self._open().get_tensor(name)  # type: ignore[no-any-return]
-        value = self._mapping[name]
+        if name in self._converted:
+            return _from_array(files.converted(as_array(self._given(name)), self._converted[name], name))
+        return self._given(name)
+
+    def _given(self, name: str) -> torch.Tensor:
+        value = self._values[self._keys[name]]
+        if isinstance(value, Stored):
+            if value.type.dtype == "c64":
+                return torch.frombuffer(bytearray().join(value.chunks()), dtype=torch.complex64).view(
+                    static_shape(value.type)
+                )
+            if value.type.dtype not in NUMPY:
+                raise ReadError(f"the weight {name} has the type {value.type.dtype}, which is not supported")
+            value = files.in_memory(value)
         if isinstance(value, torch.Tensor):
             return value.detach()
         try:
@@ -51,14 +79,6 @@ class Weights:
             raise UsageError(
                 f"the weight {name} must be a tensor or an array, not {type(value).__name__}"
             ) from None
-
-    def _open(self) -> Any:
-        try:
-            return safe_open(self._path, framework="pt")
-        except (OSError, SafetensorError) as error:
-            raise ReadError(
-                f"cannot read the weights as a .safetensors file: {error}", source=self._path
-            ) from error
 
 
 def _from_array(array: Any) -> torch.Tensor:
@@ -84,10 +104,12 @@ class KnownValues(Mapping[str, torch.Tensor]):
     def discard(self, name: str) -> None:
         self._sources.pop(name, None)
 
-    def on_file(self) -> tuple[str, Mapping[str, str]] | None:
-        """The user's file and its key for each name, from which the runtime streams values."""
-        keys = {name: source for name, source in self._sources.items() if isinstance(source, str)}
-        return (self._weights._path, keys) if self._weights._file else None
+    def on_file(self) -> Mapping[str, Stored]:
+        """What the runtime can stream from the user's files."""
+        found = (
+            (name, self._weights.stored(key)) for name, key in self._sources.items() if isinstance(key, str)
+        )
+        return {name: stored for name, stored in found if stored}
 
     def __getitem__(self, name: str) -> torch.Tensor:
         source = self._sources[name]

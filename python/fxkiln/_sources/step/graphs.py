@@ -33,11 +33,12 @@ class Settings:
     # The state dict of a GradScaler, which is empty if there is no loss scaling.
     scaler: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dynamic_shapes: Any = None
+    is_distributed: bool = False
 
 
 @dataclass(frozen=True)
 class Captured:
-    """`main` takes a batch. With accumulation it only adds up gradients, and `update` applies them."""
+    """`main` takes a batch. With accumulation or several processes it only adds up gradients, and `update` applies them."""
 
     graphs: dict[str, Graph]
     recipe: Recipe
@@ -66,12 +67,15 @@ def capture_step(
     scaler = settings.scaler
     scaling = Scaling(*(scaler[field.name] for field in dataclasses.fields(Scaling))) if scaler else None
     cohorts = optimizers.cohorts_of(optimizer, groups, joint.gradients)
-    recipe = Recipe(kind, groups, cohorts, inventory.keys, settings.accumulate, scaling)
+    written = {*(name for cohort in cohorts for name in cohort.members), *joint.written}
+    frozen = tuple(held.name for held in inventory.held if held.name not in written)
+    recipe = Recipe(
+        kind, groups, cohorts, inventory.keys, settings.accumulate, scaling, settings.is_distributed, frozen
+    )
     entries = _EntryPoints(recipe, settings, _initial_state(recipe, settings, optimizer, inventory), label)
     graphs = {"main": entries.main(joint, sized)}
-    if recipe.accumulate > 1:
+    if recipe.updates_apart:
         graphs["update"] = entries.update()
-    written = {*recipe.trained, *joint.written}
     inventory.check_unshared(written)
     return Captured(graphs, recipe, inventory, written)
 
@@ -86,7 +90,7 @@ def _initial_state(
     state[names.HYPERPARAMETERS] = torch.tensor(
         recipe.hyperparameters(optimizer.param_groups).tolist(), dtype=widest
     )
-    if recipe.accumulate > 1:
+    if recipe.updates_apart:
         state[names.PENDING_BATCHES] = _zeros((), torch.int32)
         for name in recipe.trained:
             wide = torch.promote_types(state[name].dtype, torch.float32)
@@ -122,7 +126,7 @@ class _EntryPoints:
         copies |= {node: writer.read(name).node for node, name in joint.state.items()}
         seed = writer.call(torch.full, (), 1 / recipe.accumulate, dtype=torch.float32)
         copies[joint.seed] = (seed if recipe.scaling is None else seed * writer.read(names.LOSS_SCALE)).node
-        update = Update(writer, recipe, self._clipping) if recipe.accumulate == 1 else None
+        update = None if recipe.updates_apart else Update(writer, recipe, self._clipping)
 
         # A gradient is used as soon as it exists, so that neither it nor what it is made from is kept.
         uses: dict[fx.Node, list[str]] = {}
@@ -167,7 +171,7 @@ class _EntryPoints:
         totals = {name: writer.read(slot_name("grad", name)) for name in recipe.trained}
         update.apply_all(totals, recipe.accumulate / writer.read(names.PENDING_BATCHES).float())
         update.finish()
-        for name in (names.PENDING_BATCHES, *(slot_name("grad", name) for name in recipe.trained)):
+        for name in recipe.accumulators:
             writer.write(name, torch.zeros_like(writer.read(name)))
         return self._build(writer, [], [])
 

@@ -17,22 +17,29 @@ from ..._graph.exclusive import tracing_alone
 from ..._runtime.module import Module, device_for
 from ..._runtime.training.checkpoint import as_path
 from ..._runtime.training.progress import Progress
+from ..._runtime.training.recipe import PENDING_BATCHES
 from ..._runtime.training.step import Step, with_progress
 from ..._sources.step.graphs import Settings, capture_step
 from ..._sources.step.update import Clipping
 from .link import Link
 from .memory import return_unused_memory
+from .peers import Peers, group_of
 
 
 class LiveStep(Step):
     """A step whose state is also that of a PyTorch model and optimiser."""
 
     def __init__(
-        self, module: Module, progress: Progress, optimizer: torch.optim.Optimizer, link: Link
+        self,
+        module: Module,
+        progress: Progress,
+        optimizer: torch.optim.Optimizer,
+        link: Link,
+        peers: Peers | None,
     ) -> None:
         super().__init__(module, progress)
         self._optimizer = optimizer
-        self._link = link
+        self._link, self._peers = link, peers
         link.attach(module._session)
 
     @property
@@ -52,6 +59,19 @@ class LiveStep(Step):
         # Schedulers warn unless the optimiser has stepped before they do.
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
         return results
+
+    def _exchange(self) -> None:
+        if self._peers is not None:
+            self._peers.exchange(self._session, self._recipe)
+
+    def save_checkpoint(self, path: PathLike, extra: Any = None, *, frozen: bool = True) -> None:
+        with self._current():
+            if self._peers is not None and self._session.read_one(PENDING_BATCHES):
+                raise UsageError(
+                    "each process holds gradients of its own until the next update\n"
+                    "  try: save after an update, or after step.flush() in every process"
+                )
+            super().save_checkpoint(path, extra, frozen=frozen)
 
     def _updated(self) -> None:
         self._link.publish_optimizer()
@@ -99,6 +119,7 @@ def compile_step(
     autocast: torch.dtype | None = None,
     scaler: torch.amp.GradScaler | None = None,
     dynamic_shapes: Any = None,
+    distributed: Any = None,
     device: str | None = None,
     threads: int | None = None,
     seed: int | None = None,
@@ -113,10 +134,13 @@ def compile_step(
     `accumulate` is the number of calls whose mean gradient makes one update.
     `autocast` is torch.bfloat16 or torch.float16; the latter scales the loss, as `scaler` says if given.
     `dynamic_shapes` is as for `torch.export.export`; by default, the batch's first dimension may vary.
+    `distributed`, True or a process group, averages the gradients of its processes. A model in
+    DistributedDataParallel implies it.
     The rest is as for `compile`.
     """
     _stages.resolve_options(options)
     _stages.refuse_precision_in_training(options)
+    model, group = group_of(getattr(model, "_orig_mod", model), distributed)
     model = _plain_model(model)
     target, device = _stages.place(target, device, model.parameters())
     if not callable(loss_fn):
@@ -128,22 +152,29 @@ def compile_step(
     if type(accumulate) is not int or accumulate < 1:
         raise UsageError(f"accumulate must be a whole number from 1, got {accumulate!r}")
     clipping = Clipping(_limit("max_grad_norm", max_grad_norm), _limit("max_grad_value", max_grad_value))
-    settings = Settings(clipping, accumulate, autocast, _scaler_state(scaler, autocast), dynamic_shapes)
+    settings = Settings(
+        clipping, accumulate, autocast, _scaler_state(scaler, autocast), dynamic_shapes, group is not None
+    )
 
     with tracing_alone(), torch.autocast("cpu", enabled=False):
         captured = capture_step(model, loss_fn, optimizer, batch, settings)
+    peers = None if group is None else Peers(group, captured)
     options |= _stages.tuned_for(options, device, threads)
     compiled = _stages.lower(captured.graphs, target, cache=cache, **options).compile(iree_flags=iree_flags)
     progress = Progress(captured.recipe, optimizer.param_groups)
     try:
         device_for(compiled._program.manifest, device, threads)
     except DeviceError as error:
-        if device is not None:
+        if device is not None or peers is not None:
             raise
         return StepWithoutDevice(compiled, progress, error)
     module = compiled.load(device=device, threads=threads, seed=seed)
     link = Link(optimizer, captured.recipe, captured.inventory, captured.written)
-    step = LiveStep(module, progress, optimizer, link)
+    step = LiveStep(module, progress, optimizer, link, peers)
+    if peers is not None:
+        with step._current():
+            peers.start_alike(module._session)
+            step._overwrite({})
     del captured, compiled
     return_unused_memory()
     return step
@@ -156,7 +187,7 @@ def _plain_model(model: Any) -> nn.Module:
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel | nn.SyncBatchNorm):
             raise UsageError(
-                f"a compiled step runs on one device, and would skip what {type(module).__name__} exchanges\n"
+                f"a compiled step would skip what the {type(module).__name__} in the model exchanges\n"
                 '  try: torch.compile(model, backend="fxkiln"), with an ordinary training loop'
             )
     return model

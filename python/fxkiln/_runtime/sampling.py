@@ -11,7 +11,7 @@ import numpy as np
 from .._base import dtypes, sizes
 from .._base.errors import CallError
 from .._base.signature import Signature
-from .._runtime.program import Sample
+from .program import Sample
 
 _MASK_DENSITY = 0.75
 
