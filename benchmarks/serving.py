@@ -154,9 +154,8 @@ def _report(folder: Path, seconds: float) -> None:
     private = _in_a_child(folder, "_three_loads")["private"]
     print(f"a process with three loads of a 201 MB model: {private:.0f} MiB private", flush=True)
     one, two = _medians({"one": ("fxkiln", 1, 1), "two": ("fxkiln", 1, 2)}, folder, seconds).values()
-    print(
-        f"threads=1: one caller {one['rate']:.1f} calls/s, two {two['rate']:.1f}: {two['rate'] / one['rate']:.2f} times"
-    )
+    gain = two["rate"] / one["rate"]
+    print(f"threads=1: one caller {one['rate']:.1f} calls/s, two {two['rate']:.1f}: {gain:.2f} times")
     settings = {f"{r}, threads={t or 'all'}": (r, t, _CALLERS) for t in (None, 1) for r in RUNTIMES}
     for name, found in _medians(settings, folder, seconds).items():
         figures = (

@@ -1,7 +1,7 @@
 """Functions that make a module's constants apart from using them, so that several loads can share one copy.
 
 - `__map()` gives a view of each large weight that kernels read as it is stored.
-- `__pack(mapped...)` gives views of the blocks that hold all else: small weights, and what is made of weights.
+- `__pack(mapped...)` gives views of the blocks with all else: small weights, and what is made of weights.
 - `__adopt(mapped..., blocks...)` makes those the module's. They may come from another load, or from a file.
 
 A caller that does none of this, as IREE's own tools do not, has it done by its first call.

@@ -45,7 +45,7 @@ def encoder():
 
 
 def meeting(monkeypatch, count):
-    """Calls wait inside their lanes until `count` are there. Returns an event for each arrival, and the lanes."""
+    """Calls wait inside their lanes until `count` are there. Gives an event for each, and the lanes."""
     barrier, arrived, sessions, prepare = (
         threading.Barrier(count),
         threading.Semaphore(0),

@@ -152,7 +152,8 @@ def test_a_read_only_folder_serves_the_file_that_it_has(path, check):
 
 
 def test_a_disk_without_room_is_not_filled(path, check, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=shutil.disk_usage(path): usage._replace(free=9))
+    full = shutil.disk_usage(path)._replace(free=9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
     with pytest.warns(UserWarning, match="No space"):
         check(fxkiln.load(path))
     monkeypatch.setenv("FXKILN_PACKED", "0")
@@ -165,7 +166,7 @@ def test_damaged_weights_are_refused_wherever_they_would_be_read(path, check, tm
     weights = path.with_suffix(".irpa")
     good, stored = weights.read_bytes(), archive.contents_at(weights)
     weights.write_bytes(flip(good, stored["0.weight"].offset + 3))
-    with pytest.raises(fxkiln.LoadError, match="checksum of 0.weight"):
+    with pytest.raises(fxkiln.LoadError, match=r"checksum of 0\.weight"):
         fxkiln.load(path)
 
     weights.write_bytes(flip(good, stored["1.weight"].offset + 3))
@@ -173,7 +174,7 @@ def test_damaged_weights_are_refused_wherever_they_would_be_read(path, check, tm
     with pytest.raises(fxkiln.LoadError, match="damaged"):
         module.save(tmp_path / "copy.vmfb")
     beside(path).unlink()
-    with pytest.raises(fxkiln.LoadError, match="checksum of 1.weight"):
+    with pytest.raises(fxkiln.LoadError, match=r"checksum of 1\.weight"):
         fxkiln.load(path)
 
 

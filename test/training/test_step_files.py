@@ -119,9 +119,10 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing(saved, tmp_path, monkey
     refused("not a checkpoint", saved.with_suffix(".irpa"))
     refused("cannot read", tmp_path / "absent")
     with monkeypatch.context() as patch:
-        patch.setattr(progress, "FORMAT_VERSION", 2)
+        patch.setattr(progress, "FORMAT_VERSION", 3)
+        patch.setattr(progress.Recipe, "is_distributed", property(lambda _: True, lambda *_: None))
         step.save_checkpoint(path)
-    refused("format 2")
+    refused("format 3")
     case = mlp()
     optimizer = torch.optim.AdamW(case.model.parameters(), lr=0.01)
     fxkiln.compile_step(case.model, case.loss_fn, optimizer, case.batch(8)).save_checkpoint(path)

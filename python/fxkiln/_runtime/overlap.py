@@ -27,7 +27,7 @@ def default_limit(session: Session) -> int:
 class Lanes:
     """Those beside the module's own, which is `first`. They are made when a call finds all the others busy.
 
-    A lane's lock is what makes a call safe. Its `callers` only steer calls, so they need no lock of their own.
+    A lane's lock is what makes a call safe. Its `callers` only steer calls, so they need no lock.
     """
 
     def __init__(self, first: Session, functions_of: Callable[[Session], Mapping[str, Any]]) -> None:

@@ -84,7 +84,7 @@ class PackedFile:
                 self._write(views)
             except OSError as error:
                 warnings.warn(
-                    f"cannot write {self._path} ({error.strerror}), so each load packs a copy of the weights\n"
+                    f"cannot write {self._path} ({error.strerror}), so each load packs the weights anew\n"
                     "  try: load the module once where that file can be written, or set FXKILN_PACKED=0",
                     stacklevel=2,
                 )

@@ -41,9 +41,9 @@ class Progress:
     def decode(text: str | bytes, source: str) -> "Progress":
         try:
             fields = json.loads(text)
-            if fields["version"] not in (1, FORMAT_VERSION):
+            if (version := fields["version"]) not in (1, FORMAT_VERSION):
                 raise LoadError(
-                    f"{source} has training format {fields['version']}, and fxkiln reads 1 and {FORMAT_VERSION}"
+                    f"{source} has training format {version}, and fxkiln reads 1 and {FORMAT_VERSION}"
                 )
             recipe = codec.decode(Recipe, json.dumps(fields["recipe"]).encode())
             groups, extra = _untagged(fields["param_groups"]), _untagged(fields["extra"])

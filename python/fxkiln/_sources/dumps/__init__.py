@@ -14,8 +14,8 @@ from .catalogue import GraphInfo, describe, find_dumps, parse_selected
 from .text import load
 
 if TYPE_CHECKING:
+    from ..._graph.graph import Graph
     from ..._runtime.weights import Weights as Checkpoint
-from ..._graph.graph import Graph
 
 __all__ = ["GraphInfo", "list_graphs", "read", "read_text"]
 
@@ -29,7 +29,7 @@ class ReaderFault(ReadError):
 
 def read(
     source: Path,
-    weights: Checkpoint | None = None,
+    weights: "Checkpoint | None" = None,
     shapes: Mapping[str, Any] | None = None,
     select: int | None = None,
 ) -> "Graph":
@@ -40,7 +40,7 @@ def read(
 
 def read_text(
     text: str | bytes,
-    weights: Checkpoint | None = None,
+    weights: "Checkpoint | None" = None,
     shapes: Mapping[str, Any] | None = None,
     select: int | None = None,
     *,

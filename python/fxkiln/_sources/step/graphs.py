@@ -38,7 +38,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Captured:
-    """`main` takes a batch. With accumulation or several processes it only adds up gradients, and `update` applies them."""
+    """`main` takes a batch. If there is an `update`, `main` only adds up gradients for it to apply."""
 
     graphs: dict[str, Graph]
     recipe: Recipe
