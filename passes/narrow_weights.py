@@ -96,7 +96,7 @@ def _kept_at_8_bits(
     nodes = ((node, own) for program, own in zip(programs, sources, strict=True) for node in program.nodes)
     sizes = _sizes(product_read(node, own) for node, own in nodes if isinstance(node, Contraction))
     sizes = {name: size for name, size in sizes.items() if name not in tables}
-    room, small = sum(sizes.values()) // _SMALL_SHARE, {}
+    room, small = sum(sizes.values()) // _SMALL_SHARE, dict[str, str]()
     for size, count in sorted(Counter(sizes.values()).items()):
         if (room := room - size * count) >= 0:
             small |= {name: "the smallest weights keep 8 bits" for name in sizes if sizes[name] == size}

@@ -112,7 +112,7 @@ def _shape_at(buffer: Buffer, values: dict[Symbol, int]) -> tuple[int, ...]:
 
 
 def _index_limits(node: Node) -> dict[Buffer, int]:
-    limits = {}
+    limits: dict[Buffer, int] = {}
     indices = [index for store in node.all_stores for index in store.indices]
     for index in [*indices, *(index for expr in walk(node.exprs) for index in expr.indices)]:
         for atom in index.lookups:

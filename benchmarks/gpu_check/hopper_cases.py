@@ -31,7 +31,7 @@ def _convolution(**options: Any) -> Any:
     )
 
 
-_PRODUCTS = {
+_PRODUCTS: dict[str, tuple[Any, str]] = {
     "biased": (lambda x, y, z: F.gelu(F.linear(x, y, z)), "150x136x@ 200x136x@ 200x@"),
     "residual": (lambda x, y, z: x @ y + z, "mx72x@ 72x40x@ mx40x@"),
     "two_results": (_gated, "70x64x@ 64x48x@ 70x48x@"),
@@ -45,7 +45,7 @@ _PRODUCTS = {
     "split": (lambda x, y: F.linear(x, y).relu(), "8x2104x@ 24x2104x@"),
     "staged": (lambda x, y: x @ y.to(x.dtype), "330x323x@ 323x321xf32"),
 }
-_CONVOLUTIONS = {
+_CONVOLUTIONS: dict[str, tuple[Any, str]] = {
     "padded": (_convolution(padding=1), "3x9x7x32x@ 40x3x3x32x@"),
     "strided": (_convolution(padding=1, stride=2), "2x12x10x24x@ 16x3x3x24x@"),
     "dilated": (_convolution(padding=(2, 0), dilation=2), "1xmxnx16x@ 24x3x1x16x@"),

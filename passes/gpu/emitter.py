@@ -131,7 +131,7 @@ class GpuEmitter(SharingEmitter, ABC):
             case "sigmoid" if expr.dtype == "f32":
                 return self.value(1 / (1 + apply("exp_nonpositive", -expr.args[0])))
             case "fmod":
-                return division.remainder(self, *expr.args, self._largest_lane)
+                return division.remainder(self, expr.args[0], expr.args[1], self._largest_lane)
             case name if name in _NATIVE and dtypes.is_float(expr.dtype):
                 # IREE 3.14 would expand the math dialect's operations into long sequences.
                 return self.native(name, self.alike(*map(self.value, expr.args)))

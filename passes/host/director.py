@@ -108,7 +108,8 @@ class Director(EntryPoint):
         self.line(f"scf.for {first} = {bounds} {{")
         with self.scope():
             self.known[symbol_of(step.step)] = Value(first, "index")
-            self._call(step.function, step.arguments, repetition and minimum(step.count - step.step, stride))
+            steps = minimum(step.count - step.step, stride) if repetition else None
+            self._call(step.function, step.arguments, steps)
         self.line("}")
 
     def _repeat(self, step: Loop, repetition: Repetition | None) -> None:
@@ -117,7 +118,9 @@ class Director(EntryPoint):
             self.line(f"scf.condition({self._is_set(step.arguments[0])})\n}} do {{")
         with self.scope():
             self._fail_if_stopped()
-            self._call(step.function, step.arguments, repetition and Index({(): repetition.most_steps}))
+            self._call(
+                step.function, step.arguments, Index({(): repetition.most_steps}) if repetition else None
+            )
         self.line("scf.yield\n}")
 
     def _fail_if_stopped(self) -> None:

@@ -45,7 +45,7 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
         else:
             late, repetitions[program.name] = (
                 _launch_per_call(library, program, ticks),
-                loop and on_the_host(loop),
+                on_the_host(loop) if loop else None,
             )
         report.dispatches += [each.describe(program.name) for each in early + late[: -1 if profile else None]]
         at_load += early

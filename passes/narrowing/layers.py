@@ -42,7 +42,8 @@ def narrow_product(
     node: Contraction, precision: str, sources: Sources, weights: NarrowWeights, wider: Mapping[str, str]
 ) -> Narrowed | Decline:
     """`wider` has the weights that keep 8 bits at int4, each with the reason."""
-    if isinstance(read := product_read(node, sources), Decline):
+    read = product_read(node, sources)
+    if isinstance(read, Decline):
         return read
     name, is_left = read.buffer.name, sources.is_constant(node.lhs)
     m, n, lhs = (node.n, node.m, node.rhs) if is_left else (node.m, node.n, node.lhs)

@@ -32,7 +32,8 @@ _MOST_STORED, _MOST_STORED_IF_MASKED = 1024 * 1024, 384 * 384
 
 
 def fuse_attention(program: Program, backend: Backend, log: Log) -> None:
-    sources, outcomes = Sources(program), {}
+    sources = Sources(program)
+    outcomes: dict[Node, Fusion | Decline] = {}
     places = {node: place for place, node in enumerate(program.nodes)}
     for node in program.nodes:
         if isinstance(node, Contraction) and is_matmul(node):

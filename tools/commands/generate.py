@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
     announce("")  # The status line would be drawn over the text.
     if generator.tokenizer is None:
         raise UsageError(f"{arguments.module} has no tokenizer\n  try: fxkiln.load_generator, with token ids")
-    history = None if arguments.raw or generator.chat_template is None else []
+    history = None if arguments.raw or generator.chat_template is None else list[dict[str, str]]()
     if arguments.system is not None:
         if history is None:
             raise UsageError("--system needs a model with a chat template, and no --raw")

@@ -103,7 +103,10 @@ def _matrices(g: Group) -> Sums:
             left = e.shuffle(g.block(a, word, 2), g.block(b, word, 2), range(4))
             sums[place] = [g.dot(total, w, left) for total, w in zip(sums[place], weights, strict=True)]
     return [
-        [e.shuffle(*sums[row // 2][2 * v : 2 * v + 2], range(row % 2, 8, 2)) for v in range(g.tile.vectors)]  # type: ignore[call-arg]
+        [
+            e.shuffle(sums[row // 2][2 * v], sums[row // 2][2 * v + 1], range(row % 2, 8, 2))
+            for v in range(g.tile.vectors)
+        ]
         for row in g.rows
     ]
 

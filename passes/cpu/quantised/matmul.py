@@ -121,10 +121,8 @@ class _Kernel:
 
         def add_group(totals: list[Value]) -> list[Value]:
             self._prefetch(columns, first, group)
-            sums, updated = (
-                Group(e, tile, node.bits, min(node.k[-1].extent.example, GROUP), block, stored).sums(),
-                [],
-            )
+            sums = Group(e, tile, node.bits, min(node.k[-1].extent.example, GROUP), block, stored).sums()
+            updated: list[Value] = []
             own = scales() if node.has_group_scales else None
             for row in range(tile.rows):
                 factor = block(row, SCALE, None)

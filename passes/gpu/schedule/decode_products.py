@@ -39,8 +39,9 @@ def decode_products(program: Program, backend: GpuBackend, log: Log) -> None:
         scales, values = made[lines]
         place = [*indices[:-1], indices[-1] // GROUP]
         lhs = cast(load(values, [*place, indices[-1] % GROUP]), "f32")
-        product = RoundedProduct(**vars(node) | {"lhs": lhs, "factor": load(scales, place)})
-        return Replacement("rounded ahead", [*ahead, product])
+        fields = vars(node).copy()
+        fields.update(lhs=lhs, factor=load(scales, place))
+        return Replacement("rounded ahead", [*ahead, RoundedProduct(**fields)])
 
     replace_nodes(program, log, rule)
 

@@ -83,7 +83,7 @@ class Worker:
             request = memoryview(pickle.dumps((job, _directory(), arguments)))
             while request:
                 request = request[self.process.stdin.write(request) :]
-            if limit is not None and not multiprocessing.connection.wait([self._replies], limit):
+            if limit is not None and not multiprocessing.connection.wait([self._replies.fileno()], limit):
                 raise WorkerFailure(f"{self._name} did not end within {limit:.0f} s", step)
             while True:
                 outcome, value, peak = pickle.load(self._replies)

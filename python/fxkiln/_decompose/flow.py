@@ -51,7 +51,7 @@ def branch(test: Tensor, then: Callable[[], Tensors], otherwise: Callable[[], Te
     ]
     places = {str(size): (n, axis) for n, x in enumerate(blanks) for axis, size in enumerate(x.shape)}
     names = {recorder.sizes.name_of(size): places[str(size)] for size in merged.values()}
-    arguments = (test, ([], first_nodes), ([], second_nodes), [], names)
+    arguments: Any = (test, ([], first_nodes), ([], second_nodes), [], names)
     recorder.record(control.branch, arguments, {}, blanks, regions=own_regions)
     for size in merged.values():
         scalars.adopt(size)
@@ -86,7 +86,7 @@ def _loop(
     parameters += [recorder.read(before) for before, _ in stacks]
     result_nodes += [recorder.read(after) for _, after in stacks]
     blanks = [recorder.blank(x.shape, x.dtype) for x in carried]
-    arguments = (count, name, (parameters, result_nodes), list(carried), [])
+    arguments: Any = (count, name, (parameters, result_nodes), list(carried), [])
     recorder.record(control.loop, arguments, {}, blanks, regions=[region], defines=defines)
     return blanks
 

@@ -31,7 +31,7 @@ def _as_tensor(value: Any) -> Tensor:
     if not isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
         raise Refusal(f"it passes on a {type(value).__name__}, which is not a tensor or a number")
     is_real = isinstance(value, float | torch.SymFloat)
-    return torch.full((), value, dtype=torch.float64 if is_real else None)
+    return torch.full((), value, dtype=torch.float64 if is_real else None)  # type: ignore[arg-type]
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
@@ -113,7 +113,7 @@ def _run_stacking_while(test: Function, body: Function, carried: Sequence[Any], 
     while _listed(test(*carried, *shared))[0]:
         steps.append(carried := _listed(body(*carried, *shared)))
     return tuple(
-        torch.stack(list(map(torch.as_tensor, rows))) for rows in zip(*steps or [carried], strict=True)
+        torch.stack(list(map(torch.as_tensor, rows))) for rows in zip(*steps or [list(carried)], strict=True)
     )
 
 

@@ -30,7 +30,7 @@ def _rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor
     return lambda term: function(term.double()).long()
 
 
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": _folding(operator.add),
     "Mul": _folding(operator.mul),
     "Min": _folding(torch.minimum),

@@ -45,7 +45,8 @@ def is_control(node: fx.Node) -> bool:
 
 
 def bodies_of(node: fx.Node) -> list[Body]:
-    return [each for each in node.args if isinstance(each, Body)]
+    arguments: tuple[object, ...] = node.args
+    return [each for each in arguments if isinstance(each, Body)]
 
 
 def given_to_bodies(node: fx.Node) -> list[fx.Node]:

@@ -13,7 +13,7 @@ from .common import aten, gather_clamped, is_known, pad_dim, positions, resized,
 from .selection import edges_passed
 
 _SUM, _MEAN, _MAX = range(3)
-_COMBINE = {"add": torch.add, "mul": torch.mul, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Any] = {"add": torch.add, "mul": torch.mul, "max": torch.maximum, "min": torch.minimum}
 
 
 def _reduced(rows: Tensor, starts: Tensor, stops: Tensor, reduction: str) -> Tensor:

@@ -57,7 +57,7 @@ def chosen(mask: Tensor) -> Tensor:
 
 
 def coordinates(mask: Tensor) -> list[Tensor]:
-    flat, found = chosen(mask), []
+    flat, found = chosen(mask), list[Tensor]()
     for size in reversed(mask.shape[1:]):
         divisor = torch.sym_max(size, 1)
         flat, found = flat // divisor, [flat % divisor, *found]
@@ -102,7 +102,7 @@ class _NeedsTheCount(Exception):
 
 def _before_selection(values: Tensor, selection: Hashable, inner: int) -> Tensor:
     """For `values` that are a pointwise function of such selections: that function of what they are from."""
-    recorder, done = tracer().recorder, {}
+    recorder, done = tracer().recorder, dict[Any, Tensor]()
 
     def tensor_of(node: fx.Node) -> Tensor:
         dtype, shape = node.meta["results"]

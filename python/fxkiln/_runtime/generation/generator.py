@@ -41,7 +41,7 @@ class Generator:
 
     @property
     def chat_template(self) -> str | None:
-        return self._recipe.language and self._recipe.language.chat_template
+        return self._recipe.language.chat_template if self._recipe.language else None
 
     @property
     def tokenizer(self) -> Any:
@@ -58,7 +58,7 @@ class Generator:
 
     @functools.cached_property
     def _translator(self) -> Translator | None:
-        return self._recipe.language and Translator(self._recipe.language)
+        return Translator(self._recipe.language) if self._recipe.language else None
 
     def generate(self, prompt: Any, **options: Any) -> Any:
         """What the model writes after `prompt`: text for a string or a list of messages, and ids for ids.

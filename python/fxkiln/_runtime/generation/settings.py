@@ -146,11 +146,11 @@ def opening(model: Mapping[str, Any], settings: Settings) -> list[tuple[int, ...
     forced: list[int | None] = [token for _, token in model.get("forced_decoder_ids", ())]
     if language is not None or task is not None:
         forced = [language, tasks.get("transcribe") if task is None else task]
-    choices = [() if token is None else (token,) for token in forced or [None]]
+    choices: list[tuple[int, ...]] = [() if token is None else (token,) for token in forced or [None]]
     choices[0] = choices[0] or tuple(languages.values())
     if (plain := model.get("no_timestamps_token_id")) is not None and choices[-1] != (plain,):
         choices.append((plain,))
-    return [(token,) for token in start] + [choice for choice in choices if choice]
+    return [*((token,) for token in start), *filter(None, choices)]
 
 
 def _looked_up(option: str, name: str | None, table: Mapping[str, int]) -> int | None:

@@ -86,7 +86,7 @@ class Call:
             dynamic_shapes = dict(zip(bound, dynamic_shapes, strict=False))
         if not isinstance(dynamic_shapes, Mapping) or all(isinstance(held, str) for held in bound.values()):
             return None
-        spread = {}
+        spread: dict[Any, Any] = {}
         for parameter, declared in dynamic_shapes.items():
             held = bound.get(parameter, parameter)
             if isinstance(held, tuple) and isinstance(declared, list | tuple) and len(held) == len(declared):

@@ -51,7 +51,7 @@ class Watcher(TorchFunctionMode):
 
 def _body_without_fake_kernel(func: Any) -> Any:
     """Export cannot record a custom operation whose results it cannot tell, but may trace through it."""
-    op = getattr(func, "default", None) if isinstance(func, torch._ops.OpOverloadPacket) else func
+    op: Any = getattr(func, "default", None) if isinstance(func, torch._ops.OpOverloadPacket) else func
     if not custom.is_custom(op) or len(op.overloadpacket.overloads()) > 1 or custom.can_infer_results(op):
         return None
     if op not in custom.REGISTERED:
