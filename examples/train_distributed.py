@@ -1,8 +1,8 @@
-"""Trains a small network on several processes, with forward and backward compiled by fxkiln.
+"""Trains a small network on several processes, with the whole step compiled by fxkiln.
 
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train_distributed.py [--save model.pt]
 
-Each rank takes its share of every batch, and DistributedDataParallel averages the gradients.
+Each rank takes its share of every batch, and the ranks average their gradients.
 """
 
 import argparse
@@ -11,6 +11,8 @@ import os
 import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
+
+import fxkiln
 
 
 def network() -> nn.Module:
@@ -25,10 +27,26 @@ def batches():
         yield x, x.sin().sum(1, keepdim=True)
 
 
+def loss_fn(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return nn.functional.mse_loss(model(x), y)
+
+
+def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+
+def train_whole_steps(model: nn.Module, rank: int, ranks: int) -> float:
+    shares = [(x.chunk(ranks)[rank], y.chunk(ranks)[rank]) for x, y in batches()]
+    step = fxkiln.compile_step(model, loss_fn, optimizer_for(model), shares[0], distributed=True)
+    for share in shares:
+        loss = step(*share)
+    return loss.item()
+
+
 def train(model: nn.Module, rank: int = 0, ranks: int = 1) -> float:
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    optimizer = optimizer_for(model)
     for x, y in batches():
-        loss = nn.functional.mse_loss(model(x.chunk(ranks)[rank]), y.chunk(ranks)[rank])
+        loss = loss_fn(model, x.chunk(ranks)[rank], y.chunk(ranks)[rank])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -40,13 +58,17 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--save", help="where rank 0 writes the model's state dict")
+    parser.add_argument("--backend", action="store_true", help="use torch.compile and an ordinary loop")
     options = parser.parse_args()
     if "RANK" not in os.environ:
         parser.error("start this with torchrun")
     distributed.init_process_group("gloo")
-    model, rank = network(), distributed.get_rank()
-    compiled = torch.compile(DistributedDataParallel(model), backend="fxkiln")
-    print(f"rank {rank}: last loss {train(compiled, rank, distributed.get_world_size()):.4f}")
+    model, rank, ranks = network(), distributed.get_rank(), distributed.get_world_size()
+    if options.backend:
+        loss = train(torch.compile(DistributedDataParallel(model), backend="fxkiln"), rank, ranks)
+    else:
+        loss = train_whole_steps(model, rank, ranks)
+    print(f"rank {rank}: last loss {loss:.4f}")
     if rank == 0 and options.save:
         torch.save(model.state_dict(), options.save)
     distributed.destroy_process_group()

@@ -42,9 +42,9 @@ def narrow_product(
     node: Contraction, precision: str, sources: Sources, weights: NarrowWeights, wider: Mapping[str, str]
 ) -> Narrowed | Decline:
     """`wider` has the weights that keep 8 bits at int4, each with the reason."""
-    read = product_read(node, sources)
-    if isinstance(read, Decline):
-        return read
+    if isinstance(found := product_read(node, sources), Decline):
+        return found
+    read: Expr = found
     name, is_left = read.buffer.name, sources.is_constant(node.lhs)
     m, n, lhs = (node.n, node.m, node.rhs) if is_left else (node.m, node.n, node.lhs)
     k = tuple(loop for loop in node.k if loop.extent != 1) or node.k[-1:]

@@ -43,6 +43,16 @@ def test_the_examples_run_in_order(page, command, examples):
                 assert os.access(ROOT / (words[0] if program == "python" else program), os.R_OK)
 
 
+def test_the_deployment_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "python/runtime")
+    names = {}
+    for text in re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text()):
+        exec(text, names)
+    want = names["model"](names["torch"].ones(3, 64)).detach().numpy()
+    assert names["scores"] == pytest.approx(want, abs=1e-5)
+
+
 def anchors(page):
     headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -21,7 +21,8 @@ def run(*arguments, **options):
     return done.stdout
 
 
-def test_two_ranks_give_the_update_of_one_process(tmp_path):
+@pytest.mark.parametrize("flags", [[], pytest.param(["--backend"], marks=pytest.mark.slow)])
+def test_two_ranks_give_the_update_of_one_process(flags, tmp_path):
     script = ROOT / "examples/train_distributed.py"
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -32,6 +33,7 @@ def test_two_ranks_give_the_update_of_one_process(tmp_path):
         *launcher,
         f"--master-port={port}",
         script,
+        *flags,
         "--save",
         tmp_path / "model.pt",
         env=environment,
