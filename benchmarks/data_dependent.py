@@ -35,11 +35,17 @@ def branches(arguments: argparse.Namespace) -> dict[str, Calls]:
         return x * 2
 
     x, no, yes = torch.randn(512, 512) / 23, torch.tensor(False), torch.tensor(True)
-    either = fxkiln.compile(lambda x, test: torch.cond(test, heavy, light, (x,)), (x, no), threads=arguments.threads)
+    either = fxkiln.compile(
+        lambda x, test: torch.cond(test, heavy, light, (x,)), (x, no), threads=arguments.threads
+    )
     alone = fxkiln.compile(light, (x,), threads=arguments.threads)
     _verified(either(x, yes), heavy(x))
     _verified(either(x, no), light(x))
-    calls = {"light branch": lambda: either(x, no), "light alone": lambda: alone(x), "heavy branch": lambda: either(x, yes)}
+    calls = {
+        "light branch": lambda: either(x, no),
+        "light alone": lambda: alone(x),
+        "heavy branch": lambda: either(x, yes),
+    }
     return {"cond of x * 2 and eight products, 512 x 512": calls}
 
 
@@ -55,7 +61,10 @@ def experts(arguments: argparse.Namespace) -> dict[str, Calls]:
         model, x = transformers.MixtralModel(config).eval(), torch.randn(1, _TOKENS, width)
         run = fxkiln.compile(model, (), {"inputs_embeds": x}, threads=arguments.threads)
         _verified(run(inputs_embeds=x)[0], model(inputs_embeds=x)[0])
-        return {f"{count} experts": lambda: run(inputs_embeds=x), f"eager, {count}": lambda: model(inputs_embeds=x)}
+        return {
+            f"{count} experts": lambda: run(inputs_embeds=x),
+            f"eager, {count}": lambda: model(inputs_embeds=x),
+        }
 
     return {f"Mixtral layer, width {arguments.width}, {_TOKENS} tokens": {**of_count(16), **of_count(4)}}
 
@@ -71,14 +80,22 @@ def recurrences(arguments: argparse.Namespace) -> dict[str, Calls]:
         x, file = torch.randn(_STEPS, batch, net.input_size), io.BytesIO()
         run = fxkiln.compile(net, (x[:16],), dynamic_shapes=({0: Dim("steps")},), threads=arguments.threads)
         # The TorchScript exporter gives ONNX's own LSTM and GRU, with a dynamic length.
-        torch.onnx.export(net, (x[:16],), file, input_names=["x"], dynamic_axes={"x": {0: "steps"}}, dynamo=False)  # type: ignore[arg-type]
+        torch.onnx.export(
+            net, (x[:16],), file, input_names=["x"], dynamic_axes={"x": {0: "steps"}}, dynamo=False
+        )  # type: ignore[arg-type]
         session, feed = onnxruntime.InferenceSession(file.getvalue(), options), {"x": x.numpy()}
         for got in (run(x), session.run(None, feed)):
             _verified(got[0], net(x)[0])
-        return {"fxkiln": lambda: run(x), "eager": lambda: net(x), "ONNX Runtime": lambda: session.run(None, feed)}
+        return {
+            "fxkiln": lambda: run(x),
+            "eager": lambda: net(x),
+            "ONNX Runtime": lambda: session.run(None, feed),
+        }
 
     return {
-        f"{kind.__name__}, 2 layers of {width}, batch {batch}, {_STEPS} steps": of_net(kind(width, width, 2).eval(), batch)
+        f"{kind.__name__}, 2 layers of {width}, batch {batch}, {_STEPS} steps": of_net(
+            kind(width, width, 2).eval(), batch
+        )
         for width, batch in (map(int, shape.split("x")) for shape in arguments.nets)
         for kind in (nn.LSTM, nn.GRU)
     }
@@ -106,11 +123,19 @@ def main() -> None:
     for part in arguments.only:
         for title, calls in parts[part](arguments).items():
             if arguments.cpu_time:
-                times = {name: statistics.median(_cpu_seconds(call) for _ in range(5)) for name, call in calls.items()}
+                times = {
+                    name: statistics.median(_cpu_seconds(call) for _ in range(5))
+                    for name, call in calls.items()
+                }
             else:
-                timings = interleave({name: Contestant(call) for name, call in calls.items()}, arguments.seconds)
+                timings = interleave(
+                    {name: Contestant(call) for name, call in calls.items()}, arguments.seconds
+                )
                 times = {name: timing.median_seconds for name, timing in timings.items()}
-            print(f"{title}: {', '.join(f'{name} {seconds * 1e3:.2f} ms' for name, seconds in times.items())}", flush=True)
+            print(
+                f"{title}: {', '.join(f'{name} {seconds * 1e3:.2f} ms' for name, seconds in times.items())}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

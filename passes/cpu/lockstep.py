@@ -16,7 +16,7 @@ from ..loops.index import ONE, ZERO, Index, IndexLike, minimum
 from .sharing import MOST_SPINS, word_of
 from .workgroup import WorkgroupEmitter
 
-# The first run is never claimed, so its word holds the phase. A run's second cache line says when it was done.
+# The first run is never claimed, so its word holds the phase. A run's second line says when it was done.
 _PHASE = word_of(ZERO)
 _DONE = 8
 
@@ -40,7 +40,9 @@ class Lockstep:
     def begun(self, phase: Index) -> Iterator[None]:
         """Phases count up from 1. What is read inside is settled, unless every claim in `runs` then fails."""
         e = self._e
-        (has_begun,) = e.branch(e.value(self.leads), lambda: self._announce(phase), lambda: self._await(phase))
+        (has_begun,) = e.branch(
+            e.value(self.leads), lambda: self._announce(phase), lambda: self._await(phase)
+        )
         with e.when(has_begun):
             yield
 

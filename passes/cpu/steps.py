@@ -30,13 +30,13 @@ class _StepsEmitter(CpuEmitter):
     turn = ZERO
     lockstep: Lockstep | None = None  # While it emits a node that threads share.
     _phases = 0
-    _is_fresh = False  # Whether the present phase has had no runs yet.
+    is_fresh = False  # Whether the present phase has had no runs yet.
 
     @contextmanager
     def phase(self) -> Iterator[None]:
         """Around a whole node, which may read its operands before it shares out its units."""
         assert self.lockstep is not None
-        self._phases, self._is_fresh = self._phases + 1, True
+        self._phases, self.is_fresh = self._phases + 1, True
         with self.lockstep.begun(self.turn * _PHASES_IN_A_STEP + self._phases):
             yield
 
@@ -58,10 +58,10 @@ class _StepsEmitter(CpuEmitter):
             yield ZERO, units
             return
         with (
-            self.scope() if self._is_fresh else self.phase(),
+            self.scope() if self.is_fresh else self.phase(),
             self.lockstep.runs(self.turn * _PHASES_IN_A_STEP + self._phases) as run,
         ):
-            self._is_fresh = False
+            self.is_fresh = False
             first, end = (self.size((run + n) * units // self.workgroup_count, 0) for n in (0, 1))
             yield first, end - first
 
@@ -101,9 +101,13 @@ def steps_kernel(
             leads = lockstep.leads if lockstep else TRUE
             with e.phase() if e.lockstep else e.when(e.value(leads)), e.kernel(node.in_place):
                 generator_for(node, machine).run(e, node.plan)
+            if e.is_fresh:  # The node shares out no units, so a thread that came late would repeat it.
+                return None
     if lockstep:
         lockstep.leave()
     try:
-        return e.finished_for(threads if lockstep else 1) if e.scratch_bytes <= machine.scratch_bytes else None
+        return (
+            e.finished_for(threads if lockstep else 1) if e.scratch_bytes <= machine.scratch_bytes else None
+        )
     except CompileError:  # Together, the nodes bind more buffers than one kernel may.
         return None

@@ -38,7 +38,7 @@ class Recurrence(nn.Module):
 @pytest.mark.slow
 @pytest.mark.parametrize("width", [8, 100, 600])
 def test_a_scan_of_any_length(width, each_target, matches_eager):
-    """On a CPU, these are one thread's, several threads', and launched. 300 steps take two calls of a body."""
+    """On a CPU, one thread runs these, then several, then the host. 300 steps take two calls of a body."""
     lengths = (6, 1, 300 if each_target == "cpu" or width == 8 else 20)
     calls = [(torch.randn(length, 20, width),) for length in lengths]
     sizes = ({0: Dim("steps")},)

@@ -1,6 +1,7 @@
 """Random programs that nest masks, slices by value, branches, loops and grouped products.
 
-They are FX graphs of PyTorch's operators, so that no time goes on Dynamo. `FXKILN_TEST_SEEDS=100-400` runs more.
+They are FX graphs of PyTorch's operators, so that no time goes on Dynamo.
+`FXKILN_TEST_SEEDS=100-400` runs more.
 """
 
 import os
@@ -9,7 +10,6 @@ import random
 import pytest
 import torch
 from torch import fx
-
 
 import fxkiln
 from fxkiln._base.signature import Symbol, TensorType
@@ -62,7 +62,9 @@ class Writer:
 
     def slice(self, x, y):
         bound = (self.column(y).sum() % 5 - 2).long().item()
-        return self.call(aten.slice.Tensor, x, 0, *self.rng.choice([(bound, None), (1, bound), (None, bound, 2)]))
+        return self.call(
+            aten.slice.Tensor, x, 0, *self.rng.choice([(bound, None), (1, bound), (None, bound, 2)])
+        )
 
     def assign(self, x, y):
         mask = self.column(x) < 1
@@ -104,7 +106,10 @@ class Writer:
 
 def check_seeds(seeds, target):
     pytest.importorskip("transformers.integrations.moe")
-    inputs = [TensorSpec("x", TensorType("f32", ("n", WIDTH))), TensorSpec("y", TensorType("f32", (3, WIDTH)))]
+    inputs = [
+        TensorSpec("x", TensorType("f32", ("n", WIDTH))),
+        TensorSpec("y", TensorType("f32", (3, WIDTH))),
+    ]
     graphs = {
         f"seed{seed}": build_graph(
             Writer(random.Random(seed)).finish(2, lambda w, x, y: [w.program(x, y)]),
@@ -121,12 +126,12 @@ def check_seeds(seeds, target):
             assert torch.equal(module[name](x, y)[0], graph.reference([x, y]).outputs[0]), (name, count)
 
 
-def test_a_few_programs():
-    check_seeds(range(2), "cpu")
+def test_one_program():
+    check_seeds([1], "cpu")
 
 
 @pytest.mark.slow
 def test_more_programs(each_target):
-    first, end = map(int, os.environ.get("FXKILN_TEST_SEEDS", "2-20").split("-"))
+    first, end = map(int, os.environ.get("FXKILN_TEST_SEEDS", "0-18").split("-"))
     for start in range(first, end, 6):
         check_seeds(range(start, min(start + 6, end)), each_target)

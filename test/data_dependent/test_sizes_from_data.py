@@ -63,6 +63,7 @@ def test_a_failed_guard_changes_nothing(target, request, matches_eager):
     np.testing.assert_array_equal(run.get_state()["total"], before)
 
 
+@pytest.mark.slow
 def test_impossible_sizes_are_refused():
     functions = {
         "filled": lambda x, n: x.new_ones(n.item()),

@@ -36,12 +36,20 @@ def mapping(layer, x, lengths):
 
 def repeating(layer, x, lengths):
     start = (torch.tensor(0), layer(x))
-    return while_loop(lambda n, y: n < lengths[0], lambda n, y: (n + 1, layer(y).tanh()), start)[1].square().mean()
+    return (
+        while_loop(lambda n, y: n < lengths[0], lambda n, y: (n + 1, layer(y).tanh()), start)[1]
+        .square()
+        .mean()
+    )
 
 
 def routed(experts, x, lengths):
     ends = lengths[:3].cumsum(0).int()
-    return torch.ops.transformers.grouped_mm_fallback(x.flatten(0, 1) * experts[1], experts[0], ends).square().mean()
+    return (
+        torch.ops.transformers.grouped_mm_fallback(x.flatten(0, 1) * experts[1], experts[0], ends)
+        .square()
+        .mean()
+    )
 
 
 def experts():
@@ -88,5 +96,7 @@ def test_updates_match_eager(name, assert_close):
         (loss := loss_fn(eager, *batch)).backward()
         optimizers[1].step()
         assert_close(step(*batch), loss.detach())
-        for new, old, wanted_new, wanted_old in zip(model.parameters(), mine, eager.parameters(), theirs, strict=True):
+        for new, old, wanted_new, wanted_old in zip(
+            model.parameters(), mine, eager.parameters(), theirs, strict=True
+        ):
             assert_close(new.detach() - old, wanted_new.detach() - wanted_old, 1e-3)

@@ -17,6 +17,7 @@ from torch.export import Dim
 import fxkiln
 from fxkiln._diagnose.compare import TOLERANCES, compare
 from fxkiln._graph.trees import flatten
+from fxkiln._sources.live.results import opened
 
 BATCH = Dim("batch")
 
@@ -74,7 +75,7 @@ MODELS = {
 
 def tensors(result):
     """Those of a model's result, with the contents of its key-value cache."""
-    leaves = flatten(result, lambda leaf: tuple(leaf) if isinstance(leaf, hf.Cache) else leaf)[0]
+    leaves = flatten(result, lambda leaf: opened(leaf, []))[0]
     return [leaf for leaf in leaves if torch.is_tensor(leaf)]
 
 

@@ -69,7 +69,8 @@ def test_factorisations_on_gpus(each_gpu, assert_close):
     check_factorisations(4, 6, torch.float32, each_gpu, assert_close)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_series(dtype, assert_close):
     def program(a, x, matrices, line):
         return (

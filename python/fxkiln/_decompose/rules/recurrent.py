@@ -63,7 +63,14 @@ def _direction(
 
 
 def _layers(
-    direction: Callable[..., Any], cell: str, x: Tensor, hidden: Tensors, weights: Tensors, has_biases: bool, directions: int, live: Any
+    direction: Callable[..., Any],
+    cell: str,
+    x: Tensor,
+    hidden: Tensors,
+    weights: Tensors,
+    has_biases: bool,
+    directions: int,
+    live: Any,
 ) -> list[Tensor]:
     count, finals = len(weights) // int(hidden[0].shape[0]), []
     for first in range(0, int(hidden[0].shape[0]), directions):

@@ -114,7 +114,7 @@ def eigh(a: Tensor, triangle: str, with_vectors: bool) -> tuple[Tensor, Tensor]:
 
 
 def _orthonormal(rows: Tensor, count: int) -> Tensor:
-    """`count` orthonormal rows. The first have the directions of the orthogonal `rows`, where those have any."""
+    """`count` orthonormal rows. The first have the directions of the orthogonal `rows` that have any."""
     places, numbers = torch.arange(rows.shape[-1]), torch.arange(rows.shape[-2]).unsqueeze(-1)
 
     def reflected(x: Tensor, normal: Tensor) -> Tensor:

@@ -18,13 +18,13 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
 from ..._base.dtypes import spell_names
-from ..._base.errors import CaptureError
 from ..._base.signature import Tree
 from ..._graph import trees
 from .call import Call
 from .failures import explaining, place_in, running_frame
 from .python_state import Buffers, PythonState
 from .recurrences import tracing_packed_sequences
+from .results import opened
 from .stand_ins import traceable_layers
 from .symbolic_builtins import BUILTINS, Namespace, shadowing_builtins
 from .watcher import Watcher
@@ -94,7 +94,7 @@ def _export(model: Any, call: Call, leaves: Sequence[Any], dynamic: Dimensions, 
                 arguments = PythonState(call.by_name(args, kwargs))
                 with Watcher(), tracing_packed_sequences(), call.checks.guarding():
                     result = model(*args, **kwargs)
-                results, findings.output_tree = trees.flatten(result, lambda o: _opened(o, findings.notes))
+                results, findings.output_tree = trees.flatten(result, lambda o: opened(o, findings.notes))
                 results = buffers.store(results)
                 if changed := arguments.restore():
                     findings.notes.append(f"calls do not change the caller's {spell_names(changed)}")
@@ -165,30 +165,6 @@ def _owner(model: Any) -> nn.Module:
                 if isinstance(value, nn.Module) and not hasattr(owner, name):
                     owner.add_module(name, value)
     return owner
-
-
-def _opened(value: Any, notes: list[str]) -> Any:
-    """An object among the results, such as a key-value cache, as a tuple of what it holds."""
-    if value is None or isinstance(
-        value, Tensor | bool | int | float | str | torch.SymInt | torch.SymFloat | torch.SymBool
-    ):
-        return value
-    name = type(value).__name__
-    if not pytree.tree_is_leaf(value):
-        contents = tuple(pytree.tree_leaves(value))
-    elif hasattr(value, "__iter__"):
-        try:
-            contents = tuple(value)
-        except AttributeError as error:
-            raise CaptureError(
-                f"the model returns a {name}, whose contents cannot be listed: {error}"
-            ) from error
-    else:
-        raise CaptureError(
-            f"the model returns a {name}; results must be tensors, numbers or containers of them"
-        )
-    notes.append(f"the model's {name} is returned as a tuple of its contents")
-    return contents
 
 
 @contextlib.contextmanager

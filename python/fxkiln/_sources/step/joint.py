@@ -23,8 +23,8 @@ from ..live.failures import explaining
 from ..live.fingerprints import digest_of_values
 from ..live.flat_model import quietly
 from ..live.python_state import PythonState, forgotten_state
-from ..live.stand_ins import traceable_layers
 from ..live.recurrences import tracing_packed_sequences
+from ..live.stand_ins import traceable_layers
 from .batch import Batch
 from .modes import Calls, Origins, RepeatedDraws, Writes, assign, draws
 from .substitutes import cumulative_batch_norms
@@ -179,7 +179,11 @@ class _Trace:
 
     def _stand_in(self, real: Tensor) -> Tensor:
         # Dynamo makes meta tensors of its own while it traces the body of a branch or a loop.
-        if is_fake(real) or (real.is_meta and not isinstance(real, nn.Parameter)) or not self._inventory.can_hold(real):
+        if (
+            is_fake(real)
+            or (real.is_meta and not isinstance(real, nn.Parameter))
+            or not self._inventory.can_hold(real)
+        ):
             return real
         held = self._inventory.of(real)
         if held not in self._stand_ins:
@@ -242,7 +246,9 @@ class _Trace:
 
 def _check_bodies(module: fx.GraphModule) -> None:
     """PyTorch's gradient of a branch or a loop computes its body again, and would draw other numbers."""
-    for body in (each for each in module.modules() if each is not module and isinstance(each, fx.GraphModule)):
+    for body in (
+        each for each in module.modules() if each is not module and isinstance(each, fx.GraphModule)
+    ):
         if any(is_fake(getattr(body, str(node.target))) for node in body.graph.find_nodes(op="get_attr")):
             raise CaptureError("a tensor reaches a branch or a loop in a way that cannot be traced")
         if any(draws(node.target) for node in body.graph.nodes):

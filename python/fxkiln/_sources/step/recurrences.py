@@ -26,7 +26,12 @@ Gradients = tuple[Tensor, Tensor, list[Any]]
 
 def _lstm(from_input: Tensor, from_state: Tensor, before: Tensors, after: Tensors) -> Gradients:
     gates = (from_input + from_state).chunk(4, 1)
-    entry, forget, candidate, exit_ = gates[0].sigmoid(), gates[1].sigmoid(), gates[2].tanh(), gates[3].sigmoid()
+    entry, forget, candidate, exit_ = (
+        gates[0].sigmoid(),
+        gates[1].sigmoid(),
+        gates[2].tanh(),
+        gates[3].sigmoid(),
+    )
     squashed = (forget * before[1] + entry * candidate).tanh()
     cell = after[1] + after[0] * exit_ * (1 - squashed * squashed)
     parts = [
@@ -62,7 +67,9 @@ _GRADIENTS: dict[str, Callable[..., Gradients]] = {
 }
 
 
-def _states(scan: Any, cell: str, from_input: Tensor, live: Tensor, start: Tensors, weight: Tensor, bias: Any) -> Any:
+def _states(
+    scan: Any, cell: str, from_input: Tensor, live: Tensor, start: Tensors, weight: Tensor, bias: Any
+) -> Any:
     """Each part of the state, after each step."""
 
     def step(state: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
@@ -130,7 +137,9 @@ _BACKWARD = _operation(
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, cell: str, from_input: Any, live: Any, weight: Any, bias: Any, *start: Any) -> Any:
+    def forward(
+        context: Any, cell: str, from_input: Any, live: Any, weight: Any, bias: Any, *start: Any
+    ) -> Any:
         states = _STATES(cell, from_input, live, list(start), weight, bias)
         context.cell = cell
         context.save_for_backward(from_input, live, weight, bias, *start, *states)
@@ -174,4 +183,6 @@ def differentiable(cell: str, x: Tensor, *rest: Any) -> Any:
         if is_packed:
             raise CaptureError("a step cannot take packed sequences in half precision, or with proj_size")
         return layers_with_dropout(getattr(torch, cell), x, *rest)
-    return recurrent.with_dropout(functools.partial(recurrent.recurrent, direction=_direction), cell, x, *rest)
+    return recurrent.with_dropout(
+        functools.partial(recurrent.recurrent, direction=_direction), cell, x, *rest
+    )
