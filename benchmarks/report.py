@@ -197,9 +197,31 @@ def _chart(records: dict[str, Record], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def _write_between_marks(page: Path, text: str) -> None:
-    before, _, rest = page.read_text().partition(_START)
-    page.write_text(f"{before}{_START}\n\n{text}\n\n{_END}{rest.partition(_END)[2]}")
+def narrowed_table(results: Results) -> str:
+    """Each contestant's time and loss, in its fastest setting."""
+    records = {name: record for group in results.values() for name, record in group.items()}
+
+    def cell(record: Record, who: str) -> str:
+        return _time(record, who) + (f" ({record['loss'][who]:.2g})" if who in record["loss"] else "")
+
+    rows = [
+        [name, *(cell(record, who) for who in _CONTESTANTS), f"**{speedup(record):.2f}**"]
+        for name, record in records.items()
+    ]
+    table = _filled(["Median ms (loss)", *_CONTESTANTS.values(), "Best peer / fxkiln"], rows)
+    return "\n\n".join([_conditions(results), table, f"Geometric mean: **{_geomean(records)}**."])
+
+
+def _write_between_marks(page: Path, text: str, start: str = _START) -> None:
+    before, _, rest = page.read_text().partition(start)
+    page.write_text(f"{before}{start}\n\n{text}\n\n{_END}{rest.partition(_END)[2]}")
+
+
+def write_narrowed(results: Results, precision: str, root: Path) -> None:
+    page, start = root / "docs" / "precision.md", _START.replace(" -->", f" --precision {precision} -->")
+    if start not in page.read_text():
+        raise SystemExit(f"{page} has no table for {precision}")
+    _write_between_marks(page, narrowed_table(results), start)
 
 
 def write_docs(results: Results, root: Path) -> None:

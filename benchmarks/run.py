@@ -23,6 +23,7 @@ from typing import Any
 import report
 
 from fxkiln._base import machine
+from fxkiln._base.encodings import PRECISIONS
 from fxkiln._base.files import replacing
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -45,10 +46,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--against", default=",".join(PEERS), metavar="PEERS", help="default: %(default)s")
     add("--seconds", type=float, default=3.0, help="for each contestant (default: 3)")
     add("--f32-peers", action="store_true", help="peers run an f16 graph only in f32")
+    add("--precision", choices=PRECISIONS, help="narrow fxkiln and the peers to this, for inference")
     add("--results", type=Path, default=ROOT / "build" / "benchmarks", metavar="DIR")
     add("--resume", action="store_true", help="skip what --results holds already")
     add("--limit", type=float, metavar="SECONDS", help="stop then, and report what has been measured")
-    add("--warm", action="store_true", help="measure nothing: fill a cache for Inductor, for later runs")
+    add("--warm", action="store_true", help="measure nothing: fill the peers' caches, for later runs")
     add("--docs", action="store_true", help="write the results into the README and docs/")
     add("--child", action="store_true", help=argparse.SUPPRESS)
     return parser
@@ -93,6 +95,13 @@ def _measure(name: str, group: str, options: argparse.Namespace) -> dict[str, An
     import workloads
 
     against = options.against.split(",")
+    if options.precision:
+        kept = _warm_cache(options, name)
+        if options.warm:
+            kept.mkdir(exist_ok=True)
+        return workloads.narrowed(
+            name, options.dumps, against, options.seconds, options.precision, kept if kept.exists() else None
+        )
     if group == "probes":
         with torch.no_grad():
             return {"figures": probes.PROBES[name](options.seconds)}
@@ -104,11 +113,13 @@ def _measure(name: str, group: str, options: argparse.Namespace) -> dict[str, An
 
 
 def _file(options: argparse.Namespace, name: str) -> Path:
-    return Path(options.results, re.sub(r"\W+", "-", name) + ".json")
+    suffix = f".{options.precision}.json" if options.precision else ".json"
+    return Path(options.results, re.sub(r"\W+", "-", name) + suffix)
 
 
 def _warm_cache(options: argparse.Namespace, name: str) -> Path:
-    return _file(options, name).with_suffix(".inductor").resolve()
+    suffix = ".converted" if options.precision else ".inductor"
+    return Path(options.results, re.sub(r"\W+", "-", name) + suffix).resolve()
 
 
 def _record(name: str, group: str, options: argparse.Namespace) -> None:
@@ -130,9 +141,11 @@ def _stored(options: argparse.Namespace, name: str) -> dict[str, Any] | None:
 
 def _measure_in_child(name: str, options: argparse.Namespace, seconds: float | None) -> bool:
     """Raises TimeoutExpired after `seconds`."""
-    against, each = ("inductor", 0) if options.warm else (options.against, options.seconds)
+    against = "inductor" if options.warm and not options.precision else options.against
+    each = 0 if options.warm else options.seconds
     flags = [f"--against={against}", f"--seconds={each}", f"--results={options.results}"]
     flags += [f"--dumps={options.dumps}"] * bool(options.dumps)
+    flags += [f"--precision={options.precision}"] * bool(options.precision)
     flags += ["--f32-peers"] * options.f32_peers + ["--warm"] * options.warm
     if not options.warm:
         _file(options, name).unlink(missing_ok=True)
@@ -170,6 +183,8 @@ def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     groups = _groups(options.dumps)
+    if options.precision:
+        del groups["training"], groups["probes"]
     group_of = {name: group for group, names in groups.items() for name in names}
     if unknown := set(options.names) - {*groups, *group_of}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}; choose from {'; '.join([*groups, *group_of])}")
@@ -186,7 +201,11 @@ def main() -> int:
         group: {name: record for name in names if (record := _stored(options, name))}
         for group, names in groups.items()
     }
-    if any(results.values()) and not options.warm:
+    if any(results.values()) and not options.warm and options.precision:
+        print(report.narrowed_table(results))
+        if options.docs:
+            report.write_narrowed(results, options.precision, ROOT)
+    elif any(results.values()) and not options.warm:
         print(report.tables(results))
         if options.docs:
             report.write_docs(results, ROOT)

@@ -14,6 +14,7 @@ import training
 import fxkiln
 from fxkiln._base import machine
 from fxkiln._diagnose.bench.benchmark import benchmark
+from fxkiln._diagnose.bench.narrow_peers import PEERS_AT
 from fxkiln._diagnose.bench.subject import Subject, Workload
 from fxkiln._diagnose.bench.timing import interleave
 from fxkiln._graph.ranges import samples
@@ -67,6 +68,24 @@ def inference(
         "peak_bytes": {"fxkiln": result.run_peak_bytes, "eager": _eager_peak_bytes(workload)}
         if memory
         else {},
+    }
+
+
+def narrowed(
+    name: str, dumps: Path | None, against: Sequence[str], seconds: float, precision: str, kept: Path | None
+) -> Record:
+    """`kept` holds the peers' converted models from one run to the next."""
+    peers = [peer for peer in against if peer in PEERS_AT[precision]]
+    options = {"precision": precision, "peer_files": kept, "cache": kept is not None}
+    result = benchmark(_workload(name, dumps)[0], against=peers, seconds=seconds, memory=False, **options)
+    if result.fxkiln.timing is None:
+        raise SystemExit(f"{name}: fxkiln {result.fxkiln.problem}")
+    best = {"fxkiln": result.fxkiln} | {peer: entry for peer in peers if (entry := result.best(peer))}
+    return {
+        "seconds": {who: entry.timing.median_seconds for who, entry in best.items() if entry.timing},
+        "loss": {who: entry.loss for who, entry in best.items()},
+        "settings": {e.label: [e.timing.median_seconds, e.loss] for e in result.peers if e.timing},
+        "problems": {entry.label: entry.problem for entry in result.peers if entry.problem},
     }
 
 

@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--against",
         metavar="PEERS",
         help="any of eager,inductor,onnxruntime,openvino,iree, or none "
-        "(default: the first four, where installed)",
+        "(default: the first four, where they are installed and have any --precision)",
     )
     parser.add_argument("--seconds", type=float, default=2.0, help="time for each contestant (default 2)")
     parser.add_argument(
@@ -38,9 +38,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the measurements as JSON")
 
 
-def _peers(against: str | None) -> list[str]:
+def _peers(against: str | None, precision: str | None) -> list[str]:
+    from ..._diagnose.bench.narrow_peers import PEERS_AT
+
     if against is None:
-        return [*_BUILT_IN_PEERS, *filter(importlib.util.find_spec, _OPTIONAL_PEERS)]
+        installed = [*_BUILT_IN_PEERS, *filter(importlib.util.find_spec, _OPTIONAL_PEERS)]
+        return [name for name in installed if precision is None or name in PEERS_AT[precision]]
     return [name.strip() for name in against.split(",") if name.strip() not in ("", "none")]
 
 
@@ -62,7 +65,7 @@ def main(arguments: argparse.Namespace) -> int:
         return _profile(workload, arguments, options)
     result = benchmark(
         workload,
-        against=_peers(arguments.against),
+        against=_peers(arguments.against, arguments.precision),
         device=arguments.device,
         threads=arguments.threads,
         seconds=arguments.seconds,
@@ -126,8 +129,9 @@ def as_json(result: "Result") -> dict[str, Any]:
 
 
 def _row(entry: "Entry", own: "Entry") -> list[str]:
+    loss = [] if own.loss is None else ["" if entry.loss is None else f"{entry.loss:.2g}"]
     if entry.timing is None or own.timing is None:
-        return [entry.label, "-", "", "", "", entry.problem]
+        return [entry.label, "-", "", "", "", *loss, entry.problem]
     ratio = entry.timing.median_seconds / own.timing.median_seconds
     setup = f"{entry.compile_seconds or 0:.1f}"
     return [
@@ -136,6 +140,7 @@ def _row(entry: "Entry", own: "Entry") -> list[str]:
         f"{ratio:.2f}",
         str(entry.timing.calls),
         setup,
+        *loss,
         entry.problem,
     ]
 
@@ -143,7 +148,7 @@ def _row(entry: "Entry", own: "Entry") -> list[str]:
 def print_result(result: "Result") -> None:
     own, threads = result.fxkiln, terminal.counted(result.threads, "thread")
     terminal.say(f"{result.source} for {result.target} on {result.device}, {threads}")
-    header = ["", "median ms", "/ fxkiln", "calls", "compile s", ""]
+    header = ["", "median ms", "/ fxkiln", "calls", "compile s", *["loss"] * (own.loss is not None), ""]
     terminal.say_table([header, *(_row(entry, own) for entry in (own, *result.peers))], right=(1, 2, 3, 4))
     if (best := result.best()) and result.speedup:
         where = "" if result.target.startswith("cpu") else " on the CPU"

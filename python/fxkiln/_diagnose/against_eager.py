@@ -13,15 +13,26 @@ from .._base.signature import Signature
 from .._runtime import trees
 from .._runtime.module import Module
 from .._runtime.tensors import as_array, is_torch
-from .compare import SINGLE_F32_OP_TOLERANCE, TOLERANCES, Comparison, Update, compare, compare_updates
+from .compare import (
+    NARROWED_TOLERANCES,
+    SINGLE_F32_OP_TOLERANCE,
+    TOLERANCES,
+    Comparison,
+    Update,
+    compare,
+    compare_updates,
+    loss,
+)
 
 if TYPE_CHECKING:
     from .._graph.eager import Reference
     from .._graph.graph import Graph
 
 
-def tolerance_for(graph: "Graph") -> float:
-    """Set by the narrowest float that the graph computes in."""
+def tolerance_for(graph: "Graph", precision: str | None = None) -> float:
+    """Set by `precision`, or else by the narrowest float that the graph computes in."""
+    if precision is not None:
+        return NARROWED_TOLERANCES[precision]
     used = {getattr(node.meta.get("type"), "dtype", None) for node in graph.module.graph.nodes}
     tolerance = max((TOLERANCES[dtype] for dtype in TOLERANCES if dtype in used), default=TOLERANCES["f32"])
     calls = sum(node.op.startswith("call") for node in graph.original.graph.nodes)
@@ -98,6 +109,13 @@ class EagerCheck:
         self._function: Callable[..., Any] = module[entry_point]
         self._state: dict[str, Any] = {}
         self._weights = ChainMap(self._state, weights or {}, graph.weights)  # type: ignore[arg-type]
+
+    @property
+    def loss(self) -> float:
+        """Of the latest call's results."""
+        assert self.reference is not None
+        outputs = trees.flatten(self.graph.signature.output_tree, self.result)
+        return loss(zip(outputs, self.reference.outputs, strict=True))
 
     def __call__(self, inputs: Sequence[Any]) -> list[Comparison]:
         """`inputs` are flat, without constants, and are updated in place as the graph says."""

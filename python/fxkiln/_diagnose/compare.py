@@ -1,7 +1,7 @@
 """What "matches eager" means, for results and for in-place updates."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ from .._runtime.tensors import as_array
 
 TOLERANCES = {"f64": 1e-9, "f32": 1e-3, "f16": 2e-2, "bf16": 5e-2}
 SINGLE_F32_OP_TOLERANCE = 1e-4
+# Past these, a `precision` has spoilt a result, and not just rounded it.
+NARROWED_TOLERANCES = {"bf16": 5e-2, "int8": 1e-1, "int4": 5e-1}
 # Some gradients are mathematically zero, so an update is also judged against the model's largest.
 _SHARE_OF_LARGEST_UPDATE = 1e-3
 
@@ -57,6 +59,21 @@ def compare(name: str, got: Any, want: Any, tolerance: float, dtype: str | None 
         return Comparison(name, 0.0, tolerance, "" if same else f"got {got!r}, expected {want!r}")
     expected = as_array(want)
     return _within(name, as_array(got), expected, dtype, tolerance, _largest(expected), 0.0)
+
+
+def loss(pairs: Iterable[tuple[Any, Any]]) -> float:
+    """The largest, over (got, want) tensors of floats, of the norm of the difference over that of `want`."""
+    losses = [0.0]
+    for got, want in pairs:
+        if getattr(want, "dtype", None) is None or dtypes.name_of(want.dtype) not in dtypes.FLOATS:
+            continue
+        got, want = (as_array(each).astype(np.float64) for each in (got, want))
+        finite = np.isfinite(want)
+        if got.shape != want.shape or not np.isfinite(got[finite]).all():
+            return math.inf
+        error, size = (float(np.linalg.norm(each)) for each in (got[finite] - want[finite], want[finite]))
+        losses.append(error / size if size else math.inf if error else 0.0)
+    return max(losses)
 
 
 def compare_updates(updates: Mapping[str, Update], tolerance: float) -> list[Comparison]:

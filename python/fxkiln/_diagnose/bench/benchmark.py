@@ -21,8 +21,9 @@ from ..._runtime import trees
 from ..._runtime.module import Module
 from ..._runtime.tensors import as_array
 from .. import against_eager
-from ..compare import Comparison, Update, compare, compare_updates
+from ..compare import Comparison, Update, compare, compare_updates, loss
 from . import footprint
+from .narrow_peers import NarrowPeers
 from .peak import fma_contestant
 from .peers import Peers, quietly
 from .subject import Subject, Workload, as_tensor
@@ -33,17 +34,23 @@ PEERS = ("eager", "inductor", "onnxruntime", "openvino", "iree")
 # A setting this many times slower than another of the same peer is timed only once.
 _HOPELESS = 3.0
 _PEAK = "FMA peak"
+# Shapes, integers and the places of NaN must still be eager's.
+_ANY_LOSS = 1e30
 
 
 @dataclass
 class Entry:
-    """One contestant. It has a `timing` if it ran, and a `problem` unless it also matched eager."""
+    """One contestant. It has a `timing` if it ran, and a `problem` unless it also matched eager.
+
+    At a precision it has a `loss` against eager in f32, and a peer counts however large that is.
+    """
 
     name: str
     setting: str = ""
     timing: Timing | None = None
     compile_seconds: float | None = None
     problem: str = ""
+    loss: float | None = None
 
     @property
     def label(self) -> str:
@@ -62,6 +69,7 @@ class Result:
     fma_peak_flops: float | None = None
     compile_peak_bytes: int = 0
     run_peak_bytes: int | None = None
+    precision: str | None = None
 
     def best(self, name: str | None = None) -> Entry | None:
         """The fastest setting that matched eager, of one peer or of any."""
@@ -95,13 +103,17 @@ def benchmark(
     half_peers: bool = True,
     memory: bool = True,
     iree_flags: Sequence[str] = (),
+    peer_files: Path | None = None,
     **options: Any,
 ) -> Result:
-    """`seconds` is the time for each contestant. Without `half_peers`, peers run an f16 graph only in f32."""
+    """`seconds` is the time for each contestant. Without `half_peers`, peers run an f16 graph only in f32.
+
+    At a precision, the peers keep their converted models in `peer_files` for a later run on this workload.
+    """
     if unknown := [name for name in against if name not in PEERS]:
         raise UsageError(f"unknown peer {unknown[0]!r}; the peers are {', '.join(PEERS)}")
     threads = machine.core_count() if threads is None else threads
-    graph = workload.graph
+    graph, precision = workload.graph, options.get("precision")
 
     start = time.perf_counter()
     compiled = _stages.lower(graph, target, **{"cache": False, **options}).compile(iree_flags=iree_flags)
@@ -111,7 +123,7 @@ def benchmark(
     flops = sum(dispatch.flops for dispatch in compiled.report.dispatches if not dispatch.at_load)
     description = module._session.device.info.description
     result = Result(graph.source, compiled.report.target, description, threads, flops, own)
-    result.compile_peak_bytes = compile_peak
+    result.compile_peak_bytes, result.precision = compile_peak, precision
 
     with tempfile.TemporaryDirectory(prefix="fxkiln-bench-") as directory, _torch_settings(threads):
         if memory:
@@ -119,22 +131,29 @@ def benchmark(
             module.save(saved := Path(directory, "module.vmfb"))
             result.run_peak_bytes = footprint.peak_bytes(saved, threads, _symbols(workload))
         inputs = [as_tensor(value) for value in workload.inputs]
-        check = against_eager.EagerCheck(graph, module, workload.weights)
+        # What a precision loses is the model's affair as much as a contestant's, so it is only reported.
+        check = against_eager.EagerCheck(graph, module, workload.weights, tolerance=precision and _ANY_LOSS)
         own.problem = _first_problem(check(against_eager.copy_mutated(graph.signature, inputs)))
+        own.loss = check.loss if precision else None
         if own.problem:
             return result
 
         contestants = {own.label: _own_contestant(module, inputs)}
-        precisions = [True, False][: 1 + half_peers] if workload.uses_half else [False]
-        for widen in precisions if against else ():
-            peers = Peers(Subject(workload, widen=widen), threads, Path(directory))
+        widths = [True, False][: 1 + (half_peers and not precision)] if workload.uses_half else [False]
+        for widen in widths if against else ():
+            subject, files = Subject(workload, widen=widen), peer_files or Path(directory)
+            peers = (
+                NarrowPeers(subject, threads, files, precision)
+                if precision
+                else Peers(subject, threads, files)
+            )
             for name in dict.fromkeys(against):
                 for builders in (peers.builders(name), peers.remedies(name)):
-                    ran = _enter(builders, name, widen, workload, check, result)
+                    ran = _enter(builders, name, widen and not precision, workload, check, result)
                     contestants |= ran
                     if not ran or any(e.label in ran and not e.problem for e in result.peers):
                         break
-        if module.device == "cpu":
+        if module.device == "cpu" and not precision:
             contestants[_PEAK], peak_flops = fma_contestant(threads)
         hopeless = _hopeless(result.peers)
         timings = interleave({label: c for label, c in contestants.items() if label not in hopeless}, seconds)
@@ -210,6 +229,9 @@ def _enter(
             assert check.reference is not None
             if not against_eager.seeds(workload.graph.signature):
                 entry.problem = _first_problem(_verify(values, workload, check.reference, check.tolerance))
+                if result.precision:
+                    wanted = [each for each in check.reference.outputs if isinstance(each, torch.Tensor)]
+                    entry.loss = loss(zip(values, wanted, strict=False))
         except Exception as error:
             lines = [line.strip() for line in str(error).splitlines() if line.strip()]
             entry.problem = f"{type(error).__name__}: {' '.join(lines[:2])}"[:200]

@@ -11,6 +11,7 @@ import io
 import logging
 import os
 import sys
+import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -66,7 +67,7 @@ def _all_buffers_persistent(model: torch.nn.Module) -> Iterator[None]:
             part._non_persistent_buffers_set = names
 
 
-def _optional(name: str) -> Any:
+def optional(name: str) -> Any:
     # Both runtimes would otherwise report their use over the network. OpenVINO falls back on a stub.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
@@ -79,8 +80,9 @@ def _optional(name: str) -> Any:
 class Peers:
     """Builds contestants for one subject. `directory` holds exported files while they are in use."""
 
-    def __init__(self, subject: Subject, threads: int, directory: Path) -> None:
+    def __init__(self, subject: Subject, threads: int, directory: Path, stem: str = "") -> None:
         self.subject = subject
+        self._stem = stem or uuid.uuid4().hex
         self.threads = threads
         self._directory = directory
 
@@ -117,42 +119,55 @@ class Peers:
     @functools.cached_property
     def _onnx(self) -> tuple[str, dict[str, Any]]:
         """The exported file, and its inputs by name."""
-        _optional("onnxscript")
         inputs = self.subject.fresh_inputs()
         names = [f"input_{n}" for n in range(len(inputs))]
-        path = str(self._directory / f"{id(self)}.onnx")
-        export = functools.partial(torch.onnx.export, f=path, input_names=names, verbose=False)
-        try:
-            export(Functional(self.subject), tuple(inputs))
-        except torch.onnx.OnnxExporterError:
-            program = torch.export.export(Functional(self.subject), tuple(inputs))
-            export(program.run_decompositions(_missing_from_onnx()))
-        return path, {name: dense(as_array(tensor)) for name, tensor in zip(names, inputs, strict=True)}
 
-    def _onnxruntime(self) -> Contestant:
-        ort = _optional("onnxruntime")
+        def write(path: Path) -> None:
+            optional("onnxscript")
+            export = functools.partial(torch.onnx.export, f=str(path), input_names=names, verbose=False)
+            try:
+                export(Functional(self.subject), tuple(inputs))
+            except torch.onnx.OnnxExporterError:
+                program = torch.export.export(Functional(self.subject), tuple(inputs))
+                export(program.run_decompositions(_missing_from_onnx()))
+
+        arrays = {name: dense(as_array(tensor)) for name, tensor in zip(names, inputs, strict=True)}
+        return str(self._converted(f"{self._stem}.onnx", write)), arrays
+
+    def _converted(self, name: str, write: Callable[[Path], Any]) -> Path:
+        path = self._directory / name
+        if not (done := path.with_suffix(".done")).exists():
+            write(path)
+            done.touch()
+        return path
+
+    def _onnxruntime(self, converted: Path | None = None) -> Contestant:
+        ort = optional("onnxruntime")
         ort.disable_telemetry_events()
         path, inputs = self._onnx
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
         options.intra_op_num_threads = self.threads
         options.log_severity_level = 4
-        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = ort.InferenceSession(converted or path, options, providers=["CPUExecutionProvider"])
         feed = {port.name: inputs[port.name] for port in session.get_inputs()}
         return Contestant(lambda: session.run(None, feed))
 
-    def _openvino(self) -> Contestant:
-        openvino = _optional("openvino")
-        path, inputs = self._onnx
+    def _openvino(self, converted: Path | None = None, precision: str = "f32") -> Contestant:
+        openvino = optional("openvino")
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_PRECISION_HINT": precision,
             "INFERENCE_NUM_THREADS": self.threads,
         }
-        model = openvino.Core().compile_model(path, "CPU", settings)
-        request = model.create_infer_request()
-        feed = [next(inputs[name] for name in port.get_names() if name in inputs) for port in model.inputs]
+        model = openvino.Core().compile_model(converted or self._onnx[0], "CPU", settings)
+        request, feed = model.create_infer_request(), self._feed(model)
         return Contestant(lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple())
+
+    def _feed(self, model: Any) -> list[Any]:
+        """The inputs of one of OpenVINO's models."""
+        inputs = self._onnx[1]
+        return [next(inputs[name] for name in port.get_names() if name in inputs) for port in model.inputs]
 
     @functools.cached_property
     def _torch_dialect(self) -> bytes:
