@@ -171,3 +171,24 @@ def test_the_search_beats_the_largest_value_as_a_scale(seed, exponent):
     plain = np.take_along_axis(groups, abs(groups).argmax(1)[:, None], 1).astype("f8") / -8
     searched, simple = whole * scales.astype("f8")[:, None], (groups / plain).round().clip(-8, 7) * plain
     assert ((searched - groups) ** 2).sum() < 0.98 * ((simple - groups) ** 2).sum()
+
+
+OUTLIER = """
+import torch
+def f():
+    torch.manual_seed(0)
+    first, second = torch.nn.Conv1d(32, 32, 1), torch.nn.Linear(32, 32)
+    second.weight.data[:, 0], first.weight.data[0], first.bias.data[0] = 9, 0, 0
+    layers = first, torch.nn.Flatten(0), torch.nn.Unflatten(0, (1, 32)), second
+    return torch.nn.Sequential(*layers), (torch.randn(1, 32, 1),)
+"""
+
+
+def test_check_reports_the_loss_and_the_layer_behind_it(command, tmp_path):
+    (tmp_path / "m.py").write_text(OUTLIER)
+    facts = command("check", "m.py:f", "--precision=int8", "--json", status=1).json
+    worst, other = facts["layers"]
+    assert (worst["node"], other["node"], facts["fault"]) == ("linear", "conv1d", None)
+    assert worst["loss"] == pytest.approx(facts["loss"], rel=0.1)
+    printed = command("check", "m.py:f", "--precision=int8", "--keep-f32=linear").out
+    assert f"loss at int8: {other['loss']:.2g} " in printed and "--keep-f32 conv1d" in printed

@@ -89,3 +89,26 @@ def test_the_other_peers_match_eager(command, factories, factory, peers):
     assert set(timed(report).values()) == {"timed"}
     assert {name for name, _ in timed(report)} == set(peers.split(","))
     assert sys.modules.get("openvino_telemetry") is None
+
+
+@pytest.mark.parametrize(
+    ("precision", "peers"),
+    [
+        ("bf16", "eager"),
+        *(pytest.param(p, "onnxruntime,openvino", marks=pytest.mark.slow) for p in ("int8", "int4")),
+        pytest.param("bf16", "inductor,openvino", marks=pytest.mark.slow),
+    ],
+)
+def test_peers_run_at_the_same_precision(command, tmp_path, precision, peers):
+    if precision != "bf16" and not importlib.util.find_spec("nncf"):
+        pytest.skip("nncf is not installed")
+    layers = "torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 32)"
+    (tmp_path / "m.py").write_text(
+        f"import torch\ndef f(): return torch.nn.Sequential({layers}), (torch.randn(1, 8, 64),)"
+    )
+    flags = f"--precision={precision}", f"--against={peers},iree", "--seconds=0", "--json"
+    report = command("bench", "m.py:f", *flags).json
+    *ran, absent = report["peers"]
+    assert f"no {precision} of its own" in absent["problem"]
+    assert [each["problem"] for each in ran] == [""] * len(ran)
+    assert all(0 < each["loss"] < 0.3 for each in (report["fxkiln"], *ran))

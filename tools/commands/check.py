@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._base import dtypes
 from ..._base.errors import UsageError
+from ..._base.report import Layer
 from ..._diagnose.against_eager import EagerCheck, copy_mutated, seeds, tolerance_for
 from ..._diagnose.compare import Comparison
 from ..._runtime.tensors import as_array, is_torch
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from ..._diagnose.trial import TrialCompiler
     from ..._graph.graph import Graph
 
-_LISTED = 12
+_LISTED, _WORST_LAYERS = 12, 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add_tolerance(parser)
     parser.add_argument(
-        "--no-locate", action="store_true", help="do not search for the node and pass behind a mismatch"
+        "--no-locate",
+        action="store_true",
+        help="do not search for the node and pass behind a mismatch, or the layers behind a loss",
     )
     parser.add_argument(
         "--nonfinite",
@@ -44,13 +47,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def add_tolerance(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
-        "--tolerance", type=float, metavar="X", help="overrides the default for the graph's dtype"
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="overrides the default for the graph's dtype, or for --precision",
     )
 
 
 def tolerance(arguments: argparse.Namespace, graph: "Graph") -> float:
     if arguments.tolerance is None:
-        return tolerance_for(graph)
+        return tolerance_for(graph, arguments.precision)
     if not arguments.tolerance >= 0:
         raise UsageError(f"--tolerance must not be negative, got {arguments.tolerance}")
     return float(arguments.tolerance)
@@ -84,7 +90,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     check = EagerCheck(graph, module, weights, tolerance=allowed)
     comparisons: list[Comparison] = []
-    failed_on = None
+    failed_on, worst = None, None
     for call in range(arguments.calls):
         prefix = f"call {call + 1}, " if arguments.calls > 1 else ""
         inputs = graph_values.inputs_for_graph(arguments, graph, call) if call else inputs
@@ -93,6 +99,8 @@ def main(arguments: argparse.Namespace) -> int:
             found = check(inputs)
         if failed_on is None and not all(each.ok for each in found):
             failed_on = before
+        if arguments.precision and (worst is None or check.loss > worst[0]):
+            worst = check.loss, *before
         comparisons += [dataclasses.replace(each, name=prefix + each.name) for each in found]
     if not comparisons:
         raise UsageError(f"{graph.source} computes no result and updates nothing, so nothing can be compared")
@@ -106,7 +114,8 @@ def main(arguments: argparse.Namespace) -> int:
     ok, fault = failed_on is None, None
     if not arguments.json:
         _print(comparisons, graph.source, compiled.report.target, check.tolerance)
-    if failed_on is not None and not arguments.no_locate:
+    narrowing = {} if worst is None else _loss(arguments, graph, compiled.report.narrowed, *worst)
+    if failed_on is not None and not arguments.no_locate and not arguments.precision:
         del module, check
         fault = _locate(arguments, graph, *failed_on)
     if arguments.json:
@@ -118,11 +127,38 @@ def main(arguments: argparse.Namespace) -> int:
                 "tolerance": allowed,
                 "comparisons": [{**dataclasses.asdict(each), "ok": each.ok} for each in comparisons],
                 "fault": fault,
+                **narrowing,
                 "assumptions": graph.assumptions,
                 "notes": [*graph.notes, *notes],
             }
         )
     return 0 if ok else 1
+
+
+def _loss(
+    arguments: argparse.Namespace,
+    graph: "Graph",
+    narrowed: Sequence[Layer],
+    loss: float,
+    inputs: Sequence[Any],
+    weights: Mapping[str, Any],
+) -> dict[str, Any]:
+    from ..._diagnose.losses import loss_by_layer
+    from ..._graph import stepping
+
+    operands = stepping.placeholder_values(graph, inputs, weights)
+    layers = [] if arguments.no_locate else loss_by_layer(graph, operands, narrowed)
+    if not arguments.json:
+        terminal.say(f"loss at {arguments.precision}: {loss:.2g} of the norm of eager's result in f32")
+        rows = [
+            [each.node, each.precision, f"{own:.2g}", each.weight, each.location]
+            for each, own in layers[:_WORST_LAYERS]
+        ]
+        if rows:
+            terminal.say_table([["layer", "precision", "loss alone", "weight", ""], *rows], right=(2,))
+            terminal.say(f"  try: --keep-f32 {rows[0][0]}, to exempt the layer that loses most")
+    listed = [{**dataclasses.asdict(each), "loss": own} for each, own in layers]
+    return {"precision": arguments.precision, "loss": loss, "layers": listed}
 
 
 def _locate(

@@ -61,6 +61,7 @@ def _panels(part: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     return words.reshape(panels, PANEL, -1).swapaxes(1, 2), scales.reshape(panels, PANEL, -1).swapaxes(1, 2)
 
 
+@np.errstate(all="ignore")
 def to_8_bits(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whole numbers from -127 to 127, and a scale for each row."""
     scales = _unless_infinite(np.abs(rows).max(axis=1) / np.float32(127))

@@ -74,7 +74,8 @@ def optional(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise ImportError(f"{error.name} is not installed: install fxkiln with its bench extra") from error
+        extra = "quantisers" if name == "nncf" else "bench"
+        raise ImportError(f"{error.name} is not installed: install fxkiln with its {extra} extra") from error
 
 
 class Peers:
