@@ -1,10 +1,10 @@
 """With a `precision`: a product, convolution or embedding of a weight -> one of that weight's narrow form.
 
 The results change by the rounding of both operands. With none, a weight that the graph holds as bytes is
-still decoded inside its product, and not widened at load, which is exact.
+still not widened at load, and nothing is rounded.
 
-A precision is defined on the source's operations, and
-`keep_f32` names its nodes, so this pass alone decides by where a nest came from.
+A precision is defined on the source's operations, and `keep_f32` names its nodes, so this pass alone decides
+by where a nest came from.
 """
 
 from collections import Counter
@@ -49,9 +49,7 @@ def narrow_weights(
 
     def narrowed(node: Node, own: Sources) -> Narrowed | Decline | None:
         is_kept = any(fnmatchcase(each.node, pattern) for each in node.origins[:1] for pattern in keep_f32)
-        if isinstance(node, Contraction) and (
-            found := narrow_quantised(node, None if is_kept else precision, own)
-        ):
+        if found := narrow_quantised(node, None if is_kept else precision, own):
             return found
         if precision is None:
             return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..._base.encodings import GROUP, PANEL, zero_of
 from .buffer import Buffer
 from .domain import extents_of, indices_of, volume
-from .expr import Expr, apply, bitcast, cast, index_value, load, select
+from .expr import Expr, apply, bitcast, cast, const, index_value, load, select
 from .index import ZERO, Index, Var, ceil_div, flatten
 from .lines import Lines as Lines
 from .lines import by_pixel, by_row
@@ -83,11 +83,18 @@ def magnitude(value: Expr) -> Expr:
     return bitcast(value, "i32") & 0x7FFFFFFF
 
 
-def scale_and_inverse(largest: Expr) -> tuple[Expr, Expr]:
-    """For a group of activations, from its largest `magnitude`. Each becomes round(value * inverse).
+def is_byte(value: Expr) -> bool:
+    """Whether it is an i8 as a float, which needs no rounding."""
+    return value.op == "cast" and value.args[0].dtype == "i8"
+
+
+def scale_and_inverse(values: Expr, largest: Expr) -> tuple[Expr, Expr]:
+    """For a group of `values`, from its largest `magnitude`. Each becomes round(value * inverse).
 
     A NaN or an infinity makes the scale NaN, whatever whole numbers come out.
     """
+    if is_byte(values):
+        return const(1, "f32"), const(1, "f32")
     top = bitcast(largest, "f32")
     top = select(top < LEAST_MAGNITUDE, LEAST_MAGNITUDE, top)
     return select(largest < 0x7F800000, top * (1 / 127), float("nan")), 127 / top

@@ -1,99 +1,104 @@
-"""Products of a model that is already quantised: its weights are bytes, which the graph turns into floats."""
+"""Layers of a model that is already quantised: its weights are bytes, which the graph turns into floats."""
 
-from functools import reduce
+from collections.abc import Collection, Sequence
 
-from ..._base.encodings import GROUP, PANEL, zero_of
 from ..loops import dtypes
-from ..loops.buffer import Buffer
-from ..loops.domain import extents_of, indices_of, volume
-from ..loops.expr import Expr, Rewriter, apply, cast, const, guarded, nonneg, substitute, walk
-from ..loops.index import ONE, ZERO, Index, Var, ceil_div, minimum, unflatten
-from ..loops.nodes import Contraction, Map, Node, Store
-from ..loops.quantised import QuantisedProduct, groups_of, scale_at, step_of, word_at
+from ..loops.domain import indices_of, variables_for, volume
+from ..loops.expr import Expr, Rewriter, load, substitute
+from ..loops.index import Var
+from ..loops.nodes import Contraction, Map, Node, Reduce
 from ..schedule.inline import cost
 from ..step import Decline
-from .layers import FEWEST_COLUMNS, LEAST_DEPTH, Narrowed, with_batches_as_rows
+from .affine import as_affine
+from .integer_products import in_exact_parts
+from .layers import Narrowed
+from .scaled_products import in_whole_numbers, varies_within_groups
 from .sources import Sources
 
 _MOST_DECODING = 6
 _WIDENED = Decline("its weight is too costly to decode at each call, so it is widened at load")
+_NO_KERNEL = Decline("no kernel of whole numbers takes its shape or types, so its weight is widened at load")
 
 
-def narrow_quantised(node: Contraction, precision: str | None, sources: Sources) -> Narrowed | Decline | None:
-    """The other operand is rounded only if `precision` says so."""
+def narrow_quantised(node: Node, precision: str | None, sources: Sources) -> Narrowed | Decline | None:
+    """`node` is a product or an embedding. Its other operand is rounded only if `precision` says so."""
+    if isinstance(node, Contraction):
+        return _product(node, precision in ("int8", "int4"), sources)
+    if isinstance(node, Reduce):
+        return _sum_of_products(node, sources)
+    return _table(node, sources) if isinstance(node, Map) else None
+
+
+def _whole_loads(weight: Expr, size: int, depth: Collection[Var]) -> list[Expr]:
+    """Those of integers that are about as many as the weight's elements, unlike its zero points."""
+    return [
+        each
+        for each in weight.loads
+        if not dtypes.is_float(each.dtype)
+        and each.dtype != "bool"
+        and each.buffer.nbytes.example * 8 >= size
+        and not each.variables.isdisjoint(depth)
+    ]
+
+
+def _is_cheap(weight: Expr, whole: Sequence[Expr]) -> bool:
+    is_small = cost(weight) <= _MOST_DECODING and not any(each.address.lookups for each in weight.loads)
+    return is_small and dtypes.bits(max(whole, key=lambda each: each.buffer.numel.example).dtype) <= 8
+
+
+def _replaced(node: Node, nodes: Sequence[Node], name: str, bits: int) -> Narrowed:
+    for each in nodes:
+        each.origins = node.origins
+    return Narrowed(nodes[-1], name, f"int{bits}", ahead=tuple(nodes[:-1]))
+
+
+def _product(node: Contraction, may_round: bool, sources: Sources) -> Narrowed | Decline | None:
     is_left = sources.is_constant(node.lhs)
     if is_left == sources.is_constant(node.rhs):
         return None
     n, operand = (node.m, node.lhs) if is_left else (node.n, node.rhs)
-    weight = sources.expanded(operand, volume([n, *node.k]).example)
-    whole = [each for each in weight.loads if _spans(each, n, node) and not dtypes.is_float(each.dtype)]
-    if not whole or any(each.dtype == "bool" for each in whole):
+    size, varies = volume([n, *node.k]).example, varies_within_groups(node.k[-1])
+    weight = sources.expanded(operand, size)
+    if not (whole := [each for each in _whole_loads(weight, size, node.k) if n in each.variables]):
         return None
-    is_cheap = cost(weight) <= _MOST_DECODING and not any(each.address.lookups for each in weight.loads)
-    if not is_cheap or any(dtypes.bits(each.dtype) > 8 for each in whole):
+    name, affine = sources.name_of(whole[0].buffer), as_affine(weight, varies)
+    unpacking = sources.expanded(weight, size // 4, past_bytes=True)
+    if (halves := as_affine(unpacking, varies)) and halves.bits == 4:
+        weight, affine = unpacking, halves
+    if affine and (nodes := in_whole_numbers(node, is_left, affine, may_round, sources)):
+        return _replaced(node, nodes, name, affine.bits)
+    if not _is_cheap(weight, _whole_loads(weight, size, node.k) or whole):
         return _WIDENED
-    name = whole[0].buffer.name
-    if precision in ("int8", "int4") and (nodes := _in_whole_numbers(node, is_left, weight, whole[0])):
-        return Narrowed(nodes[-1], name, "int8", ahead=tuple(nodes[:-1]))
     node.lhs, node.rhs = (weight, node.rhs) if is_left else (node.lhs, weight)
-    return Narrowed(node, name, "int8", "the kernel decodes the graph's own bytes, and multiplies floats")
+    reason = "the kernel decodes the graph's own bytes, and multiplies floats"
+    return Narrowed(node, name, f"int{affine.bits if affine else 8}", reason)
 
 
-def _spans(read: Expr, n: Var, node: Contraction) -> bool:
-    return n in read.variables and not read.variables.isdisjoint(node.k)
-
-
-def _scale_of(weight: Expr, whole: Expr) -> Expr | None:
-    """The factor by which `weight` is the signed byte `whole`, if it is nothing more."""
-    while roundings := [each for each in walk([weight]) if each.op == "round_to"]:
-        weight = Rewriter(exprs={each: each.args[0] for each in roundings})(weight)
-    number = cast(whole, "f32")
-    if whole.dtype != "i8" or weight is number:
-        return const(1, "f32") if whole.dtype == "i8" else None
-    factors = [each for each in weight.args if each is not number] if weight.op == "mul" else []
-    return factors[0] if len(factors) == 1 and whole not in factors[0].loads else None
-
-
-def _in_whole_numbers(node: Contraction, is_left: bool, weight: Expr, whole: Expr) -> list[Node] | None:
-    """Nests that lay the bytes and their scales out as `precision` stores them, and then the product."""
-    m, n, lhs = (node.n, node.m, node.rhs) if is_left else (node.m, node.n, node.lhs)
-    own_batch = node.batch if node.batch in weight.variables else Var("b", ONE)
-    k = (*(loop for loop in node.k[:-1] if loop.extent != 1), node.k[-1])
-    if (scale := _scale_of(weight, whole)) is None or node.starts is not None or node.dtype != "f32":
+def _sum_of_products(node: Reduce, sources: Sources) -> Narrowed | Decline | None:
+    value = node.store.value
+    if value.op != "mul" or sum(map(sources.is_constant, value.args)) != 1:
         return None
-    is_static = volume([own_batch, n, *k]).static is not None
-    if not is_static or k[-1].extent.example < LEAST_DEPTH or n.extent.example < FEWEST_COLUMNS:
+    operands = sorted(value.args, key=sources.is_constant)
+    sizes = [max((read.buffer.numel.example for read in each.loads), default=0) for each in operands]
+    lhs, rhs = map(sources.expanded, operands, sizes)
+    whole = [each for each in _whole_loads(rhs, sizes[1], node.reduced) if dtypes.bits(each.dtype) <= 8]
+    if not whole or dtypes.bits(value.dtype) <= 8:
         return None
-    shape = [*extents_of(k[:-1]), groups_of(k[-1])]
-    panel, column = Var("panel", ceil_div(n.extent, PANEL)), Var("column", PANEL)
-    group, word = Var("group", volume(k[:-1]) * shape[-1]), Var("word", GROUP // 4)
-    *taps, part = unflatten(group.index, shape)
+    nodes = in_exact_parts(node, lhs, rhs)
+    return _NO_KERNEL if nodes is None else _replaced(node, nodes, sources.name_of(whole[0].buffer), 8)
 
-    def at(value: Expr, step: Index) -> Expr:
-        places = dict(zip(k, [*taps, part * GROUP + step], strict=True))
-        return substitute(value, places | {n: minimum(panel.index * PANEL + column.index, n.extent - 1)})
 
-    if (inside := Var("step", GROUP)) in at(scale, inside.index).variables:
+def _table(node: Map, sources: Sources) -> Narrowed | Decline | None:
+    """Only the rows that are looked up are decoded."""
+    read = node.stores[0].value
+    if read.op != "load" or not sources.is_known(read.buffer):
         return None
-    steps = [4 * word.index + byte for byte in range(4)]
-    padded = (guarded(nonneg(k[-1].extent - 1 - part * GROUP - step), at(whole, step), 0) for step in steps)
-    stored = (cast(cast(each, "i32") + zero_of(8), "u32") for each in padded)
-    packed = reduce(Expr.__or__, (apply("shl", each, 8 * byte) for byte, each in enumerate(stored)))
-    words = Buffer(
-        (own_batch.extent, panel.extent, group.extent * word.extent, column.extent), "u32", order=(0, 1, 2, 3)
-    )
-    place = (own_batch.index, panel.index, group.index * word.extent + word.index, column.index)
-    loops = (own_batch, panel, Var("one", ONE) if scale.variables.isdisjoint(k) else group, column)
-    scales = Buffer(extents_of(loops), "f32", order=(0, 1, 2, 3))
-    read = (own_batch.index, n.index, step_of(k))
-    product = QuantisedProduct(
-        node.batch, m, n, "f32", node.stores, k, 8, lhs, word_at(words, *read, 8), scale_at(scales, *read)
-    )
-    nodes: list[Node] = [
-        Map((own_batch, panel, group, word, column), [Store(words, place, packed)]),
-        Map(loops, [Store(scales, indices_of(loops), at(scale, ZERO))]),
-        with_batches_as_rows(product) if own_batch != node.batch else product,
-    ]
-    for each in nodes:
-        each.origins = node.origins
-    return nodes
+    size, variables = read.buffer.numel.example, variables_for(read.buffer.shape, "t")
+    value = sources.expanded(load(read.buffer, indices_of(variables)), size)
+    whole = [each for each in _whole_loads(value, size, variables) if dtypes.bits(each.dtype) <= 8]
+    if not whole:
+        return None
+    if any(each.buffer.nbytes.example >= 2 * size for each in value.loads):
+        return _WIDENED
+    node.rewrite(Rewriter(exprs={read: substitute(value, dict(zip(variables, read.indices, strict=True)))}))
+    return Narrowed(node, sources.name_of(whole[0].buffer), "int8")

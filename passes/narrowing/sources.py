@@ -10,7 +10,7 @@ from ..loops.nodes import Map
 from ..loops.program import Program
 from ..step import Decline
 
-_MOST_STEPS = 8
+_MOST_STEPS = 12
 NO_WEIGHT = Decline("no operand is a weight")
 
 
@@ -21,15 +21,15 @@ class Sources:
         self._producers = program.producers()
         self._computed: set[Buffer] = set()
         for node in program.nodes:
-            if all(map(self._is_known, node.reads)):
+            if all(map(self.is_known, node.reads)):
                 self._computed.update(node.writes)
 
-    def _is_known(self, buffer: Buffer) -> bool:
+    def is_known(self, buffer: Buffer) -> bool:
         return buffer.is_constant or buffer in self._computed
 
     def is_constant(self, value: Expr) -> bool:
         """Whether it depends on weights and literals alone."""
-        return all(self._is_known(found.buffer) for found in value.loads)
+        return all(self.is_known(found.buffer) for found in value.loads)
 
     def definition(self, value: Expr) -> Expr:
         """The first step back from `value` that is more than a copy or a conversion between floats."""
@@ -42,18 +42,26 @@ class Sources:
                 return value
             value = substitute(maker.stores[0].value, dict(zip(maker.variables, value.indices, strict=True)))
 
-    def expanded(self, value: Expr, size: int) -> Expr:
-        """`value`, with the elementwise work that makes its tensors of about `size`, back to any bytes."""
+    def expanded(self, value: Expr, size: int, past_bytes: bool = False) -> Expr:
+        """`value`, with the elementwise work that makes its tensors of over half `size`, back to bytes."""
         for _ in range(_MOST_STEPS):
             steps: dict[Expr, Expr] = {}
             for read in value.loads:
                 maker, is_large = self._producers.get(read.buffer), 2 * read.buffer.numel.example > size
-                is_wide = dtypes.bits(read.dtype) > 8
+                is_wide = past_bytes or dtypes.bits(read.dtype) > 8
                 if isinstance(maker, Map) and maker.is_plain and is_large and is_wide:
                     places = dict(zip(maker.variables, read.indices, strict=True))
                     steps[read] = substitute(maker.stores[0].value, places)
+            if not steps:
+                break
             value = Rewriter(exprs=steps)(value)
         return value
+
+    def name_of(self, buffer: Buffer) -> str:
+        """Of the largest weight that a constant is made from."""
+        while buffer.role != "weight" and buffer in self._producers and self._producers[buffer].reads:
+            buffer = max(self._producers[buffer].reads, key=lambda each: each.numel.example)
+        return buffer.name
 
     def weight(self, value: Expr) -> Expr | Decline:
         """The load from a weight of floats that `value` is."""

@@ -55,10 +55,12 @@ def test_with_a_precision_they_reach_the_kernels_of_whole_numbers(assert_close, 
     model, (x, image) = Quantised(), inputs()
     target = target if target == "cpu" else request.getfixturevalue(target)
     module = fxkiln.compile(model, (x, image), precision="int8", target=target)
-    assert [bool(each.reason) for each in module.report.narrowed] == [False] * 4 + [True]
+    assert [bool(each.reason) for each in module.report.narrowed] == [False] * 5
     rounded = rounded_activations(x, "int8"), rounded_activations(image.movedim(1, -1), "int8").movedim(-1, 1)
-    want = [each.float() for each in model(*rounded)[:4]]
-    assert_close(module(x, image), [*want, model(x, image)[4]], 1e-5)
+    *want, shifted = model(*rounded)
+    # A zero point multiplies the sum of the activations as they were before rounding.
+    shifted -= (x - rounded[0]).sum(1, keepdim=True) * (model.zeros * model.scales[:, :1]).t()
+    assert_close(module(x, image), [each.float() for each in (*want, shifted)], 1e-5)
 
 
 def test_the_report_says_when_one_is_widened():

@@ -9,10 +9,10 @@ from ...codegen.arithmetic import convert, operation
 from ...codegen.writer import Value
 from ...loops import dtypes
 from ...loops.domain import extents_of, indices_of, volume
-from ...loops.expr import TRUE, Expr, Rewriter, index_value, load, nonneg, substitute
+from ...loops.expr import TRUE, Expr, Rewriter, cast, index_value, load, nonneg, substitute
 from ...loops.index import ZERO, Index, Var, ceil_div, flatten, minimum
 from ...loops.nodes import Store
-from ...loops.quantised import groups_of
+from ...loops.quantised import groups_of, is_byte
 from ..elementwise import emit_map
 from ..emitter import CpuEmitter
 from ..machine import CACHE_LINE_BYTES
@@ -189,4 +189,5 @@ class _Kernel:
             return
         *others, last = stores
         emit_map(e, [row, column], [*others, Store(self._sums, own.indices, last.value)])
-        round_lines(e, [row], column, Store(last.buffer, last.indices, own))
+        value = cast(cast(own, "i8"), "f32") if is_byte(last.value) else own
+        round_lines(e, [row], column, Store(last.buffer, last.indices, value))

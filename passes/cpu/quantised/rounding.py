@@ -95,7 +95,7 @@ class _Batches:
             if depth % GROUP != 0:
                 e.fold(self._group, [], partial(self._gather, depth % GROUP), depth // GROUP)
         with e.nest([batch]), e.vector(self._lanes) as lane:
-            scale, inverse = scale_and_inverse(e.wrap(self._reduced("max", batch, lane)))
+            scale, inverse = scale_and_inverse(self._store.value, e.wrap(self._reduced("max", batch, lane)))
             e.store(self._scales, batch.index * self._lanes + lane, e.value(scale))
             e.store(self._inverses, batch.index * self._lanes + lane, e.value(inverse))
         with e.nest(self._loops):

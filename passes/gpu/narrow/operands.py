@@ -79,7 +79,7 @@ class Operands:
             return apply("max", a, b)
 
         by_lane = g.elements(g.value(reduce(larger, map(magnitude, vectors))))
-        scale, inverse = scale_and_inverse(reduce(larger, map(g.wrap, by_lane)))
+        scale, inverse = scale_and_inverse(self._node.lhs, reduce(larger, map(g.wrap, by_lane)))
 
         def packed(vector: Expr) -> Value:
             whole = g.value(bitcast(apply("round", vector * inverse) + WHOLE_BIAS, "u32") & 0xFF)

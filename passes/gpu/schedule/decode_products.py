@@ -58,7 +58,7 @@ def _rounding(lines: Lines, product: Node) -> list[Node]:
         return Store(buffer, indices_of(variables), stored)
 
     largest = filling(groups, magnitude(value))
-    scale, inverse = scale_and_inverse(largest.target)
+    scale, inverse = scale_and_inverse(lines.value, largest.target)
     nodes: list[Node] = [
         Reduce(groups, (step,), "max", largest),
         Map(groups, [filling(groups, scale)]),

@@ -204,7 +204,7 @@ def require(missing: Collection[str]) -> None:
 def open_checkpoint(weights: Weights) -> Mapping[str, Any]:
     """Its values are tensors, or where they lie in a file."""
     if isinstance(weights, Mapping):
-        return weights
+        return _opened(weights) if isinstance(weights, dict) else weights
     if isinstance(weights, str | os.PathLike):
         parts = checkpoint_files.parts_of(weights)
     elif isinstance(weights, list | tuple):
@@ -217,6 +217,19 @@ def open_checkpoint(weights: Weights) -> Mapping[str, Any]:
             raise LoadError(f"{key} is in two of the given checkpoints, with different values")
         merged[key] = value
     return merged
+
+
+def _opened(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A tensor subclass, such as torchao's, stands for the tensors inside it."""
+    opened = {}
+    for key, value in values.items():
+        if hasattr(value, "__tensor_flatten__"):
+            opened |= _opened(
+                {f"{key}.{part}": getattr(value, part) for part in value.__tensor_flatten__()[0]}
+            )
+        else:
+            opened[key] = value
+    return opened
 
 
 def converted(tensor: Stored | np.ndarray, dtype: str, name: str) -> np.ndarray:

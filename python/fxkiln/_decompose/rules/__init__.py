@@ -20,6 +20,7 @@ from . import (  # noqa: F401
     polynomials,
     pooling,
     prims,
+    quantised,
     random,
     recurrent,
     reductions,

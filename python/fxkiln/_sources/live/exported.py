@@ -16,6 +16,7 @@ from ..._base.signature import Size, Symbol, TensorType
 from ..._graph.size_text import InexpressibleError, print_expression
 from ..._graph.specs import ConstantSpec, InputSpec, IntSpec, Origin, TensorSpec, WeightSpec, dtype_name
 from .failures import LIBRARIES
+from .subclasses import open_subclasses
 
 aten = torch.ops.aten
 
@@ -110,6 +111,7 @@ def unlift(program: ExportedProgram, label: str, prefix: str = "") -> Unlifted:
                 copies[node].meta["dtype"] = node.meta["val"].dtype
     results = fx.map_arg(program.graph.output_node().args[0], copies.__getitem__)
     graph.output(tuple(_write_back(graph, signature.output_specs, results, written)))
+    open_subclasses(graph, tensors, constants)
     values = {name: tensor.detach() for name, tensor in tensors.items() if not tensor.is_meta}
     return Unlifted(graph, tied_weights(tensors, constants), values, examples)
 
