@@ -148,7 +148,7 @@ def _probes(probes: dict[str, Record]) -> list[str]:
 def tables(results: Results) -> str:
     parts = [_conditions(results)]
     for group, (title, _) in _GROUPS.items():
-        if records := results[group]:
+        if records := results.get(group):
             notes = f"Geometric mean: **{_geomean(records)}**."
             if narrowed := [
                 f"`{name}`" for name, record in records.items() if record.get("peers_only_in_f32")
@@ -163,7 +163,7 @@ def tables(results: Results) -> str:
 
 
 def _races(results: Results) -> dict[str, Record]:
-    return {name: record for group in _GROUPS for name, record in results[group].items()}
+    return {name: record for group in _GROUPS for name, record in results.get(group, {}).items()}
 
 
 def headline(results: Results) -> str:
@@ -172,7 +172,7 @@ def headline(results: Results) -> str:
     means = [
         f"{_geomean(records)} times as fast on {len(records)} {noun}{'s' * (len(records) > 1)}"
         for group, (_, noun) in _GROUPS.items()
-        if (records := results[group])
+        if (records := results.get(group))
     ]
     return _wrapped(
         f"On {_hardware(results)}, against the fastest of {_listed(peers[1:])} that runs each workload, "

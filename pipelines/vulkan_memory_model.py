@@ -22,6 +22,8 @@ _ACCESSES = {
 def upgrade(module: ir.Module) -> None:
     for kernel in _outermost(module.operation, "spirv.module"):
         capabilities, extensions = _needs(kernel)
+        # It is part of SPIR-V from 1.5 on, and to name it would need a device extension that IREE leaves off.
+        extensions = [name for name in extensions if not name.endswith("physical_storage_buffer")]
         # Every entry point is written as it must be from 1.4 on, whatever version its instructions need.
         version = "v1.6" if "DotProduct" in capabilities else "v1.5"
         if "CooperativeMatrixKHR" in capabilities:

@@ -93,8 +93,13 @@ class CommandWriter(IndexWriter):
         is_cpu = self.library.backend.device == "local"
         return buffer.nbytes if is_cpu else maximum(aligned(buffer.nbytes, 4), 4)
 
+    def _room_for(self, size: IndexLike) -> Value:
+        """On CUDA, LLVM may widen the last load from a tensor to a whole vector."""
+        is_cuda = self.library.backend.device == "cuda"
+        return self.index(maximum(aligned(as_index(size), 16) if is_cuda else size, 4))
+
     def allocate(self, lifetime: str, size: IndexLike) -> Resource:
-        resource = Resource(self.fresh(), lifetime, self.index(maximum(size, 4)))
+        resource = Resource(self.fresh(), lifetime, self._room_for(size))
         self.line(f"{resource.name} = stream.resource.alloc uninitialized {ON} : {resource.sized}")
         return resource
 
@@ -109,7 +114,7 @@ class CommandWriter(IndexWriter):
 
     def allocate_pooled(self, size: Index) -> tuple[Resource, str]:
         """Memory that earlier results gave back, and so needs no page faults; and when it is ready."""
-        resource, ready = Resource(self.fresh(), "external", self.index(maximum(size, 4))), self.fresh()
+        resource, ready = Resource(self.fresh(), "external", self._room_for(size)), self.fresh()
         allocation = f"stream.resource.alloca uninitialized {ON} : {resource.sized} => !stream.timepoint"
         self.line(f"{resource.name}, {ready} = {allocation}")
         return resource, ready

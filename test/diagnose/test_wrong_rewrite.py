@@ -31,6 +31,7 @@ def deep(dump, sabotage):
     return next(number for number, line in enumerate(lines, 1) if "mul_61: " in line)
 
 
+@pytest.mark.slow
 def test_check_names_the_node_and_the_pass_among_a_thousand_nodes(command, deep):
     fault = command("check graph.txt --input=@inputs.npz --json", status=1).json["fault"]
     assert (fault["node"], fault["op"], fault["line"]) == ("mul_61", "aten.mul.Tensor", deep)

@@ -126,7 +126,7 @@ def test_mistakes_in_the_options_are_named(encoder, tmp_path):
     ):
         read_text(code, shapes={"_param_constant1": "12xf32"}, weights={"_param_constant1": torch.ones(3)})
     (tmp_path / "w.safetensors").write_bytes(b"not weights")
-    with pytest.raises(fxkiln.ReadError, match="cannot read the weights"):
+    with pytest.raises(fxkiln.ReadError, match=r"w\.safetensors is neither"):
         read_text(code, weights=tmp_path / "w.safetensors")
 
 

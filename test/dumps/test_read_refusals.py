@@ -252,9 +252,9 @@ def test_unrolling_is_limited_by_the_length_of_the_dump(monkeypatch):
 
 
 def test_one_cause_is_given_once():
-    graph = read_text(code(*["x = torch.linalg.matrix_exp(x[:, :2])"] * 3))
+    graph = read_text(code(*["x = torch.linalg.ldl_factor_ex(x[:, :2])[0]"] * 3))
     error = unsupported_ops_error(graph.module.graph)
-    assert len(error.ops) == 3 and str(error).count("matrix_exp") == 1 and "at 2 more places" in str(error)
+    assert len(error.ops) == 3 and str(error).count("ldl_factor_ex") == 1 and "at 2 more places" in str(error)
 
 
 def test_a_fault_of_the_reader_is_an_error_that_says_so(monkeypatch):

@@ -67,8 +67,8 @@ def test_the_inference_paths_of_pytorchs_attention_layers(assert_close):
 
 
 def _partly_unsupported(x):
-    values = torch.linalg.eigvalsh(x @ x.T)
-    return torch.linalg.matrix_exp(x * 0.1).T + values.cos(), x[x > 0].sum() * 2
+    values = torch.linalg.eigvals(x @ x.T).real
+    return torch.linalg.ldl_factor_ex(x * 0.1)[0].T + values.cos(), x[x > 0].sum() * 2
 
 
 def test_unsupported_operations_run_in_eager_with_one_warning(assert_close):
@@ -77,13 +77,13 @@ def test_unsupported_operations_run_in_eager_with_one_warning(assert_close):
         for x in randn(2, 4, 4):
             assert_close(run(x.clone()), _partly_unsupported(x))
     (message,) = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
-    assert "eigh" in message
-    assert "matrix_exp" in message
+    assert "linalg_eig" in message
+    assert "ldl_factor" in message
     assert "aten.mm" not in message
 
 
 def test_fallback_can_be_made_an_error():
-    with pytest.raises(fxkiln.UnsupportedOpError, match=r"(?s)eigh.*test_torch_compile\.py.*matrix_exp"):
+    with pytest.raises(fxkiln.UnsupportedOpError, match=r"(?s)linalg_eig.*test_torch_compile\.py.*ldl_"):
         compiled(_partly_unsupported, fallback=False)(randn(4, 4))
 
 

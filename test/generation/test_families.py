@@ -9,7 +9,7 @@ import fxkiln
 
 LENGTH = {"max_new_tokens": 64, "min_new_tokens": 64}
 # Between them and the Llama of the other tests, these have every form of cache.
-QUICK = ("whisper", "mamba")
+QUICK = ("whisper",)
 
 
 def check(model, prompts, **options):

@@ -1,5 +1,5 @@
 // RUN: fxkiln-opt %s --pipeline cuda:sm_80 | FileCheck %s --check-prefix=CUDA
-// RUN: fxkiln-opt %s --pipeline vulkan:amd | FileCheck %s --check-prefix=VULKAN
+// RUN: fxkiln-opt %s --pipeline vulkan:amd-plain | FileCheck %s --check-prefix=VULKAN
 // RUN: fxkiln-opt %s --pipeline cuda:sm_80 --skip group-kernels | FileCheck %s --check-prefix=APART
 
 !mat = !torch.vtensor<[64,256],f16>

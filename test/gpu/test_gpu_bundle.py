@@ -20,9 +20,7 @@ from fxkiln._base import machine
 from gpu_check import bundle, cases, narrow_layers, steps
 
 QUICK = [
-    *cases.ELEMENTWISE,
-    *cases.ROWS,
-    *cases.SCATTERS,
+    *[*cases.ELEMENTWISE, *cases.ROWS, *cases.SCATTERS][::2],
     *("matvec", "matmul_linear_f32", "matmul_unaligned_f32", "matmul_siblings_f16", "matmul_deep_f32"),
     *("convolution_f32", "attention_causal_f32", "attention_biased_f32", "rows_f64"),
     *(

@@ -158,14 +158,14 @@ def test_training_inside_forward_is_refused(steps):
 
 def test_every_unsupported_operation_is_named_with_its_line():
     def function(x):
-        values = torch.linalg.eigvalsh(x)
-        return values, torch.linalg.matrix_exp(x)
+        values = torch.linalg.eigvals(x)
+        return values, torch.linalg.ldl_factor_ex(x)[0]
 
     with pytest.raises(fxkiln.UnsupportedOpError) as caught:
         fxkiln.compile(function, (randn(3, 3),))
     first, second = caught.value.ops
-    assert "eigh" in first.name
-    assert "matrix_exp" in second.name
+    assert "linalg_eig" in first.name
+    assert "ldl_factor" in second.name
     assert f"test_capture.py:{function.__code__.co_firstlineno + 1}" in first.location
 
 
@@ -186,7 +186,7 @@ def test_every_unsupported_operation_is_named_with_its_line():
             None,
             r"(?s)depends on tensor values\n  at \S+test_capture.py:.*torch.where",
         ),
-        (lambda x: x.logcumsumexp(0), (randn(3),), ({0: Dim("n")},), "holds only where it is 3"),
+        (lambda x: torch.fft.rfft(x).abs(), (randn(3),), ({0: Dim("n")},), "holds only where it is 3"),
         (
             lambda rows: list(rows),
             (randn(2),),

@@ -1,6 +1,7 @@
 """A model's checks of tensor values become guards, and its branches on them stay refused."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,13 @@ from torch import distributions, nn
 from torch.export import Dim
 
 import fxkiln
+
+
+@pytest.fixture(scope="module", autouse=True)
+def validating():
+    """The first use of Dynamo turns this off for the whole process."""
+    with mock.patch.object(distributions.Distribution, "_validate_args", True):
+        yield
 
 
 def require(condition, what):

@@ -91,6 +91,11 @@ def test_the_refusal_says_why_and_what_to_do(reason):
         fxkiln.compile(lambda x: UNTRACEABLE[reason](x), (torch.ones(3),))
 
 
+def test_a_body_may_take_a_size_from_data(matches_eager):
+    positive = defined("positive", lambda x, gain=2.0: x * x[x > 0].cumsum(0).sum())
+    matches_eager(lambda x: positive(x), torch.randn(9), also=[(torch.zeros(9),)])
+
+
 @pytest.mark.parametrize("op", [in_numpy, ops.in_numpy, ops.in_numpy.default])
 def test_a_registered_decomposition_serves_models_and_dumps(op, matches_eager, tmp_path):
     dump = tmp_path / "dump.txt"

@@ -61,7 +61,12 @@ def test_matches_eager(name, assert_close):
 
 
 @pytest.mark.parametrize(
-    ("name", "arch"), [*((name, "sm_90") for name in CONFIGS), ("llama", "sm_75"), ("bert", "sm_120")]
+    ("name", "arch"),
+    [
+        *(pytest.param(name, "sm_90", marks=pytest.mark.slow) for name in CONFIGS),
+        ("llama", "sm_75"),
+        ("bert", "sm_120"),
+    ],
 )
 def test_on_cuda(name, arch, assert_close, cuda_as, declared_bounds):
     check(name, assert_close, cuda_as(arch))

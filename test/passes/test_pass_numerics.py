@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from cuda_double import control
 from torch import nn
 from torch.nn import functional as F
 
@@ -127,6 +128,7 @@ def test_each_optional_pass_on_and_off(matches_eager, request, name):
     target = request.getfixturevalue(target) if target == "vulkan" else target
     if target.startswith("cuda:"):
         request.getfixturevalue("cuda")
+        control.exchange_setting("devices", 1)
     torch.manual_seed(0)
     on, off = (matches_eager(function, *arguments(), target=target, skip=skip) for skip in ([], [name]))
     assert any(summary.applied for summary in on.report.passes if summary.name == name)

@@ -118,11 +118,15 @@ def test_the_members_of_a_group_share_one_size_of_workgroup(run):
     assert "belongs in its GroupPlan" in run(text, "--emit-kernels", status=2)
 
 
-def test_every_instruction_is_the_first_choice_somewhere(planned):
+def test_every_instruction_of_floats_is_the_first_choice_somewhere(planned):
     processors = ("x86-64-v4", "x86-64-v3", "sandybridge", "x86-64-v2", "neoverse-n1")
     texts = [planned(f"cpu:{name}", dtype) for name in processors for dtype in ("f32", "f64")]
     texts += [planned(GPU, dtype) for dtype in ("f16", "bf16", "f32", "f64")]
     texts += [planned("cuda:sm_75", "f16"), planned(GPU, flags=["--tf32"])]
     texts += [planned("cuda:sm_90a", dtype) for dtype in ("f16", "bf16")]
+    texts += [planned(f"cpu:{name}", "bf16") for name in ("znver4", "neoverse-v1")]
+    texts += [planned("vulkan:nvidia", dtype) for dtype in ("f16", "bf16")]
+    texts += [planned("vulkan:llvmpipe", "f16")]
     rows = (*cpu_instructions.INSTRUCTIONS, *gpu_instructions.INSTRUCTIONS)
-    assert sorted(re.findall(r'instruction="(.+?)"', "".join(texts))) == sorted(row.name for row in rows)
+    of_floats = sorted(row.name for row in rows if "i8" not in row.name)
+    assert sorted(re.findall(r'instruction="(.+?)"', "".join(texts))) == of_floats

@@ -48,7 +48,7 @@ def products(module):
 def test_many_rows_take_the_matrix_units_and_few_take_one_launch(target, precision, suffix):
     cases = Cases(SEEDS[0], ["rows", "few rows"])
     module = fxkiln.compile(cases, cases.inputs, precision=precision, target=target)
-    cases.check(module(*cases.inputs), precision)
+    cases.check(module(*cases.inputs), module.report)
     kinds = sorted(each.kind for each in module.report.dispatches)
     assert kinds == [f"matmul_{precision}", f"matmul_{precision}{suffix}", "rows"]
 
@@ -61,7 +61,7 @@ def test_many_rows_take_the_matrix_units_and_few_take_one_launch(target, precisi
 def test_any_plan(planned_by, target, precision, choose, seed):  # noqa: F811
     cases, varied = Cases(40 + seed), planned_by(choose, seed)
     module = fxkiln.compile(cases, cases.inputs, precision=precision, target=target)
-    cases.check(module(*cases.inputs), precision)
+    cases.check(module(*cases.inputs), module.report)
     assert varied & {"QuantisedProduct", "RoundedProduct", "Group"}
 
 

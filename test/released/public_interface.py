@@ -53,7 +53,7 @@ def _objects():
         yield fxkiln.load_step(Path(folder, "step.vmfb"))
     yield fxkiln.read_checkpoint(INPUTS / "checkpoint.irpa")
     try:
-        fxkiln.compile(torch.special.airy_ai, inputs)
+        fxkiln.compile(torch.linalg.eigvals, [torch.eye(2)])
     except fxkiln.UnsupportedOpError as error:
         yield from (error, error.ops[0])
 

@@ -257,6 +257,7 @@ def test_memory_is_flat_over_large_results_of_changing_sizes():
     assert resident[-1] - resident[0] < 4 * x.nbytes
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_many_calls_and_loads(child):
     child("""
         def usage():

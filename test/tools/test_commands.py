@@ -128,7 +128,7 @@ def test_compile_refuses_outputs_that_would_lose_data(command, examples):
 
 
 def test_an_unsupported_op_is_a_compiler_failure(command, factories):
-    assert "eigh" in command("compile", f"{factories}:unsupported", "-o", "m.vmfb", status=3).err
+    assert "linalg_eig" in command("compile", f"{factories}:unsupported", "-o", "m.vmfb", status=3).err
     assert os.listdir() == []
 
 

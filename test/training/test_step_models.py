@@ -39,9 +39,8 @@ def test_bert_on_lavapipe(vulkan):
     follows_eager(bert(), "adamw", target=vulkan)
 
 
-@pytest.mark.parametrize(
-    "model", ["convnet", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bert", "gpt2"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["convnet", "bert", "gpt2"])
 def test_compiles_for_cuda_without_a_device(model, tmp_path):
     case = MODELS[model]()
     optimizer, before = OPTIMIZERS["adamw"](case.model.parameters()), copy.deepcopy(case.model.state_dict())
@@ -53,7 +52,11 @@ def test_compiles_for_cuda_without_a_device(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "optimizer", "arch"),
-    [("bert", "adamw", "sm_90"), ("gpt2", "adam", "sm_120"), ("convnet", "nesterov", "sm_75")],
+    [
+        pytest.param("bert", "adamw", "sm_90", marks=pytest.mark.slow),
+        ("gpt2", "adam", "sm_120"),
+        ("convnet", "nesterov", "sm_75"),
+    ],
 )
 def test_on_cuda(model, optimizer, arch, cuda_as, declared_bounds):
     follows_eager(MODELS[model](), optimizer, target=cuda_as(arch))

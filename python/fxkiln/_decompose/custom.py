@@ -1,6 +1,7 @@
 """Operations of other libraries: registered decompositions, and Python bodies that can be traced."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -82,8 +83,10 @@ def run_body(op: Any, *args: Any, **kwargs: Any) -> Any:
     if body is None or not (op._schema.returns or op._schema.is_mutable):
         raise Refusal(f"it has no Python body that computes a result; {advice(op)}")
     try:
-        draws = state.draws.count
+        draws, truths = state.draws.count, state.scalars.truths_read
         result, steps = _recorded(body, op, args, kwargs)
+        if state.scalars.truths_read != truths:
+            raise Refusal("its Python body makes a decision from tensor values")
         is_repeatable = not op._schema.is_mutable and state.draws.count == draws
         if is_repeatable and _recorded(body, op, args, kwargs)[1] != steps:
             raise Refusal("its Python body computes something else at each call")
@@ -103,8 +106,9 @@ def _recorded(body: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> tupl
     before = len(recorder.graph.nodes)
     result = _run(body, "its Python body", op, args, kwargs)
     added = zip(range(len(recorder.graph.nodes) - before), reversed(recorder.graph.nodes), strict=False)
-    calls = [node for _, node in added if node.args]
-    return result, [(node.target, repr(fx.map_arg((node.args, node.kwargs), constant))) for node in calls]
+    calls = [(n.target, repr(fx.map_arg((n.args, n.kwargs), constant))) for _, n in added if n.args]
+    # Each trace gives new names to its sizes from data.
+    return result, [(target, re.sub(r"\bu\d+", "u", operands)) for target, operands in calls]
 
 
 def _run(function: Callable[..., Any], what: str, op: Any, args: Any, kwargs: Any) -> Any:

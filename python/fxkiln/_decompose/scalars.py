@@ -80,10 +80,12 @@ class DataScalars:
         self._places: dict[Any, fx.Node] = {}
         self._sizes: set[Any] = set()
         self._shared: dict[Hashable, tuple[Region, Any]] = {}
+        self.truths_read = 0
 
     def item(self, tensor: Tensor) -> Any:
         """A symbolic number that stands for the one element of `tensor`."""
         if not tensor.is_floating_point():
+            self.truths_read += tensor.dtype == torch.bool
             number = self._bind(self._recorder.sizes.new_integer(), tensor)
             return number != 0 if tensor.dtype == torch.bool else number
         number = self._env.create_unbacked_symfloat()

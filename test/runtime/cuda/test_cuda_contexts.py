@@ -105,6 +105,6 @@ def test_torch_compile_runs_on_the_gpu_of_its_tensors(on_second_gpu):
 
 
 def test_the_default_device_follows_the_tensors(on_second_gpu):
-    assert _stages.place("cuda", None, [3, torch.ones(1), on_second_gpu]) == ("cuda:sm_90", "cuda:1")
+    assert _stages.place("cuda", None, [3, torch.ones(1), on_second_gpu]) == ("cuda", "cuda:1")
     assert _stages.place("cuda:sm_80", "cuda:0", [on_second_gpu]) == ("cuda:sm_80", "cuda:0")
     assert _stages.place("cpu", None, [on_second_gpu]) == ("cpu", None)

@@ -49,4 +49,4 @@ def beyond_onnx():
 
 
 def unsupported():
-    return lambda x: torch.linalg.eigvalsh(x), (torch.eye(3),)
+    return lambda x: torch.linalg.eigvals(x), (torch.eye(3),)

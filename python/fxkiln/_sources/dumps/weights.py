@@ -48,19 +48,20 @@ class Weights:
         return value if isinstance(value, Stored) and name not in self._converted else None
 
     def type(self, name: str) -> Shaped:
-        if stored := self.stored(name):
-            return Shaped(stored.type.dtype, stored.type.shape)
-        value = self._given(name)
-        dtype = respell_dtype(str(value.dtype).removeprefix("torch."))
-        return Shaped(dtype, tuple(value.shape))
+        value = self._values[self._keys[name]]
+        if isinstance(value, Stored):
+            return Shaped(value.type.dtype, value.type.shape)
+        tensor = self._as_tensor(name, value)
+        return Shaped(respell_dtype(str(tensor.dtype).removeprefix("torch.")), tuple(tensor.shape))
 
     def value(self, name: str) -> torch.Tensor:
+        tensor = self._as_tensor(name, self._values[self._keys[name]])
         if name in self._converted:
-            return _from_array(files.converted(as_array(self._given(name)), self._converted[name], name))
-        return self._given(name)
+            return _from_array(files.converted(as_array(tensor), self._converted[name], name))
+        return tensor
 
-    def _given(self, name: str) -> torch.Tensor:
-        value = self._values[self._keys[name]]
+    @staticmethod
+    def _as_tensor(name: str, value: Any) -> torch.Tensor:
         if isinstance(value, Stored):
             if value.type.dtype == "c64":
                 return torch.frombuffer(bytearray().join(value.chunks()), dtype=torch.complex64).view(

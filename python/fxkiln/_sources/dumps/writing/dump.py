@@ -18,6 +18,7 @@ from ...._base.files import replacing
 from ...._base.signature import TensorType
 from ...._graph import stepping
 from ...._graph.nodes import REAL
+from ...._graph.own_primitives import GATHER_CLAMPED
 from ...._graph.specs import DTYPES
 from ...._runtime.tensors import as_array
 from .. import targets
@@ -181,11 +182,16 @@ def _expression(case: Case, node: fx.Node) -> str:
         return f"{args[0]}.{node.target}({', '.join(args[1:])})"
     if node.target is operator.getitem:
         return f"{args[0]}[{args[1]}]"
+    if node.target is GATHER_CLAMPED:
+        x, dim, index = args
+        return f"{x}.gather({dim}, {index}.long().clamp(0, {x}.shape[{dim}] - 1))"
     return f"{_spelling(node)}({', '.join(args)})"
 
 
 def _spelling(node: fx.Node) -> str:
     target: Any = node.target
+    if getattr(target, "namespace", None) == "fxkiln":  # A dump must run where there is only PyTorch.
+        raise UnprintableError(str(target))
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return f"torch.ops.{target}"
     name = stepping.short_name(node)
