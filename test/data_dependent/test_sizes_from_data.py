@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from cuda_double import control
 from data_cases import SIZES, matrices, rows, scaled_where_negative
 from torch import nn
 from torch.export import Dim
@@ -36,6 +37,14 @@ def test_results_of_every_kind(each_target, assert_close, tmp_path):
         assert_close(run(x), rows(x) * 2)
         np.testing.assert_array_equal(loaded(x.numpy()), rows(x) * 2)
         np.testing.assert_array_equal(run(run.to_device(x)).numpy(), rows(x) * 2)
+
+
+def test_cuda_frees_results_whose_size_it_found(cuda, matches_eager):
+    x = torch.randn(10, 4)
+    run, before = matches_eager(rows, x, target=cuda), control.live_bytes()
+    for _ in range(5):
+        run(x)
+    assert control.live_bytes() <= before
 
 
 class Tally(nn.Module):

@@ -158,14 +158,14 @@ def test_training_inside_forward_is_refused(steps):
 
 def test_every_unsupported_operation_is_named_with_its_line():
     def function(x):
-        values = torch.linalg.eigvals(x)
-        return values, torch.linalg.ldl_factor_ex(x)[0]
+        factors, pivots, _ = torch.linalg.ldl_factor_ex(x)
+        return torch.linalg.ldl_solve(factors, pivots, x)
 
     with pytest.raises(fxkiln.UnsupportedOpError) as caught:
         fxkiln.compile(function, (randn(3, 3),))
     first, second = caught.value.ops
-    assert "linalg_eig" in first.name
-    assert "ldl_factor" in second.name
+    assert "ldl_factor" in first.name
+    assert "ldl_solve" in second.name
     assert f"test_capture.py:{function.__code__.co_firstlineno + 1}" in first.location
 
 

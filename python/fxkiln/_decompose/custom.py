@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._mode_utils import no_dispatch
 
 from .._base.errors import Error, UsageError
+from .._graph.control import measure
 from .aliasing import same_shape
 from .registry import Function, Refusal, overloads
 from .state import leaves, tracer
@@ -88,6 +89,8 @@ def run_body(op: Any, *args: Any, **kwargs: Any) -> Any:
         if state.scalars.truths_read != truths:
             raise Refusal("its Python body makes a decision from tensor values")
         is_repeatable = not op._schema.is_mutable and state.draws.count == draws
+        if is_repeatable and any(target is measure for target, _ in steps):
+            steps = _recorded(body, op, args, kwargs)[1]  # Later traces reuse what the first one counted.
         if is_repeatable and _recorded(body, op, args, kwargs)[1] != steps:
             raise Refusal("its Python body computes something else at each call")
     except Refusal as refusal:

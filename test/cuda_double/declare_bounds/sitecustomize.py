@@ -17,7 +17,9 @@ def declare_bounds_in_kernels() -> None:
         # Only now are the buffers known, but the declarations must come first, and use no value of the body.
         body, self.lines, self.known = self.lines, [], ChainMap()
         for buffer in self._bound:
-            bounds = self.base_address(*self.memref(buffer)), self.index(buffer.nbytes, "i64")
+            # LLVM may join the loads of a tensor's last bytes into a word, which every buffer has room for.
+            length = buffer.nbytes if buffer in self._written else (buffer.nbytes + 3) // 4 * 4
+            bounds = self.base_address(*self.memref(buffer)), self.index(length, "i64")
             self.ptx("//double: bound $0, $1", bounds)
         self.lines += body
         return finish(self, *arguments, **options)

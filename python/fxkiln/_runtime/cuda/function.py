@@ -47,9 +47,11 @@ class CudaFunction(Function):
             if self._staging.is_shared:
                 self._device.pool.wait_for_other_libraries()
             views = self._launcher.call(self.name, key, layout, values, is_static=not self.signature.symbols)
+            is_recorded = views is None
+            results = plan.leaves.copy() if is_recorded else self._results(views, plan, kind)
+            del views  # Their memory can be freed only under the device's context.
 
-        results = plan.leaves.copy() if views is None else self._results(views, plan, kind)
-        for result in plan.tensors if views is None else ():
+        for result in plan.tensors if is_recorded else ():
             value = values[first_result + result.view]
             if kind <= TORCH:
                 results[result.leaf] = to_torch(value) if kind == TORCH else value
