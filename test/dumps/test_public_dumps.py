@@ -7,7 +7,8 @@ import pytest
 
 import fxkiln
 from fxkiln._diagnose.against_eager import EagerCheck
-from fxkiln._graph import ranges, sampling
+from fxkiln._graph import ranges
+from fxkiln._runtime import sampling
 from fxkiln._sources.dumps import list_graphs
 
 pytestmark = pytest.mark.slow
