@@ -44,6 +44,8 @@ def _size(node: ast.expr, symbols: Mapping[str, Symbol]) -> Index | None:
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return None if (size := _size(operand, symbols)) is None else -size
         case ast.Call(func=ast.Name(id="floor" | "ceil" | "trunc" as name), args=[argument]):
+            if (whole := _size(argument, symbols)) is not None:
+                return whole
             if (ratio := _quotient(argument, symbols)) and (name != "trunc" or nonnegative(ratio[0])):
                 return ceil_div(*ratio) if name == "ceil" else ratio[0] // ratio[1]
             if (scaling := _scaling(argument, symbols)) and nonnegative(scaling[0]):

@@ -109,3 +109,10 @@ def test_awkward_cases_of_compound_operations(matches_eager, each_target):
     matches_eager(
         program, pixels, numbers, members, torch.randn(10, 4), torch.tensor([0, 2, 5]), target=each_target
     )
+
+
+def test_a_range_of_integers_with_a_step_that_is_a_float(matches_eager):
+    def positions(x):
+        return torch.arange(x.shape[0], -x.shape[0], -1.0, dtype=torch.int64)
+
+    matches_eager(positions, torch.ones(5), also=[(torch.ones(9),)], dynamic_shapes=({0: Dim("n")},))

@@ -78,7 +78,8 @@ def arange(start: Any, end: Any, step: Any, *, dtype: Any, **_: Any) -> Tensor:
     elif step == 0 or ((end < start) if step > 0 else (end > start)):
         raise RuntimeError(f"a range cannot go from {start} to {end} in steps of {step}")
     if dtype == torch.int64 and not integral:
-        start, end, step, integral = math.trunc(start), math.trunc(end), math.trunc(step), True
+        start, end, step = (n if isinstance(n, _INTEGERS) else math.trunc(n) for n in (start, end, step))
+        integral = True
     if integral:
         length = (end - start + step + (-1 if step > 0 else 1)) // step
         return iota(length, start=start, step=step, dtype=torch.int64).to(dtype)
