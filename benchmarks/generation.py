@@ -9,7 +9,6 @@
 import argparse
 import functools
 import json
-import statistics
 import subprocess
 import time
 from pathlib import Path
@@ -96,6 +95,7 @@ def _seconds(generator: fxkiln.Generator, prompts: np.ndarray, count: int) -> fl
 
 def _own_rates(generator: fxkiln.Generator, prompt: np.ndarray) -> tuple[float, float]:
     """Reading includes choosing the first token, and writing includes choosing each."""
+    generator.generate(prompt[:8], max_new_tokens=2)  # As llama-bench warms up.
     generator.reset()
     start = time.perf_counter()
     tokens = generator.stream(prompt, max_new_tokens=_WRITTEN + 1, min_new_tokens=_WRITTEN + 1)
@@ -103,27 +103,30 @@ def _own_rates(generator: fxkiln.Generator, prompt: np.ndarray) -> tuple[float, 
     return len(prompt) / (times[0] - start), _WRITTEN / (times[-1] - times[0])
 
 
-def _peer_rates(path: Path, length: int, options: argparse.Namespace) -> tuple[float, float]:
-    """The better of flash attention on and off. llama-bench does not choose tokens."""
+def _peer_rates(path: Path, length: int, flash: int, options: argparse.Namespace) -> tuple[float, float]:
+    """llama-bench warms up first, and does not choose tokens."""
 
-    def best(*test: object) -> float:
-        command = [
-            options.llama / "llama-bench",
-            "-m",
-            path,
-            "-t",
-            options.threads,
-            "-fa",
-            "0,1",
-            "-o",
-            "json",
-        ]
-        done = subprocess.run(
-            map(str, [*command, "-r", options.rounds, *test]), check=True, capture_output=True
-        )
-        return max(statistics.median(each["samples_ts"]) for each in json.loads(done.stdout))
+    def rate(*test: object) -> float:
+        settings = ["-m", path, "-t", options.threads, "-fa", flash, "-r", 1, "-o", "json"]
+        command = [options.llama / "llama-bench", *settings, *test]
+        (result,) = json.loads(subprocess.run(map(str, command), check=True, capture_output=True).stdout)
+        return float(result["avg_ts"])
 
-    return best("-p", length, "-n", 0), best("-p", 0, "-n", _WRITTEN, "-d", length)
+    return rate("-p", length, "-n", 0), rate("-p", 0, "-n", _WRITTEN, "-d", length)
+
+
+def _in_turns(
+    generator: fxkiln.Generator, theirs: Path, prompt: np.ndarray, options: argparse.Namespace
+) -> tuple[np.ndarray, np.ndarray]:
+    """The medians of both. llama.cpp's are the better of flash attention on and off."""
+    own, *peers = np.median(
+        [
+            [_own_rates(generator, prompt), *(_peer_rates(theirs, len(prompt), on, options) for on in (0, 1))]
+            for _ in range(options.rounds)
+        ],
+        axis=0,
+    )
+    return own, np.max(peers, axis=0)
 
 
 def _compare(name: str, precision: str, options: argparse.Namespace) -> None:
@@ -132,13 +135,12 @@ def _compare(name: str, precision: str, options: argparse.Namespace) -> None:
     random = np.random.default_rng(0)
     _seconds(generator, random.integers(3, 40_000, 128), 4)
     for length in options.lengths:
-        prompt = random.integers(3, 40_000, length)
-        rates = np.median([_own_rates(generator, prompt) for _ in range(options.rounds)], axis=0)
+        rates = _in_turns(generator, theirs, random.integers(3, 40_000, length), options)
         cells = (
             f"{own:,.0f} / {peer:,.0f} = **{own / peer:.2f}**"
             if own > 100
             else f"{own:.1f} / {peer:.1f} = **{own / peer:.2f}**"
-            for own, peer in zip(rates, _peer_rates(theirs, length, options), strict=True)
+            for own, peer in zip(*rates, strict=True)
         )
         print(f"| {name} | {precision} | {length:,} | {' | '.join(cells)} |", flush=True)
     if name == "small":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from ...codegen.arithmetic import operation, reinterpret
 from ...codegen.writer import Value
@@ -115,18 +116,26 @@ def _nibbles(g: Group) -> Sums:
     """pmaddubsw saturates on whole bytes. Of their halves, even a group's sums fit its 16 bits."""
     e, lanes, instruction = g.e, g.tile.lanes, g.tile.instruction
     planes = {factor: g.zeros("i16", 2 * lanes) for factor in ((1, 16) if g.bits == 8 else (16,))}
+
+    def halves(stored: list[Value], is_high: int) -> list[Value]:
+        shifted = (g.with_number("shr", w, 4) if is_high else w for w in stored)
+        return [as_vector_of(e, g.with_number("and", w, _LOW), "i8") for w in shifted]
+
+    def add(step: int, weights: dict[int, list[Value]]) -> None:
+        for row in g.rows:
+            left = as_vector_of(e, g.spread(row, step), "i8")
+            for factor, place in product(weights, range(g.tile.vectors)):
+                part = call(e, instruction.intrinsic, "i16", 2 * lanes, weights[factor][place], left)
+                sums = planes[factor][row]
+                sums[place] = _kept_in_order(e, operation(e, "add", sums[place], part))
+
     for word in g.stored_words:
         stored = [g.stored(vector, word) for vector in range(g.tile.vectors)]
-        for is_high in (0, 1):
-            halves = [
-                g.with_number("and", g.with_number("shr", w, 4) if is_high else w, _LOW) for w in stored
-            ]
-            sums, step = (planes[16**is_high], word) if g.bits == 8 else (planes[16], 2 * word + is_high)
-            for row in g.rows:
-                left = as_vector_of(e, g.spread(row, step), "i8")
-                for place, half in enumerate(halves):
-                    part = call(e, instruction.intrinsic, "i16", 2 * lanes, as_vector_of(e, half, "i8"), left)
-                    sums[row][place] = _kept_in_order(e, operation(e, "add", sums[row][place], part))
+        if g.bits == 8:
+            add(word, {1: halves(stored, 0), 16: halves(stored, 1)})
+        else:
+            for is_high in (0, 1):
+                add(2 * word + is_high, {16: halves(stored, is_high)})
     totals = g.offsets()
     for factor, sums in planes.items():
         factors = e.constant(factor, "i16", 2 * lanes)
