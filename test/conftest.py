@@ -191,6 +191,9 @@ def assert_close():
         got_leaves, want_leaves = flatten(got)[0], flatten(want)[0]
         assert len(got_leaves) == len(want_leaves), f"{name} has the wrong structure"
         for position, (mine, theirs) in enumerate(zip(got_leaves, want_leaves, strict=True)):
+            if isinstance(mine, int) or isinstance(theirs, int):
+                assert mine == theirs, f"{name} {position}"
+                continue
             dtype = name_of(getattr(theirs, "dtype", None))
             default = TOLERANCES[dtype] if dtype in ("f16", "bf16") else SINGLE_F32_OP_TOLERANCE
             comparison = compare(f"{name} {position}", mine, theirs, default if tol is None else tol)

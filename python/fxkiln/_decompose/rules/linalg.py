@@ -182,7 +182,8 @@ def cholesky(a: Tensor, *, upper: bool, check_errors: bool) -> tuple[Tensor, Ten
     return a.tril().mT if upper else a.tril(), info
 
 
-rule(aten.cholesky)(lambda a, upper: cholesky(a, upper=upper, check_errors=True)[0])
+if hasattr(aten, "cholesky"):  # PyTorch 2.14 has dropped it.
+    rule(aten.cholesky)(lambda a, upper: cholesky(a, upper=upper, check_errors=True)[0])
 
 
 @rule(aten.cholesky_solve)
