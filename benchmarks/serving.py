@@ -146,7 +146,7 @@ def _medians(
 
 
 def _report(folder: Path, seconds: float) -> None:
-    starts = [[_cold_start(folder, runtime) for runtime in RUNTIMES] for _ in range(12)][1:]
+    starts = [[_cold_start(folder, runtime) for runtime in RUNTIMES] for _ in range(31)][1:]
     for runtime, times in zip(RUNTIMES, zip(*starts, strict=True), strict=True):
         print(
             f"process start to first result, {runtime}: {1e3 * statistics.median(times):.0f} ms", flush=True

@@ -126,8 +126,10 @@ def test_dumps_of_every_case(name, tmp_path, assert_close):
 
     exported = torch.export.export(Model(), calls[0], strict=False)
     (tmp_path / "dump.txt").write_text(exported.graph_module.print_readable(print_output=False))
+    specs = exported.graph_signature.input_specs
+    lifted = [exported.constants[spec.target] for spec in specs if spec.target]
     graph = fxkiln.read(tmp_path / "dump.txt")
-    for call in calls:
+    for call in ((*lifted, *each) for each in calls):
         want = list(exported.graph_module(*call))
         assert_close(graph.evaluate(call).outputs, graph.reference(call).outputs)
         assert_close(graph.reference(call).outputs, want)

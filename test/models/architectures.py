@@ -188,7 +188,8 @@ _DETR = {"backbone_config": {"model_type": "resnet", **_RESNET}}
 _add(
     "vision", "AutoModelForObjectDetection", images,
     yolos={"image_size": [32, 48], "num_detection_tokens": 5},
-    detr=_DETR, conditional_detr=_DETR, deformable_detr=_DETR | {"num_feature_levels": 1},
+    detr=_DETR, conditional_detr=_DETR,
+    deformable_detr=_DETR | {"num_feature_levels": 1, "decoder_layers": 2},
 )  # fmt: skip
 
 _WAVES = {"vocab_size": 32, "conv_dim": [16, 16], "conv_stride": [5, 4], "conv_kernel": [10, 4]}

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import secrets
 import stat
 import time
 import zlib
@@ -44,7 +43,7 @@ def writing(path: Path) -> Iterator[None]:
 def drafting(path: Path) -> Iterator[Draft]:
     """The draft is removed at the end, unless it has been renamed."""
     destination = Path(os.path.realpath(path))
-    draft = destination.with_name(f"{_draft_prefix(destination)}{secrets.token_hex(8)}.partial")
+    draft = destination.with_name(f"{_draft_prefix(destination)}{os.urandom(8).hex()}.partial")
     old = destination.stat() if destination.exists() else None
     try:
         with open(

@@ -16,8 +16,6 @@ from .._base.signature import Signature
 from . import discovery, packed, saving
 from . import weights as weight_files
 from .cuda.device import CudaDevice
-from .cuda.function import CudaFunction
-from .cuda.launcher import Launcher
 from .device import IREE_ERRORS, Device
 from .function import Function
 from .opening import check_not_forked, open_device
@@ -163,6 +161,10 @@ class Module:
 def _functions_of(session: Session, prefer_torch: bool) -> dict[str, Function]:
     function: Callable[..., Function] = Function
     if isinstance(session.device, CudaDevice):
+        # Imported only here, for the sake of a cold start on the CPU.
+        from .cuda.function import CudaFunction
+        from .cuda.launcher import Launcher
+
         function = functools.partial(CudaFunction, launcher=Launcher(session, session.device))
     names = session.program.manifest.entry_points
     return {name: function(session, name, prefer_torch=prefer_torch) for name in names}
