@@ -26,6 +26,7 @@ _PHASES_IN_A_STEP = 1024
 
 
 class _StepsEmitter(CpuEmitter):
+    has_weights_in_cache = True
     scratch_bytes = 0
     turn = ZERO
     lockstep: Lockstep | None = None  # While it emits a node that threads share.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from ..codegen.arithmetic import operation
 from ..codegen.writer import Value
@@ -110,6 +111,7 @@ def multiply(
     """
     places = [start + vector * tile.lanes for start in target_starts for vector in range(tile.vectors)]
     widths = tile.widths * tile.rows
+    chains = max(min(_BUSY_SUMS // len(widths), _UNROLL), 1) if e.has_weights_in_cache else 1
 
     def vector_at(buffer: Buffer, start: Index, width: int) -> Value:
         with e.vector(width) as lane:
@@ -127,7 +129,7 @@ def multiply(
             ]
             for row, start in enumerate(lhs.starts):
                 left = e.load(lhs.buffer, start + left_step)
-                for place, vector in enumerate(right, row * tile.vectors):
+                for place, vector in enumerate(right, offset % chains * len(widths) + row * tile.vectors):
                     sums[place] = multiply_add(e, tile.instruction, left, vector, sums[place])
         return sums
 
@@ -146,7 +148,9 @@ def multiply(
             vector_at(target, place, width) if accumulate else e.constant(0, target.dtype, width)
             for place, width in zip(places, widths, strict=True)
         ]
+        sums += [e.constant(0, target.dtype, width) for width in widths] * (chains - 1)
         sums = loops(depth, sums)
+        sums = [reduce(partial(operation, e, "add"), sums[n :: len(widths)]) for n in range(len(widths))]
         if finish:
             finish(sums)
             return

@@ -28,6 +28,7 @@ _ATTRIBUTES = "translation_info = #iree_codegen.translation_info<pipeline = #ire
 
 class WorkgroupEmitter(Emitter):
     private_space = ", #iree_codegen.workgroup_local"
+    has_weights_in_cache = False  # Then a product of few rows waits for its own sums, and not for memory.
 
     def __init__(self, machine: Machine, site: Site) -> None:
         super().__init__(LIMITS["local"])

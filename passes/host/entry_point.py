@@ -204,7 +204,9 @@ class EntryPoint(CommandWriter):
                 named = Symbol(f"slot.{len(starts)}")
                 self.known[named], end = self.index(end), named.index
             starts.append(end)
-        resource, grows = (self.load_global(fixed), None) if fixed else self._grown_workspace(starts[-1])
+        # On a GPU, an empty tensor at the very end is still bound as a word.
+        needed = starts[-1] + 4 * (self.library.backend.device != "local")
+        resource, grows = (self.load_global(fixed), None) if fixed else self._grown_workspace(needed)
         for buffer, (slot_number, offset) in plan.places.items():
             self._places[buffer] = Place(resource, starts[slot_number] + offset)
         return grows
