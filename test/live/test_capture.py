@@ -211,3 +211,15 @@ def test_a_live_model_may_unroll_further_than_a_dump(monkeypatch):
     monkeypatch.setattr("fxkiln._decompose.bounds._STEPS", 100)
     graph = fxkiln.capture(torch.nn.RNN(2, 2), (torch.ones(60, 2),))
     assert graph.signature.outputs[0].type.shape == (60, 2)
+
+
+def test_a_field_that_is_set_late_keeps_its_position(matches_eager):
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+
+    def model(x):
+        result = outputs.BaseModelOutputWithPooling(last_hidden_state=x + 1, hidden_states=(x * 2,))
+        result.pooler_output = x.sum(0)
+        return result
+
+    x = randn(3, 2)
+    assert list(matches_eager(model, x)(x)) == ["last_hidden_state", "hidden_states", "pooler_output"]

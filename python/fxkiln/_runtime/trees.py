@@ -2,7 +2,8 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -119,10 +120,18 @@ def build(tree: Tree, leaves: Iterator[Any]) -> Any:
         if issubclass(kind, tuple):
             return kind._make(items) if hasattr(kind, "_make") else kind(items)
         if dataclasses.is_dataclass(kind):
-            return kind(**fields)  # type: ignore[operator]
+            return _in_order(kind(**fields), fields)  # type: ignore[operator]
         return kind(fields) if issubclass(kind, Mapping) else Record(fields)  # type: ignore[call-arg]
     except TypeError:
         return Record(fields)
+
+
+def _in_order(made: Any, keys: Iterable[Any]) -> Any:
+    """A result of transformers' can be read by position, and a field that was set late comes last."""
+    for key in keys if isinstance(made, OrderedDict) else ():
+        if key in made:
+            made.move_to_end(key)
+    return made
 
 
 def _as_pairs(value: Any, place: str) -> Any:
