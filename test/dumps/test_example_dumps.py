@@ -15,6 +15,7 @@ from fxkiln.tools.cli import main
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="PyTorch 2.13 printed them")
 def test_the_files_are_what_the_script_prints(tmp_path, run_python):
     # A process of its own, since the names of symbols and nodes depend on what was traced before.
     script = shutil.copy(EXAMPLES / "print_dumps.py", tmp_path)

@@ -213,7 +213,7 @@ def test_a_live_model_may_unroll_further_than_a_dump(monkeypatch):
     assert graph.signature.outputs[0].type.shape == (60, 2)
 
 
-def test_a_field_that_is_set_late_keeps_its_position(matches_eager):
+def test_a_field_that_is_set_late_keeps_its_position():
     outputs = pytest.importorskip("transformers.modeling_outputs")
 
     def model(x):
@@ -222,4 +222,4 @@ def test_a_field_that_is_set_late_keeps_its_position(matches_eager):
         return result
 
     x = randn(3, 2)
-    assert list(matches_eager(model, x)(x)) == ["last_hidden_state", "hidden_states", "pooler_output"]
+    assert list(fxkiln.compile(model, (x,))(x)) == ["last_hidden_state", "hidden_states", "pooler_output"]

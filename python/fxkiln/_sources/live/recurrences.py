@@ -17,7 +17,9 @@ from ..._graph.recurrences import CELLS, RECURRENT
 
 def _whole(cell: str, x: Tensor, *rest: Any) -> Any:
     is_packed = isinstance(rest[2], list | tuple)
-    if is_packed or isinstance(x.shape[int(rest[-1])], torch.SymInt):
+    length = None if is_packed else x.shape[int(rest[-1])]
+    # Even to find the shapes of its results, PyTorch would trace every step.
+    if not isinstance(length, int) or length > recurrent.MOST_UNROLLED:
         return recurrent.with_dropout(RECURRENT, cell, x, *rest)
     return getattr(torch, cell)(x, *rest)
 
