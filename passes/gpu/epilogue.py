@@ -75,7 +75,8 @@ def run_stores(
     rows, columns = _largest_rectangle(engine, memory.length)
     pitch, across = pitch_of(engine, columns), engine.columns // columns
     along_n = Operand(node.stores[0].target, node.m, node.n).along_k
-    width = WIDTH if is_multiple((node.n if along_n else node.m).extent, WIDTH) else 1
+    along, in_rectangle = (node.n, columns) if along_n else (node.m, rows)
+    width = WIDTH if is_multiple(along.extent, WIDTH) and in_rectangle % WIDTH == 0 else 1
     owns, is_grouped = own_rows(g, node, batch)
     width = 1 if is_grouped and not along_n else width
     runs_in_line, runs = (columns if along_n else rows) // width, rows * columns // width

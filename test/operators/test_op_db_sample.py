@@ -3,6 +3,7 @@
 import op_coverage
 import op_db_trials as db
 import pytest
+import torch
 
 
 @pytest.mark.slow
@@ -13,6 +14,7 @@ def test_every_twentieth_entry_has_its_expected_outcome():
     assert list(op_coverage.surprises(outcomes, "f32")) == []
 
 
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="they list the entries of 2.13")
 def test_the_docs_list_every_entry_under_its_expected_outcome():
     expected = op_coverage.expected_failures()
     entries = db.entries("f32")

@@ -1,10 +1,14 @@
 """A rule replaces a decomposition of PyTorch's only for a stated reason."""
 
+import pytest
+import torch
 from torch._decomp import decomposition_table
 
 from fxkiln._base.primitives import PRIMITIVES
 from fxkiln._decompose import rules  # noqa: F401  Importing them registers them.
 from fxkiln._decompose.registry import REASONS, RULES
+
+pytestmark = pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="the reasons are about 2.13")
 
 # A primitive is never decomposed: its rule only makes its operands legal.
 SHADOWING = {

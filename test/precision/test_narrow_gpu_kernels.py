@@ -8,6 +8,7 @@ from test_plans import edited, listed, planned_by  # noqa: F401
 
 import fxkiln
 from fxkiln import _stages
+from fxkiln.passes.gpu.narrow.plan import GpuQuantisedPlan
 from gpu_check import binaries
 
 slow = pytest.mark.slow
@@ -63,6 +64,13 @@ def test_any_plan(planned_by, target, precision, choose, seed):  # noqa: F811
     module = fxkiln.compile(cases, cases.inputs, precision=precision, target=target)
     cases.check(module(*cases.inputs), module.report)
     assert varied & {"QuantisedProduct", "RoundedProduct", "Group"}
+
+
+def test_a_tile_that_is_lower_than_a_vector_of_its_results(planned_by, cuda):  # noqa: F811
+    low = GpuQuantisedPlan(instruction="dot.i8", rows=2, columns=64, groups=2, down=1, across=16, slices=2)
+    planned_by(lambda _, __, ___, plans: low if isinstance(plans[0], GpuQuantisedPlan) else plans[0], 0)
+    layer, x = torch.nn.Conv2d(3, 8, 3, 3), torch.randn(2, 3, 6, 9)
+    assert (fxkiln.compile(layer, (x,), precision="int8", target=cuda)(x) - layer(x)).abs().max() < 0.05
 
 
 class Siblings(torch.nn.Module):

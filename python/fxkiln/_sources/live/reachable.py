@@ -61,7 +61,9 @@ def is_users(value: FunctionType | ModuleType | type) -> bool:
     """Whether it is defined outside the installed libraries, whose globals hold caches and registries."""
     if isinstance(value, FunctionType):
         return not value.__code__.co_filename.startswith((*_INSTALLED, "<frozen"))
-    name = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
+    name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+    if not isinstance(name, str):  # The type of Cython's types has a descriptor there.
+        return False
     if name == "__main__":
         return True
     if name.partition(".")[0] in (*sys.stdlib_module_names, "fxkiln", "torch"):
