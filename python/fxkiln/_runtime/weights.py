@@ -221,7 +221,7 @@ def open_checkpoint(weights: Weights) -> Mapping[str, Any]:
 
 def _opened(values: Mapping[str, Any]) -> dict[str, Any]:
     """A tensor subclass, such as torchao's, stands for the tensors inside it."""
-    opened = {}
+    opened: dict[str, Any] = {}
     for key, value in values.items():
         if hasattr(value, "__tensor_flatten__"):
             opened |= _opened(
