@@ -99,3 +99,17 @@ def test_embedding_bag_with_a_dynamic_batch(mode, matches_eager, each_target):
     matches_eager(
         nn.EmbeddingBag(9, 5, mode=mode), *calls[0], also=calls[1:], dynamic_shapes=sizes, target=each_target
     )
+
+
+def test_a_dump_that_assigns_as_many_rows_as_a_mask_selects(tmp_path):
+    (dump := tmp_path / "dump.txt").write_text(
+        'def forward(self, table: "f32[6, 4]", chosen: "b8[6]", n: "Sym(s0)", rows: "f32[s0, 4]"):\n'
+        "    filled = torch.ops.aten.index_put.default(table, [chosen], rows)\n"
+        "    return filled\n"
+    )
+    run, table = fxkiln.compile(dump), torch.randn(6, 4)
+    for count in (2, 5):
+        chosen, new = torch.randperm(6) < count, torch.randn(count, 4)
+        assert torch.equal(run(table, chosen, count, new), table.index_put([chosen], new))
+    with pytest.raises(fxkiln.CallError, match="another number of elements"):
+        run(table, chosen, 3, new[:3])

@@ -14,6 +14,7 @@ from small_programs import Holding
 from torch import nn
 
 import fxkiln
+from fxkiln._sources.live.reachable import is_users
 
 TOTAL = 0
 
@@ -172,3 +173,19 @@ def test_hooks_that_a_first_call_installs_are_not_state(assert_close):
     got = fxkiln.capture(model, (x,)).evaluate([x]).outputs
     assert_close(got, [model.layer(x) + 1])
     assert_close(got, [model(x)])
+
+
+def test_a_lazy_mapping_is_not_made_to_load():
+    class Lazy(dict):
+        def items(self):
+            raise AssertionError("it was asked")
+
+    model = torch.nn.Linear(2, 2)
+    model.registry = Lazy(first=1)
+    assert fxkiln.capture(model, (torch.ones(2),)).notes == ()
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages", "project"])
+def test_the_packages_of_another_environment_are_not_the_users_code(folder):
+    function = eval(compile("lambda: 0", f"/elsewhere/{folder}/library.py", "eval"))
+    assert is_users(function) == (folder == "project")

@@ -5,7 +5,7 @@ import functools
 import io
 import pickle
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -99,8 +99,9 @@ def forgotten_state(owner: str, names: Sequence[str], remedy: str = "") -> Captu
 def _snapshots(path: str, value: Any) -> Iterator[_Saved]:
     kind = type(value)
     if issubclass(kind, dict):
-        # Not `dict.items`, which does not know an OrderedDict's order.
-        yield _Saved(path, lambda: dict(value.items()), functools.partial(_write_entries, value))
+        # A subclass's own `items` may do anything, such as import every model of transformers.
+        items: Any = OrderedDict.items if issubclass(kind, OrderedDict) else dict.items
+        yield _Saved(path, lambda: dict(items(value)), functools.partial(_write_entries, value))
     elif issubclass(kind, list | deque):
         yield _Saved(path, lambda: list(value), functools.partial(_write_items, value))
     elif issubclass(kind, set):

@@ -60,7 +60,7 @@ def _package(kind: type) -> str:
 def is_users(value: FunctionType | ModuleType | type) -> bool:
     """Whether it is defined outside the installed libraries, whose globals hold caches and registries."""
     if isinstance(value, FunctionType):
-        return not value.__code__.co_filename.startswith((*_INSTALLED, "<frozen"))
+        return not _is_installed(value.__code__.co_filename)
     name = value.__name__ if isinstance(value, ModuleType) else value.__module__
     if not isinstance(name, str):  # The type of Cython's types has a descriptor there.
         return False
@@ -68,7 +68,12 @@ def is_users(value: FunctionType | ModuleType | type) -> bool:
         return True
     if name.partition(".")[0] in (*sys.stdlib_module_names, "fxkiln", "torch"):
         return False
-    return not str(getattr(sys.modules.get(name), "__file__", "")).startswith(_INSTALLED)
+    return not _is_installed(str(getattr(sys.modules.get(name), "__file__", "")))
+
+
+def _is_installed(file: str) -> bool:
+    """An environment may also see the packages of the system, of the user or of another environment."""
+    return file.startswith((*_INSTALLED, "<frozen")) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
