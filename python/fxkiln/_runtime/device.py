@@ -6,15 +6,14 @@ import functools
 import os
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
-from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
 from .._base.dtypes import TABLE
 from .._base.errors import DeviceError
 from . import discovery, workers
 from .discovery import DeviceInfo
 from .lifetime import keep_forever
+from .native import rt
 from .vulkan import lavapipe
 
 _Memory, _Usage = rt.MemoryType, rt.BufferUsage
@@ -36,7 +35,7 @@ _STAGING_USAGE = _Usage.TRANSFER | _Usage.MAPPING
 # IREE imports memory through the buffer protocol, and a slice of this is the quickest way to offer it.
 _ADDRESS_SPACE = memoryview((ctypes.c_uint8 * (1 << 62)).from_address(0))
 
-disable_leak_checker()
+rt.disable_leak_checker()
 
 
 def mapped(buffer: Any, count: int, dtype: np.dtype[Any] = _BYTE) -> np.ndarray:
@@ -50,7 +49,7 @@ def mapped(buffer: Any, count: int, dtype: np.dtype[Any] = _BYTE) -> np.ndarray:
 
 @functools.cache
 def _host_allocator() -> Any:
-    keep_forever(device := create_hal_driver("local-sync").create_default_device())
+    keep_forever(device := rt.create_hal_driver("local-sync").create_default_device())
     return device.allocator
 
 
@@ -87,7 +86,7 @@ class Device:
             with lavapipe.lowering_pollers() if is_software else contextlib.nullcontext():
                 return discovery.gpu_driver(self.info.kind).create_device(self.info.handle)
         if self.threads == 1:
-            return create_hal_driver("local-sync").create_default_device()
+            return rt.create_hal_driver("local-sync").create_default_device()
         return workers.threaded_device(self.threads)
 
     def current(self) -> contextlib.AbstractContextManager[None]:

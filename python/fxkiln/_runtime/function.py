@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from threading import get_ident
 from typing import Any, NamedTuple
 
-import iree.runtime as rt
 import numpy as np
 
 from .._base import dtypes, sizes
@@ -16,6 +15,7 @@ from .._base.signature import Input, Signature
 from . import trees
 from .device import IREE_ERRORS, mapped
 from .discovery import iree_message
+from .native import rt
 from .operands import NUMPY, TORCH, Operand, Staging, check_no_overlap
 from .overlap import Lanes
 from .session import Session

@@ -8,10 +8,10 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-import iree.runtime as rt
 import numpy as np
 
 from .device import ELEMENT_TYPES, borrow_on_host
+from .native import rt
 
 
 class StopWord:

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import iree.runtime as rt
 import numpy as np
 
 from .._base import dtypes
@@ -22,6 +21,7 @@ from .device import IREE_ERRORS, Device, mapped
 from .discovery import iree_message
 from .interrupts import StopWord
 from .lifetime import keep_forever
+from .native import rt
 from .opening import check_not_forked, open_device
 from .packed import Blocks, PackedFile
 from .pages import make_huge

@@ -4,13 +4,13 @@ import math
 import sys
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 
 from .._base import dtypes
 from .._base.errors import DeviceError
 from .cuda import dlpack
 from .device import ELEMENT_TYPES, Device
+from .native import rt
 from .opening import check_not_forked
 
 DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": dlpack.CUDA, "vulkan": 7}

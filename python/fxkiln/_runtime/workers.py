@@ -7,10 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as rt
-from iree.runtime._binding import create_hal_driver
-
 from .._base import machine
+from .native import rt
 
 _STACK_BYTES = 8 << 20
 _SCRATCH_BYTES = 2 << 20
@@ -22,16 +20,16 @@ _THREADS = Path("/proc/self/task")
 def threaded_device(count: int) -> Any:
     # IREE 3.14's own choice ignores the process's affinity and quota, and keeps to one NUMA node.
     # Workers do not spin between calls: with one on every core, that starves the caller.
-    rt.flags.parse_flags(
+    rt.parse_flags(
         f"--task_topology_group_count={count}",
         f"--task_worker_stack_size={_STACK_BYTES}",
         f"--task_worker_local_memory={_SCRATCH_BYTES}",
     )
     before = set(_THREADS.glob("*"))
     try:
-        device = create_hal_driver("local-task").create_default_device()
+        device = rt.create_hal_driver("local-task").create_default_device()
     finally:
-        rt.flags.parse_flags("--task_topology_group_count=0")
+        rt.parse_flags("--task_topology_group_count=0")
     if before:
         for thread, cpus in zip(_started_workers(before, count), _placement(count), strict=False):
             with contextlib.suppress(OSError):

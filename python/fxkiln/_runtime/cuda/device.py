@@ -7,11 +7,11 @@ import sys
 import threading
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 
 from ..device import ELEMENT_TYPES, Device
 from ..discovery import DeviceInfo
+from ..native import rt
 from . import dlpack, driver
 from .memory import Memory, Pool, capacity_for
 

@@ -6,11 +6,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import iree.runtime as rt
-from iree.runtime._binding import create_hal_driver
-
 from ..._base.errors import DeviceError
 from .. import alias_library
+from ..native import rt
 
 DEFAULT_STREAM = 1  # The legacy one, as both the driver and DLPack number it.
 _API_VERSION = 11030  # As IREE 3.14 asks for.
@@ -20,12 +18,12 @@ def hal_driver() -> Any:
     with contextlib.suppress(OSError):
         _alias_installed_driver()
     # Without streams, command buffers are graphs. IREE 3.14 cannot export what it allocates on a stream.
-    rt.flags.parse_flags("--cuda_use_streams=false", "--cuda_async_allocations=false")
+    rt.parse_flags("--cuda_use_streams=false", "--cuda_async_allocations=false")
     try:
-        return create_hal_driver("cuda")
+        return rt.create_hal_driver("cuda")
     finally:
         # A driver reads the flags as it is made, and they belong to the whole process.
-        rt.flags.parse_flags("--cuda_use_streams=true", "--cuda_async_allocations=true")
+        rt.parse_flags("--cuda_use_streams=true", "--cuda_async_allocations=true")
 
 
 @functools.cache

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 
 from ..._base import dtypes
+from ..native import rt
 from ..session import Session
 from ..tensors import as_bytes
 from .device import CudaDevice

@@ -8,9 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as rt
-from iree.runtime._binding import create_hal_driver
-
+from ..native import rt
 from . import facts, heaps
 
 _LOADER = "libvulkan.so.1"
@@ -38,5 +36,5 @@ def hal_driver() -> Any:
     """IREE opens the loader by its name, and so gets the one that is already in the process."""
     if (loader := _loader()) and any(each["hostWindow"] == "yes" for each in facts_by_name().values()):
         heaps.install_loader_without_windows(loader)
-        rt.flags.parse_flags(f"--vulkan_libvulkan_search_path={heaps.LIBRARY}")
-    return create_hal_driver("vulkan")
+        rt.parse_flags(f"--vulkan_libvulkan_search_path={heaps.LIBRARY}")
+    return rt.create_hal_driver("vulkan")
