@@ -20,8 +20,8 @@ RUNTIMES = ("fxkiln", "onnxruntime")
 _LENGTHS = (12, 128, 31, 64, 20, 97, 45, 256, 16, 57)
 _CALLERS = 4
 _FIRST_RESULT = {
-    "fxkiln": "import fxkiln; fxkiln.load('minilm.vmfb')(x)",
-    "onnxruntime": "import onnxruntime; onnxruntime.InferenceSession('minilm.onnx').run(None, {'x': x})",
+    "fxkiln": "import fxkiln; m = fxkiln.load('minilm.vmfb'); m(x)",
+    "onnxruntime": "import onnxruntime as o; m = o.InferenceSession('minilm.onnx'); m.run(None, {'x': x})",
 }
 
 
