@@ -2,10 +2,10 @@
 
 import errno
 import os
-import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -152,8 +152,7 @@ def test_a_read_only_folder_serves_the_file_that_it_has(path, check):
 
 
 def test_a_disk_without_room_is_not_filled(path, check, monkeypatch):
-    full = shutil.disk_usage(path)._replace(free=9)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    monkeypatch.setattr(os, "statvfs", lambda _: mock.Mock(f_bavail=9, f_frsize=1))
     with pytest.warns(UserWarning, match="No space"):
         check(fxkiln.load(path))
     monkeypatch.setenv("FXKILN_PACKED", "0")

@@ -9,7 +9,6 @@ import errno
 import hashlib
 import mmap
 import os
-import shutil
 import stat
 import warnings
 from collections.abc import Callable, Mapping
@@ -116,7 +115,8 @@ class PackedFile:
         arrays = dict(zip(self._names(len(views)), (mapped(v, v.byte_length) for v in views), strict=True))
         files.remove_abandoned_drafts(self._path)
         # Or each load would fill the disk for a moment, at the cost of whatever else is writing to it.
-        if shutil.disk_usage(self._path.parent).free < sum(array.size for array in arrays.values()):
+        disk = os.statvfs(self._path.parent)
+        if disk.f_bavail * disk.f_frsize < sum(array.size for array in arrays.values()):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if self._path.is_symlink() or (self._path.exists() and not self._path.is_file()):
             raise OSError(errno.EEXIST, "it is not a plain file")

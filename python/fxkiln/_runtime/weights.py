@@ -2,7 +2,6 @@
 
 import functools
 import os
-import tempfile
 import warnings
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -170,7 +169,7 @@ class WeightSet:
                 return archive.index(WeightFile(os.dup(file.fileno()), "the copy of the weights"))
         except OSError as error:
             raise LoadError(
-                f"cannot copy {size >> 20} MiB of weights to {tempfile.gettempdir()}: {error.strerror}\n"
+                f"cannot copy {size >> 20} MiB of weights to a temporary file: {error.strerror}\n"
                 "  try: set TMPDIR to a directory with more room"
             ) from error
 
@@ -334,4 +333,6 @@ def verify(weights: Mapping[str, Stored]) -> None:
 def _scratch_file(size: int) -> BinaryIO:
     if size <= _SNAPSHOT_IN_MEMORY_BYTES and hasattr(os, "memfd_create"):
         return open(os.memfd_create("fxkiln-weights"), "w+b")
+    import tempfile  # Only now, for the sake of a cold start.
+
     return tempfile.TemporaryFile()
