@@ -16,6 +16,7 @@ import fxkiln
 from fxkiln._runtime.function import Function
 from fxkiln._runtime.generation import language, recipe
 from fxkiln._runtime.program import CompiledProgram
+from fxkiln._runtime.session import Session
 from fxkiln.tools import cli
 
 CONTEXT = 320
@@ -51,13 +52,14 @@ def generator(saved):
 @pytest.fixture
 def calls(monkeypatch):
     """The entry point, the shape of the tokens and the past, of each call."""
-    made, call = [], Function.__call__
+    made, call = [], Function._call_and_keep
 
-    def recorded(self, tokens, places, past, *rest):
-        made.append((self.name, tokens.shape, past))
-        return call(self, tokens, places, past, *rest)
+    def recorded(self, leaves):
+        made.append(facts := (self.name, leaves[0].shape, leaves[2]))
+        again = call(self, leaves)
+        return lambda: (made.append(facts), again())
 
-    monkeypatch.setattr(Function, "__call__", recorded)
+    monkeypatch.setattr(Function, "_call_and_keep", recorded)
     return made
 
 
@@ -207,12 +209,12 @@ def test_interrupts_abandoned_streams_and_threads_leave_it_usable(generator, mon
     assert [list(text) for text in zip(*zip(*streams, strict=True), strict=True)] == want
     next(generator.stream(PROMPT, **exactly(12)))
 
-    def interrupted(*arguments, call=Function.__call__):
+    def interrupted(*arguments, call=Session.invoke):
         call(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Function, "__call__", interrupted)
+        patch.setattr(Session, "invoke", interrupted)
         generator.generate([*PROMPT[:3], 1, 1], **exactly(12))
     got = [None] * len(prompts)
     threads = [

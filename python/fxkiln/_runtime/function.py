@@ -3,7 +3,7 @@
 import math
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -90,6 +90,23 @@ class Function:
             return lane._call_in_turn(leaves)
         finally:
             callers.discard(caller)
+
+    def _call_and_keep(self, leaves: Sequence[Any]) -> Callable[[], object]:
+        """Makes a call for its updates alone. Returns what makes it again, without binding `leaves` anew."""
+        session = self._session
+        with session.lock:
+            self._last_bound = None
+            self._call_in_turn(leaves)
+            device, arguments = self._device, None if self._last_bound is None else self._last_checked[0]
+
+        def again() -> object:
+            with session.lock:
+                session.prepare()
+                if arguments is None or session.device is not device:
+                    return self._call_in_turn(leaves)
+                return session.invoke(self.name, arguments, self._result_count)
+
+        return again
 
     def _call_in_turn(self, leaves: Sequence[Any]) -> list[Any]:
         session = self._session

@@ -1,11 +1,12 @@
 """Decides where each weight of a module comes from, and checks it against the signature."""
 
+import contextlib
 import functools
 import os
+import threading
 import warnings
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, Protocol, runtime_checkable
 
 import numpy as np
@@ -16,7 +17,7 @@ from .._base.errors import LoadError, UsageError
 from .._base.files import PathLike
 from .._base.progress import announce
 from .._base.signature import TensorType, Weight
-from . import archive, checkpoint_files, checkpoint_names, quantiser
+from . import archive, checkpoint_files, checkpoint_names
 from .archive import Stored, WeightFile
 from .tensors import as_array, as_bytes
 
@@ -136,6 +137,8 @@ class WeightSet:
             given = checked(values[key], key, weight.source.type)
             verify({key: given} if isinstance(given, Stored) else {})
             source = in_memory(given)
+            from . import quantiser  # Only now, for the sake of a cold start.
+
             encoded = self._encoded = weight.encoding, quantiser.encode(weight.encoding, source)
         return encoded[1].pop(name)
 
@@ -320,14 +323,22 @@ def _same(first: Any, second: Any, name: str) -> bool:
 
 def verify(weights: Mapping[str, Stored]) -> None:
     announce("load", "checking weights")
-    with ThreadPoolExecutor(min(machine.core_count(), 8)) as pool:
-        # Threads pay only for large files.
-        apply = pool.map if sum(stored.length for stored in weights.values()) > 1 << 26 else map
-        for (name, stored), intact in zip(
-            weights.items(), apply(Stored.is_intact, weights.values()), strict=True
-        ):
-            if not intact:
-                raise LoadError(f"{stored.file.label} is damaged: the checksum of {name} does not match")
+    pending, intact = iter(weights.items()), set[str]()
+
+    def check() -> None:
+        with contextlib.suppress(LoadError):  # The loop below raises it in the caller's thread.
+            intact.update(name for name, stored in pending if stored.is_intact())
+
+    # Threads pay only for large files, and importing a pool of them would take as long as they save.
+    is_large = sum(stored.length for stored in weights.values()) > 1 << 26
+    threads = [threading.Thread(target=check) for _ in range(min(machine.core_count(), 8) * is_large)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for name, stored in weights.items():
+        if name not in intact and not stored.is_intact():
+            raise LoadError(f"{stored.file.label} is damaged: the checksum of {name} does not match")
 
 
 def _scratch_file(size: int) -> BinaryIO:

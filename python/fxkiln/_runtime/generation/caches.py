@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +66,7 @@ class Caches:
         self._marks = np.zeros((len(texts), recipe.vocabulary), np.uint8)
         self._dials = np.ones((len(texts), len(Dial)), np.float32)
         self._chosen = np.zeros(len(texts), np.int64)
+        self._last_call: tuple[tuple[int, ...], Callable[[], object]] | None = None
 
     def _zeros(self, kind: TensorType, sizes: dict[str, int]) -> Any:
         """On the CPU, only the pages that a text reaches take memory."""
@@ -107,8 +108,13 @@ class Caches:
                 text.prepare(self._marks[n], self._dials[n])
                 candidates = recipe.vocabulary if text.samples else candidates
         entry_point = "read" if count > 1 else "step_batch" if size > 1 else "step"
-        controls = (tokens, self._places[:size], past, source_span, self._marks[:size], self._dials[:size])
-        self._module[entry_point](*controls, candidates, self._chosen[:size], *self._tensors)
+        sizes = (size, count, past, source_span, candidates)
+        if self._last_call is not None and self._last_call[0] == sizes:
+            self._last_call[1]()
+        else:
+            rows = (self._marks[:size], self._dials[:size], candidates, self._chosen[:size])
+            leaves = (tokens, self._places[:size], past, source_span, *rows, *self._tensors)
+            self._last_call = sizes, self._module[entry_point]._call_and_keep(leaves)
         for n, (seat, text) in enumerate(group):
             seat.held += tokens[n].tolist()
             if are_choosing[n]:
