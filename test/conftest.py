@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import fnmatch
 import json
 import os
 import subprocess
@@ -26,6 +27,7 @@ settings.load_profile("fxkiln")
 os.environ["FXKILN_VERIFY"] = "1"
 
 ROOT = Path(__file__).resolve().parents[1]
+ALSO_SLOW = [line for line in (ROOT / "test/also_slow.txt").read_text().splitlines() if line[0] != "#"]
 
 
 def pytest_configure():
@@ -35,6 +37,11 @@ def pytest_configure():
     if subprocess.run(opens_a_driver, capture_output=True).returncode == 0:
         with contextlib.suppress(NoCompilerError):
             control.load()
+
+
+def pytest_itemcollected(item):
+    if any(fnmatch.fnmatchcase(item.nodeid, pattern) for pattern in ALSO_SLOW):
+        item.add_marker(pytest.mark.slow)
 
 
 def asks_for_cuda(item):

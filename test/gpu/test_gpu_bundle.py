@@ -19,19 +19,7 @@ import fxkiln
 from fxkiln._base import machine
 from gpu_check import bundle, cases, narrow_layers, steps
 
-QUICK = [
-    *[*cases.ELEMENTWISE, *cases.ROWS, *cases.SCATTERS][::2],
-    *("matvec", "matmul_linear_f32", "matmul_unaligned_f32", "matmul_siblings_f16", "matmul_deep_f32"),
-    *("convolution_f32", "attention_causal_f32", "attention_biased_f32", "rows_f64"),
-    *(
-        "convolution_separable_f32",
-        "convolution_pooled_f32",
-        "convolution_pooled_f16",
-        "attention_causal_f16",
-    ),
-    "matvec_int8",
-    "matmul_int4",
-]
+QUICK = ["vectors", "matmul_siblings_f16", "attention_biased_f32", "matvec_int8"]
 SLOW = [name for name in cases.CASES | narrow_layers.SMALL if name not in QUICK]
 
 
