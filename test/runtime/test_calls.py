@@ -316,3 +316,8 @@ def test_state_can_be_read_set_and_reset(lookup):
 def test_errors_survive_pickling():
     error = pickle.loads(pickle.dumps(fxkiln.ReadError("bad", source="a.txt", line=3)))
     assert (type(error), str(error), error.line) == (fxkiln.ReadError, "a.txt:3: bad", 3)
+
+
+def test_irees_own_flags_are_read_from_the_environment(run_python):
+    code = "import fxkiln\ntry: fxkiln.load\nexcept RuntimeError as error: print(error)"
+    assert "no_such_flag" in run_python(code, env={"IREE_PY_RUNTIME_FLAGS": "--no_such_flag=1"})
