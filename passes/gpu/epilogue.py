@@ -79,7 +79,7 @@ def run_stores(
     width = WIDTH if is_multiple(along.extent, WIDTH) and in_rectangle % WIDTH == 0 else 1
     owns, is_grouped = own_rows(g, node, batch)
     width = 1 if is_grouped and not along_n else width
-    runs_in_line, runs = (columns if along_n else rows) // width, rows * columns // width
+    runs_in_line, runs = in_rectangle // width, rows * columns // width
 
     # A rectangle is made of whole blocks, so a sum falls in the same one for every thread.
     held: defaultdict[Index, list[tuple[Index, Value]]] = defaultdict(list)

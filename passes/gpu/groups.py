@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from ..codegen.limits import operand_budget
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
-from ..loops.expr import Expr
-from ..loops.nodes import Check, Contraction, Map, Node, Rows, Store
+from ..loops.nodes import Check, Compound, Contraction, Map, Node, Rows
 from ..loops.program import Program
 from ..loops.quantised import QuantisedProduct
 from .device import Device
@@ -27,19 +26,8 @@ _ON_WGMMA = "wgmma"
 
 
 @dataclass(eq=False)
-class Group(Node):
-    members: list[Node]
-
-    def _parts(self) -> list[Expr | Store]:
-        return [part for member in self.members for part in member._parts()]
-
-    @property
-    def members_or_self(self) -> list[Node]:
-        return self.members
-
-    @property
-    def flops(self) -> int:
-        return sum(member.flops for member in self.members)
+class Group(Compound):
+    """Its members do not depend on each other, and run side by side."""
 
 
 def fills_device(node: Node) -> bool:

@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from ..codegen.backend import Site
 from ..loops.buffer import Buffer
 from ..loops.control import Loop, symbol_of
-from ..loops.expr import Expr
 from ..loops.index import Index, Symbol, Var
-from ..loops.nodes import Check, Node, Store
+from ..loops.nodes import Check, Compound
 from ..loops.program import Program
 from .launches import Launch, Library
 
@@ -29,23 +28,10 @@ class Repetition:
 
 
 @dataclass(eq=False)
-class _Steps(Node):
-    members: list[Node]
-
-    def _parts(self) -> list[Expr | Store]:
-        return [part for member in self.members for part in member._parts()]
-
+class _Steps(Compound):
     @property
     def loops(self) -> tuple[Var, ...]:
         return ()
-
-    @property
-    def members_or_self(self) -> list[Node]:
-        return self.members
-
-    @property
-    def flops(self) -> int:
-        return sum(member.flops for member in self.members)
 
 
 def in_one_kernel(library: Library, body: Program, loop: Loop) -> tuple[Launch, Repetition] | None:

@@ -393,3 +393,21 @@ class AttentionGradient(Attention):
 def identity(reduction: str, dtype: str) -> Expr:
     low, high = dtypes.limits(dtype)
     return const({"add": 0, "mul": 1, "min": high}.get(reduction, low), dtype)
+
+
+@dataclass(eq=False)
+class Compound(Node):
+    """Several nodes in one kernel."""
+
+    members: list[Node]
+
+    def _parts(self) -> list[Expr | Store]:
+        return [part for member in self.members for part in member._parts()]
+
+    @property
+    def members_or_self(self) -> list[Node]:
+        return self.members
+
+    @property
+    def flops(self) -> int:
+        return sum(member.flops for member in self.members)
