@@ -29,6 +29,11 @@ class Machine:
     def instructions_for(self, dtype: str) -> list[CpuInstruction]:
         return [each for each in self.instructions if each.operand == dtype]
 
+    @property
+    def needs_headroom(self) -> bool:
+        """Whether its best product of bytes saturates, unless two neighbours add up to at most 128."""
+        return self.instructions_for("i8")[0].engine == "nibbles"
+
     @cached_property
     def lanes(self) -> int:
         """Of f32, in one register."""

@@ -1,14 +1,27 @@
 """Seeded layers of awkward sizes, and what each must give: its operands rounded, and then summed in f64."""
 
 import random
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from fxkiln._runtime import quantiser
+from fxkiln.pipelines import parse_target
 
 GROUP = 32
+
+
+class Narrowing(NamedTuple):
+    precision: str
+    target: str = "cpu"
+
+    @property
+    def leaves_headroom(self):
+        """On x86 with SSSE3 and no dot product of bytes."""
+        features = set(parse_target(self.target).features) if self.target.startswith("cpu") else set()
+        return "ssse3" in features and not features & {"avx512vnni", "avxvnni"}
 
 
 def in_groups(values, function):
@@ -18,43 +31,45 @@ def in_groups(values, function):
     return function(groups).flatten(-2)[..., :depth]
 
 
-def rounded_activations(x, precision):
+def rounded_activations(x, narrowing):
     def rounded(groups):
         top = groups.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
+        if narrowing.leaves_headroom:
+            top = top.maximum((groups[..., ::2] + groups[..., 1::2]).abs().amax(-1, keepdim=True))
         return (groups * (torch.tensor(127.0) / top)).round().double() * (top * (1 / 127))
 
-    return x.bfloat16().double() if precision == "bf16" else in_groups(x.float(), rounded)
+    return x.bfloat16().double() if narrowing.precision == "bf16" else in_groups(x.float(), rounded)
 
 
-def rounded_weights(w, precision):
+def rounded_weights(w, narrowing):
     """`w` is [column, ..., depth]."""
 
     def searched(groups):
         whole, scales = quantiser.to_4_bits(groups.contiguous().numpy())
         return torch.from_numpy(whole * scales.astype("f8")[:, None]).view_as(groups)
 
-    w = w.detach().float()
+    w, precision = w.detach().float(), narrowing.precision
     if precision == "int8":
         scales = (w.flatten(1).abs().amax(1) / 127).view(-1, *[1] * (w.dim() - 1))
         return (w / scales).nan_to_num().round().double() * scales
     return w.bfloat16().double() if precision == "bf16" else in_groups(w, searched)
 
 
-def linear_reference(x, weight, precision):
-    return rounded_activations(x, precision) @ rounded_weights(weight, precision).t()
+def linear_reference(x, weight, narrowing):
+    return rounded_activations(x, narrowing) @ rounded_weights(weight, narrowing).t()
 
 
 class Linear(nn.Linear):
-    def reference(self, x, precision, got):
-        return [linear_reference(x, self.weight, precision[self.weight]) + self.bias]
+    def reference(self, x, narrowings, got):
+        return [linear_reference(x, self.weight, narrowings[self.weight]) + self.bias]
 
 
 class LeftWeight(Linear):
     def forward(self, x):
         return self.weight @ x + self.bias[:, None]
 
-    def reference(self, x, precision, got):
-        return [super().reference(x.transpose(-1, -2), precision, got)[0].transpose(-1, -2)]
+    def reference(self, x, narrowings, got):
+        return [super().reference(x.transpose(-1, -2), narrowings, got)[0].transpose(-1, -2)]
 
 
 class Batched(nn.Module):
@@ -65,11 +80,11 @@ class Batched(nn.Module):
     def forward(self, x):
         return x @ self.weight
 
-    def reference(self, x, precision, got):
+    def reference(self, x, narrowings, got):
         return [
             torch.stack(
                 [
-                    linear_reference(a, w.t(), precision[self.weight])
+                    linear_reference(a, w.t(), narrowings[self.weight])
                     for a, w in zip(x, self.weight, strict=True)
                 ]
             )
@@ -77,18 +92,18 @@ class Batched(nn.Module):
 
 
 class Convolution(nn.Conv2d):
-    def reference(self, x, precision, got):
-        precision = precision[self.weight]
+    def reference(self, x, narrowings, got):
+        narrowing = narrowings[self.weight]
         parts = x.movedim(1, -1).unflatten(-1, (self.groups, -1))
-        x = rounded_activations(parts, precision).flatten(-2).movedim(-1, 1)
-        weight = rounded_weights(self.weight.movedim(1, -1), precision).movedim(-1, 1)
+        x = rounded_activations(parts, narrowing).flatten(-2).movedim(-1, 1)
+        weight = rounded_weights(self.weight.movedim(1, -1), narrowing).movedim(-1, 1)
         return [self._conv_forward(x, weight, self.bias.double())]
 
 
 class Patches(nn.Conv2d):
-    def reference(self, x, precision, got):
+    def reference(self, x, narrowings, got):
         rows = F.unfold(x, self.kernel_size, stride=self.stride).transpose(1, 2)
-        y = linear_reference(rows, self.weight.flatten(1), precision[self.weight]) + self.bias
+        y = linear_reference(rows, self.weight.flatten(1), narrowings[self.weight]) + self.bias
         return [y.transpose(1, 2).reshape(got[0].shape)]
 
 
@@ -104,9 +119,9 @@ class Chain(nn.Module):
         normal = F.layer_norm(self.second(hidden), (self.second.out_features,))
         return hidden, normal, self.third(normal)
 
-    def reference(self, x, precision, got):
+    def reference(self, x, narrowings, got):
         (first,), (second,), (third,) = (
-            layer.reference(value, precision, got)
+            layer.reference(value, narrowings, got)
             for layer, value in ((self.first, x), (self.second, got[0]), (self.third, got[1]))
         )
         return [first.relu(), F.layer_norm(second, second.shape[-1:]), third]
@@ -121,10 +136,10 @@ class Tables(nn.Module):
         looked_up = self.tied(ids)
         return looked_up, self.alone(ids), F.linear(looked_up, self.tied.weight)
 
-    def reference(self, ids, precision, got):
-        precision = precision[self.tied.weight]
-        tables = (rounded_weights(table.weight, precision)[ids] for table in (self.tied, self.alone))
-        return [*tables, linear_reference(got[0], self.tied.weight, precision)]
+    def reference(self, ids, narrowings, got):
+        narrowing = narrowings[self.tied.weight]
+        tables = (rounded_weights(table.weight, narrowing)[ids] for table in (self.tied, self.alone))
+        return [*tables, linear_reference(got[0], self.tied.weight, narrowing)]
 
 
 class Cases(nn.Module):
@@ -144,9 +159,12 @@ class Cases(nn.Module):
     def check(self, results, report):
         """Against the precision that the report gives for each weight."""
         assert not report.not_narrowed
-        precision = {self.get_parameter(each.weight): each.precision for each in report.narrowed}
+        narrowings = {
+            self.get_parameter(each.weight): Narrowing(each.precision, report.target)
+            for each in report.narrowed
+        }
         for layer, x, got in zip(self.layers, self.inputs, results, strict=True):
-            for mine, want in zip(got, layer.reference(x, precision, got), strict=True):
+            for mine, want in zip(got, layer.reference(x, narrowings, got), strict=True):
                 error = (mine - want).abs().max() / want.abs().max()
                 assert mine.shape == want.shape and error < 5e-6, (layer, x.shape, error)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from kernel_cases import SEEDS
-from narrow_cases import Cases, Linear, linear_reference
+from narrow_cases import Cases, Linear, Narrowing, linear_reference
 from test_plans import edited, listed, planned_by  # noqa: F401
 
 import fxkiln
@@ -102,7 +102,7 @@ def test_deep_siblings_share_a_launch_at_any_number_of_rows(target, example):
         x = torch.randn(count, 1100)
         x[1:2], x[2:3, 700], x[3:4, -1] = 0, torch.nan, torch.inf
         for got, layer in zip(module(x), model.layers, strict=True):
-            want = linear_reference(x, layer.weight, "int4").float()
+            want = linear_reference(x, layer.weight, Narrowing("int4", module.report.target)).float()
             torch.testing.assert_close(got, want, atol=1e-5, rtol=0, equal_nan=True)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from kernel_cases import SEEDS
-from narrow_cases import Cases, Linear, linear_reference
+from narrow_cases import Cases, Linear, Narrowing, linear_reference
 
 import fxkiln
 from fxkiln._base import machine
@@ -49,6 +49,8 @@ def test_the_largest_bytes_do_not_overflow_avx2(precision):
     for layer, x in zip(cases.layers, cases.inputs, strict=True):
         layer.weight[:3], x[0] = torch.tensor([[1], [-1], [0]]), -3
         layer.weight[2, 0] = 1
+        # Neighbours of 63.5 steps each, which both round up, and then the largest of opposite signs.
+        x[-1, 32:] = torch.tensor([3, -3]).repeat(x.shape[1])[32 : x.shape[1]]
     check(cases, precision, "cpu:x86-64-v3")
 
 
@@ -124,7 +126,7 @@ def test_any_number_of_rows(example):
     for count in (1, 5, 6, 7, 131, 400):
         x = torch.randn(count, 70)
         torch.testing.assert_close(
-            module(x), linear_reference(x, layer.weight, "int4").float(), atol=1e-5, rtol=0
+            module(x), linear_reference(x, layer.weight, Narrowing("int4")).float(), atol=1e-5, rtol=0
         )
 
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from narrow_cases import linear_reference
+from narrow_cases import Narrowing, linear_reference
 from torch import nn
 
 import fxkiln
@@ -119,7 +119,7 @@ def test_torch_compile_freezes_and_narrows_but_does_not_train():
     model, x = nn.Linear(32, 16, bias=False), torch.randn(2, 32)
     compiled = torch.compile(model, backend="fxkiln", options={"precision": "int8"})
     with torch.no_grad():
-        torch.testing.assert_close(compiled(x), linear_reference(x, model.weight, "int8").float())
+        torch.testing.assert_close(compiled(x), linear_reference(x, model.weight, Narrowing("int8")).float())
     with pytest.raises(fxkiln.UsageError, match="precision is for inference"):
         compiled(x)
 
@@ -139,6 +139,7 @@ def awkward(precision, target):
     assert not got[0].any() and not got[:, 0].any()
     # A value is off by half a step at most: of its group, or of an 8-bit weight's row.
     x_step = x.view(-1, 3, 32).abs().amax(-1).repeat_interleave(32, 1).clamp(min=2.0**-100).double() / 127
+    x_step *= 1 + Narrowing(precision, target).leaves_headroom
     largest = w.view(-1, 3, 32).abs().amax(-1).repeat_interleave(32, 1).double()
     w_error = largest.amax(1, keepdim=True).expand_as(w) / 254 if precision == "int8" else largest / 4
     x, w = x.double(), w.double()

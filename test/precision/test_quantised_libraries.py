@@ -99,7 +99,8 @@ class Packed(Holder):
 @pytest.mark.parametrize("target", TARGETS, indirect=True)
 def test_pytorchs_packed_weights(matches_eager, precision, target):
     x = torch.randint(-127, 128, (9, 128)) / 64
-    x[:, ::32] = 127 / 64  # Rounding then changes nothing.
+    x[:, 1::2] = -x[:, 1::2].copysign(x[:, ::2])
+    x[:, ::32], x[:, 1::32] = 127 / 64, 0  # Rounding then changes nothing, with headroom or without.
     report = matches_eager(Packed(), x, precision=precision, target=target, tol=2e-5).report
     assert [each.precision for each in report.narrowed] == ["int4", "int8"]
     assert len(in_whole_numbers(report)) == 2 * bool(precision)

@@ -7,6 +7,7 @@ from itertools import product
 from ...codegen.arithmetic import operation, reinterpret
 from ...codegen.writer import Value
 from ..emitter import CpuEmitter
+from ..instructions import CpuInstruction
 from ..intrinsics import as_vector_of, call
 from ..tile import Tile
 from .nodes import OFFSET
@@ -25,12 +26,13 @@ class Group:
     tile: Tile
     bits: int
     length: int  # Past it, the activations are zeros.
+    has_headroom: bool
     block: Callable[[int, int, int | None], Value]
     stored: Callable[[int, int], Value]
 
     def sums(self) -> Sums:
         """Four-bit weights count sixteen times, which makes them bytes with the zero of any other."""
-        return _ENGINES[self.tile.instruction.engine](self)
+        return _ENGINES[engine_of(self.tile.instruction, self.bits, self.has_headroom)](self)
 
     def spread(self, row: int, word: int) -> Value:
         return self.e.broadcast(reinterpret(self.e, self.block(row, word, None), "u32"), self.tile.lanes)
@@ -67,6 +69,10 @@ class Group:
     def dot(self, total: Value, left: Value, right: Value) -> Value:
         operands = (as_vector_of(self.e, each, "i8") for each in (left, right))
         return call(self.e, self.tile.instruction.intrinsic, total.dtype, total.width, total, *operands)
+
+
+def engine_of(instruction: CpuInstruction, bits: int, has_headroom: bool) -> str:
+    return "pairs" if instruction.engine == "nibbles" and bits == 8 and has_headroom else instruction.engine
 
 
 def _unsigned_by_signed(g: Group) -> Sums:
@@ -110,6 +116,23 @@ def _matrices(g: Group) -> Sums:
         ]
         for row in g.rows
     ]
+
+
+def _pairs(g: Group) -> Sums:
+    """With headroom, pmaddubsw's sums of two are at most 255 * 128, which its 16 bits hold."""
+    e, lanes, sums = g.e, g.tile.lanes, g.offsets()
+    ones = e.constant(1, "i16", 2 * lanes)
+    for word, weights in g.words():
+        for row in g.rows:
+            left, totals = as_vector_of(e, g.spread(row, word), "i8"), list(sums[row])
+            for place, w in enumerate(weights):
+                pairs = call(
+                    e, g.tile.instruction.intrinsic, "i16", 2 * lanes, as_vector_of(e, w, "i8"), left
+                )
+                fours = call(e, WORD_PAIRS[lanes], "i32", lanes, pairs, ones)
+                totals[place] = _kept_in_order(e, operation(e, "add", totals[place], fours))
+            sums[row] = totals
+    return sums
 
 
 def _nibbles(g: Group) -> Sums:
@@ -172,6 +195,7 @@ _ENGINES: dict[str, Callable[[Group], Sums]] = {
     "vnni": _unsigned_by_signed,
     "sdot": _signed,
     "mmla": _matrices,
+    "pairs": _pairs,
     "nibbles": _nibbles,
     "plain": _plain,
 }

@@ -121,7 +121,8 @@ class _Kernel:
 
         def add_group(totals: list[Value]) -> list[Value]:
             self._prefetch(columns, first, group)
-            sums = Group(e, tile, node.bits, min(node.k[-1].extent.example, GROUP), block, stored).sums()
+            length = min(node.k[-1].extent.example, GROUP)
+            sums = Group(e, tile, node.bits, length, node.has_headroom, block, stored).sums()
             updated: list[Value] = []
             own = scales() if node.has_group_scales else None
             for row in range(tile.rows):

@@ -48,3 +48,5 @@ class Tiled(QuantisedProduct):
     reads_blocks: bool = field(default=False, kw_only=True)
     # The last store is rounded, in groups along n.
     writes_blocks: bool = field(default=False, kw_only=True)
+    # `lhs` is rounded as a machine that needs headroom rounds it. A model's own bytes are not.
+    has_headroom: bool = field(default=False, kw_only=True)

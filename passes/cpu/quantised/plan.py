@@ -10,11 +10,12 @@ from ...codegen.planner import unless_among, unless_multiple
 from ...loops.domain import volume
 from ...loops.index import ZERO, ceil_div
 from ...loops.nodes import Plan, Store
-from ...loops.quantised import groups_of, step_of, word_at
+from ...loops.quantised import groups_of, is_byte, step_of, word_at
 from ..arrangement import accesses, operations
 from ..machine import Machine
 from ..planner import TilePlanner
 from ..tile import Tile
+from .engines import engine_of
 from .nodes import BLOCK, Tiled
 from .rounding import check_blocks
 
@@ -47,6 +48,8 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
         self.node = node
         self.groups = volume(node.k[:-1]).example * groups_of(node.k[-1]).example
         _check(node)
+        if node.has_headroom and (not machine.needs_headroom or is_byte(node.lhs)):
+            raise UsageError("has_headroom is for activations that are rounded for pmaddubsw")
 
     def tile(self, plan: CpuQuantisedPlan) -> Tile:
         return Tile(plan.tile_rows, plan.tile_vectors, self.instructions[plan.instruction])
@@ -57,7 +60,8 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
             each for each in self.instructions.values() if each.shape[0] <= (node.m.extent.static or 2)
         )
         # Each half of a byte then has its own sums.
-        planes = 2 if instruction.engine == "nibbles" and node.bits == 8 else 1
+        engine = engine_of(instruction, node.bits, node.has_headroom)
+        planes = 2 if engine == "nibbles" and node.bits == 8 else 1
         for rows, vectors in instruction.tiles:
             tile = Tile(rows, max(vectors // planes, 1), instruction).fitted(node.m.extent)
             if node.m.extent.static is None and (count := node.m.extent.example) <= 2 * rows:

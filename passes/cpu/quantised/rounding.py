@@ -2,6 +2,9 @@
 
 Reducing across the lanes of each group would take longer than all the rest. So groups go in batches of one
 for each lane, whose maxima and sums are found together, and a batch may span several lines.
+
+Where the machine needs headroom, the sum of each pair of neighbours counts towards the group's largest value.
+Once both are rounded, that sum is at most 127 + 1.
 """
 
 from collections.abc import Sequence
@@ -109,7 +112,7 @@ class _Batches:
 
     def _gather(self, count: IndexLike, _: list[Value]) -> list[Value]:
         """Computes the first `count` values of a group, and zeros after them."""
-        e, sizes = self._e, []
+        e, values = self._e, []
         with e.vector(self._lanes) as lane:
             for start in range(0, GROUP, self._lanes):
                 placed = Rewriter({self._depth: self._group.index * GROUP + start + lane})(self._store.value)
@@ -118,8 +121,10 @@ class _Batches:
                 )
                 if not self._is_in_memory:
                     e.store(self._values, self._number * GROUP + start + lane, value)
-                sizes.append(e.value(magnitude(e.wrap(value))))
-            self._keep("max", sizes, lane)
+                values.append(value)
+            if e.machine.needs_headroom:
+                values += self._in_pairs("add", values)
+            self._keep("max", [e.value(magnitude(e.wrap(value))) for value in values], lane)
         return []
 
     def _keep(self, reduction: str, vectors: Sequence[Value], lane: Index) -> None:
@@ -150,10 +155,14 @@ class _Batches:
         e, lanes = self._e, self._lanes
         vectors = [e.load(self._vectors, (batch.index * lanes + n) * lanes + lane) for n in range(lanes)]
         while len(vectors) > 1:
-            pairs = zip(vectors[::2], vectors[1::2], strict=True)
-            halves = _halves(lanes, len(vectors))
-            vectors = [operation(e, reduction, *(e.shuffle(a, b, half) for half in halves)) for a, b in pairs]
+            vectors = self._in_pairs(reduction, vectors, len(vectors))
         return vectors[0]
+
+    def _in_pairs(self, reduction: str, vectors: Sequence[Value], count: int = GROUP) -> list[Value]:
+        """Half as many vectors. By default, each lane is the reduction of two that were neighbours."""
+        e, halves = self._e, _halves(self._lanes, count)
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        return [operation(e, reduction, *(e.shuffle(a, b, half) for half in halves)) for a, b in pairs]
 
 
 def _halves(lanes: int, count: int) -> list[list[int]]:

@@ -17,7 +17,7 @@ from ...loops.lines import Lines, depends_on_place
 from ...loops.loop_pass import Log, LoopPass
 from ...loops.nodes import Map, Node, Rows, Store
 from ...loops.program import Program
-from ...loops.quantised import QuantisedProduct, lines_of
+from ...loops.quantised import QuantisedProduct, is_byte, lines_of
 from ...schedule.inline import inline_into, is_window
 from ...schedule.phases import hoist_if_constant, pinned_buffers, remove_dead_code
 from ..arrangement import accesses
@@ -58,6 +58,16 @@ def round_operands(program: Program, backend: CpuBackend, log: Log) -> None:
             product.lhs, product.reads_blocks, place = unrounded[product], False, "in the product"
         log.applied(rounding, place or "on its own")
     remove_dead_code(program)
+    if backend.machine.needs_headroom:
+        _mark_headroom(program)
+
+
+def _mark_headroom(program: Program) -> None:
+    """Only now is it known which roundings take a model's own bytes, since they have joined their sources."""
+    stored = {store.buffer: store.value for node in program.nodes for store in node.all_stores}
+    for node in program.nodes:
+        if isinstance(node, Tiled):
+            node.has_headroom = not is_byte(stored[node.lhs.buffer] if node.reads_blocks else node.lhs)
 
 
 def _repeats_little(node: Tiled, machine: Machine) -> bool:
