@@ -30,6 +30,26 @@ def test_a_family(family):
     assert not [each for each in generator.report.declined if each.pass_name == "plan-updates"]
 
 
+LONG_ROPE = {"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [3.0, 5.0, 7.0, 9.0], "factor": 4.0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "positions", "parameters"),
+    [
+        ("dynamic", 108, {"factor": 4.0}),
+        ("longrope", 432, LONG_ROPE | {"original_max_position_embeddings": 108}),
+    ],
+)
+def test_a_rotary_embedding_that_changes_ends_the_context(kind, positions, parameters):
+    rope = {"rope_type": kind, "rope_theta": 100.0, **parameters}
+    model = tiny("llama", max_position_embeddings=positions, rope_parameters=rope)
+    model(torch.ones(1, 120, dtype=torch.int64))  # This leaves it with the frequencies of a long text.
+    generator = check(model, prompts_for(model, [7, 41]))
+    assert any("the context is 108 tokens and not 112" in note for note in generator.report.notes)
+    assert "forward" not in vars(model.model.rotary_emb)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["mistral", "lfm2", "t5"])
 def test_on_a_gpu(family, each_gpu):

@@ -12,7 +12,7 @@ from ..._graph.graph import Graph
 from ..._runtime.generation.recipe import Recipe
 from ..live.failures import explaining
 from ..live.flat_model import quietly
-from . import pretrained, rehearsal
+from . import pretrained, rehearsal, rotary
 from .forward import Forward
 from .graphs import Tracer
 
@@ -38,7 +38,7 @@ def build(
     settings, notes = pretrained.settings_of(model)
     language = None if tokenizer is None else pretrained.language_of(tokenizer)
     text_config = model.config.get_text_config(decoder=True)
-    with _evaluating(model):
+    with _evaluating(model), rotary.held_still(model) as longest_text:
         announce("capture", "trying the model's cache")
         with explaining(name), quietly(), torch.no_grad():
             tokens = (text_config.vocab_size // 2 + 3 * torch.arange(rehearsal.TOKENS))[
@@ -46,6 +46,12 @@ def build(
             ] % text_config.vocab_size
             forward = Forward(model, tokens, pretrained.example_source(model, tokens, feature_shape))
             context = _context(forward, text_config, context, notes)
+            if longest_text is not None and context > longest_text:
+                notes.append(
+                    f"the context is {longest_text} tokens and not {context}, "
+                    "since the model's rotary embedding changes beyond them"
+                )
+                context = longest_text
             pads, reads_chunks = _rehearsed(forward, notes)
         tracer = Tracer(forward, context, padding if pads else 0, narrow)
         graphs, shortest, longest = {"step": tracer.step()}, 2, 1
