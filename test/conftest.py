@@ -5,6 +5,7 @@ import copy
 import fnmatch
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -74,6 +75,13 @@ def shared():
     if not (folder / "dumps").is_dir():
         pytest.skip("../shared is absent")
     return folder
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy of the checkout to build packages from."""
+    leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__", "test")
+    return shutil.copytree(ROOT, tmp_path_factory.mktemp("copy") / "source", symlinks=True, ignore=leftovers)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -38,6 +39,12 @@ class Store:
 
     def rewritten(self, rewrite: Rewriter) -> Store:
         return Store(self.buffer, tuple(rewrite.index(i) for i in self.indices), rewrite(self.value))
+
+
+def filling(variables: Sequence[Var], value: Expr) -> Store:
+    """Of a new buffer, in the order of `variables`."""
+    buffer = Buffer(extents_of(variables), value.dtype, order=tuple(range(len(variables))))
+    return Store(buffer, indices_of(variables), value)
 
 
 @dataclass(frozen=True)

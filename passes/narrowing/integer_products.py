@@ -6,11 +6,11 @@ from ..._base.encodings import GROUP
 from ..loops.domain import volume
 from ..loops.expr import Expr, cast, const, guarded, load, nonneg, slot, substitute
 from ..loops.index import Var, as_index
-from ..loops.nodes import Map, Node, Reduce, Store
+from ..loops.nodes import Map, Node, Reduce, Store, filling
 from ..loops.quantised import QuantisedProduct
 from .affine import Affine, as_affine, is_zero
 from .layers import FEWEST_COLUMNS, LEAST_DEPTH
-from .repacking import filling, repacked
+from .repacking import repacked
 
 # The kernels add their groups in f32, which holds a sum of so many products of bytes exactly.
 _EXACT_DEPTH = 2**24 // 128**2

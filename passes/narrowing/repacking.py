@@ -5,17 +5,12 @@ from functools import reduce
 
 from ..._base.encodings import GROUP, PANEL, zero_of
 from ..loops.buffer import Buffer
-from ..loops.domain import extents_of, indices_of, volume
+from ..loops.domain import extents_of, volume
 from ..loops.expr import Expr, apply, cast, guarded, nonneg, substitute
 from ..loops.index import ONE, ZERO, Index, Var, as_index, ceil_div, minimum, unflatten
-from ..loops.nodes import Map, Node, Store
+from ..loops.nodes import Map, Node, Store, filling
 from ..loops.quantised import groups_of, scale_at, shift_of, step_of, word_at
 from .affine import Affine
-
-
-def filling(variables: Sequence[Var], value: Expr) -> Store:
-    buffer = Buffer(extents_of(variables), value.dtype, order=tuple(range(len(variables))))
-    return Store(buffer, indices_of(variables), value)
 
 
 def repacked(weight: Affine, batch: Var, n: Var, k: Sequence[Var]) -> tuple[list[Node], Expr, Expr]:

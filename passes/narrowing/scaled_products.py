@@ -11,11 +11,11 @@ from ..loops.buffer import Buffer
 from ..loops.domain import indices_of, variables_for, volume
 from ..loops.expr import Expr, Rewriter, cast, const, load, slot, substitute
 from ..loops.index import ONE, Var
-from ..loops.nodes import Contraction, Map, Node, Reduce, Store
+from ..loops.nodes import Contraction, Map, Node, Reduce, Store, filling
 from ..loops.quantised import QuantisedProduct, groups_of, lines_of
 from .affine import Affine, as_affine, is_zero
 from .layers import FEWEST_COLUMNS, LEAST_DEPTH, with_batches_as_rows
-from .repacking import filling, repacked
+from .repacking import repacked
 from .sources import Sources
 
 

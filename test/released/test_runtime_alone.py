@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -36,13 +35,6 @@ def call(*words, cwd=None):
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True, cwd=cwd, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    copy = tmp_path_factory.mktemp("runtime") / "source"
-    leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__", "test")
-    return shutil.copytree(ROOT, copy, symlinks=True, ignore=leftovers)
 
 
 @pytest.fixture(scope="module")

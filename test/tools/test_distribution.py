@@ -45,13 +45,6 @@ def test_every_public_name_exists():
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    copy = tmp_path_factory.mktemp("distribution") / "source"
-    leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__", "test")
-    return shutil.copytree(ROOT, copy, symlinks=True, ignore=leftovers)
-
-
-@pytest.fixture(scope="module")
 def wheel(source):
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", source.parent, source)
     (built,) = source.parent.glob("*.whl")

@@ -5,11 +5,10 @@ The results do not change. A quantised product of a few rows rounds them itself,
 
 from ...._base.encodings import GROUP
 from ...loops.buffer import Buffer
-from ...loops.domain import extents_of, indices_of
-from ...loops.expr import Expr, apply, cast, guarded, load, nonneg, substitute
+from ...loops.expr import apply, cast, guarded, load, nonneg, substitute
 from ...loops.index import Var
 from ...loops.loop_pass import Log, LoopPass, Replacement, replace_nodes
-from ...loops.nodes import Contraction, Map, Node, Reduce, Store
+from ...loops.nodes import Contraction, Map, Node, Reduce, filling
 from ...loops.program import Program
 from ...loops.quantised import Lines, QuantisedProduct, groups_of, lines_of, magnitude, scale_and_inverse
 from ...schedule.phases import hoist_if_constant
@@ -52,10 +51,6 @@ def _rounding(lines: Lines, product: Node) -> list[Node]:
     groups, step = (*rows, Var("group", groups_of(depth))), Var("step", GROUP)
     position = groups[-1].index * GROUP + step.index
     value = guarded(nonneg(depth.extent - 1 - position), substitute(lines.value, {depth: position}), 0)
-
-    def filling(variables: tuple[Var, ...], stored: Expr) -> Store:
-        buffer = Buffer(extents_of(variables), stored.dtype, order=tuple(range(len(variables))))
-        return Store(buffer, indices_of(variables), stored)
 
     largest = filling(groups, magnitude(value))
     scale, inverse = scale_and_inverse(lines.value, largest.target)

@@ -87,8 +87,7 @@ def _from_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynam
             raise forgotten_state(label, suspects, _PASS_STATE) from error
         if not _calls_are_alike(exported, twice):
             raise forgotten_state(label, suspects, _PASS_STATE)
-    # A recurrent net lists its own weights again whenever they are swapped for a trace.
-    if assigned := [name for name in assigned if "_flat_weight" not in name]:
+    if assigned:
         notes.append(f"calls do not assign the model's {spell_names(assigned)}")
     parts = unlift(exported.program, label, PREFIX)
     _add_constant_placeholders(parts.graph, [value is not None for value in exported.traced])

@@ -86,6 +86,8 @@ def _restore(snapshots: Sequence[_Saved]) -> list[str]:
             changed += changes
             if saved.write is not None:
                 saved.write(saved.contents)
+    # A recurrent net lists its own weights again whenever they are swapped for a trace.
+    changed = [name for name in changed if "_flat_weight" not in name]
     return list(dict.fromkeys("hooks" if "_forward_hooks" in name else name for name in changed))
 
 
