@@ -24,6 +24,8 @@ from .tiles import Operand, Placed
 
 # The most elements that wait in a thread's registers, while it multiplies, for their place in a tile.
 _MOST_WAITING = 32
+# With more sums and weights than this in a thread's registers, a branch round the fading makes ptxas spill.
+_MOST_HELD_OVER_A_BRANCH = 176
 
 _Fetch = tuple[Operand, Placed]
 
@@ -145,7 +147,9 @@ class Workgroup:
             self._arrive()
             finish_keys = self._fetch_next_keys(tile)
             weights, fades, state = self._softmax.advance(tile, dots, state)
-            sums = unless_steady(g, sums, fades, partial(self._scaled, sums, fades))
+            faded = partial(self._scaled, sums, fades)
+            has_room = (len(sums) + len(weights)) * results.width <= _MOST_HELD_OVER_A_BRANCH
+            sums = unless_steady(g, sums, fades, faded) if has_room else faded()
             sums = results.multiply(g, weights, self._values[1], sums)
         else:
             weights, fades, state = self._softmax.advance(tile, [*map(self._held, dots)], state)

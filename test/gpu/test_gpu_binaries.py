@@ -24,7 +24,7 @@ QUICK = {
             "scatter_f64",
             "rows_f64",
         ),
-        *("large_matmul_f16", "large_matmul_f32", "large_attention_f16", "matmul_dynamic_bf16"),
+        *("large_matmul_f16", "large_matmul_f32", "large_causal_f16", "matmul_dynamic_bf16"),
     ),
     "cuda:sm_90a": ("large_matmul_f16", "large_matmul_shallow_f16"),
     "cuda:sm_75": ("matmul_unaligned_f16", "convolution_separable_f32"),
