@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .._base.errors import UsageError
@@ -21,14 +22,15 @@ def _ampere_or_later(shared_kib: int, processors: int, *more: str) -> Device:
 
 
 # Processors are those of the T4, A100, A10, L40S, H100, B200 and RTX 5090.
+# From sm_90 on, ptxas takes more registers for the same attention.
 CUDA = {
     "sm_75": Device("cuda", 64 << 10, 40, 32, features=("sm_75",)),
-    "sm_80": _ampere_or_later(163, 108),
-    "sm_86": _ampere_or_later(99, 72),
-    "sm_89": _ampere_or_later(99, 142),
+    "sm_80": replace(_ampere_or_later(163, 108), most_held=192),
+    "sm_86": replace(_ampere_or_later(99, 72), most_held=192),
+    "sm_89": replace(_ampere_or_later(99, 142), most_held=192),
     "sm_90": _ampere_or_later(227, 132),
     "sm_90a": _ampere_or_later(227, 132, "sm_90a"),
-    "sm_100": _ampere_or_later(227, 148),
+    "sm_100": replace(_ampere_or_later(227, 148), most_held=144),
     "sm_120": _ampere_or_later(99, 170),
 }
 # Devices that run the code of an older architecture, which has no more shared memory than they do.

@@ -21,8 +21,6 @@ from .tiles import Operand, Tile
 
 # The most queries, keys and elements of a head in one tile, the best first.
 _SHAPES = ((64, 64, 128), (64, 32, 128), (64, 32, 64), (32, 32, 64), (32, 32, 32), (16, 32, 16), (16, 16, 8))
-# The scores and sums that a thread has registers for, beside its fragments and addresses.
-_MOST_HELD = 192
 _CAUSAL_COST = 2
 
 
@@ -113,7 +111,7 @@ class AttentionPlanner(Planner[GpuAttentionPlan]):
             # Each copy of a ragged tile needs a test and an address of its own.
             is_ragged = not is_multiple(node.key.extent, keys) or plan.columns != node.n.extent
             held += keys // 2 * (is_ragged or cost(node.score) > _CAUSAL_COST)
-            if held <= _MOST_HELD and self._shared_bytes(plan) <= useful_bytes(self._device):
+            if held <= self._device.most_held and self._shared_bytes(plan) <= useful_bytes(self._device):
                 yield plan
 
     def _shaped(self, instruction: GpuInstruction, rows: int, keys: int, head: int) -> GpuAttentionPlan:

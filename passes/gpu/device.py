@@ -17,6 +17,8 @@ class Device:
     floats: tuple[str, ...] = ("f16", "f32", "f64")  # Those with instructions. Halves need none.
     features: tuple[str, ...] = ()  # Those that rows of the table of instructions ask for.
     async_copy: bool = False
+    # The scores and sums of attention that a thread has registers for, beside its fragments and addresses.
+    most_held: int = 176
 
     @property
     def instructions(self) -> list[GpuInstruction]:
