@@ -77,4 +77,5 @@ def backend(target: Target, options: Options) -> "Backend":
     from ..passes.cpu.backend import CpuBackend
     from ..passes.cpu.machine import Machine
 
-    return CpuBackend(Machine.of(target.arch, target.features, target.cache_bytes), options.atomic_updates)
+    machine = Machine.of(target.arch, target.features, target.cache_bytes)
+    return CpuBackend(machine, options.atomic_updates, options.chain_kernels)

@@ -36,6 +36,7 @@ class Options:
     atomic_updates: bool = True  # Whether a failed guard leaves mutated arguments and state as they were.
     precision: str | None = None  # What the weights of products and embeddings are narrowed to.
     keep_f32: tuple[str, ...] = ()  # Patterns of the names of nodes that `precision` leaves alone.
+    chain_kernels: bool = False  # Whether a CPU runs a repeated layer's short kernels in a few launches.
 
     def __post_init__(self) -> None:
         if self.precision is not None and self.precision not in PRECISIONS:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from iree.compiler import ir
@@ -69,10 +70,11 @@ def _target(arguments: argparse.Namespace, header: saved.Pipeline) -> Target:
 
 def _options(arguments: argparse.Namespace, own: Options) -> Options:
     skip = tuple(dict.fromkeys([*own.skip, *arguments.skip]))
-    return Options(
-        skip,
-        own.profile or arguments.profile,
-        own.tf32 or arguments.tf32,
+    return replace(
+        own,
+        skip=skip,
+        profile=own.profile or arguments.profile,
+        tf32=own.tf32 or arguments.tf32,
         precision=arguments.precision or own.precision,
         keep_f32=(*own.keep_f32, *arguments.keep_f32),
     )

@@ -79,6 +79,12 @@ class Backend(Protocol):
 
     def generate(self, node: Node, site: Site) -> Kernel: ...
 
+    def is_worth_chaining(self, node: Node) -> bool:
+        """Whether it is so short that it had better share a launch with its neighbours."""
+
+    def generate_chain(self, nodes: Sequence[tuple[Node, Site]]) -> Kernel | None:
+        """One kernel that runs the nodes in turn, if one can."""
+
     def generate_steps(
         self, nodes: Sequence[tuple[Node, Site]], step: Symbol | None, flag: Buffer | None
     ) -> Kernel | None:

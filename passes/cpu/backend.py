@@ -11,13 +11,14 @@ from .emitter import CpuEmitter
 from .kernels import generator_for
 from .machine import Machine
 from .sharing import CLAIM_WORDS
-from .steps import steps_kernel
+from .steps import chain_kernel, is_short, steps_kernel
 
 
 @dataclass(frozen=True)
 class CpuBackend:
     machine: Machine
     atomic_updates: bool = True
+    chain_kernels: bool = False
     device = "local"
     device_attribute = '#hal.device.alias<"local">'
     products_pad = False
@@ -36,6 +37,12 @@ class CpuBackend:
         with e.kernel(node.in_place):
             generator.run(e, node.plan)
         return e.finished(generator.kind)
+
+    def is_worth_chaining(self, node: Node) -> bool:
+        return self.chain_kernels and is_short(node, self.machine)
+
+    def generate_chain(self, nodes: Sequence[tuple[Node, Site]]) -> Kernel | None:
+        return chain_kernel(nodes, self.machine)
 
     def generate_steps(
         self, nodes: Sequence[tuple[Node, Site]], step: Symbol | None, flag: Buffer | None

@@ -1,4 +1,4 @@
-"""One kernel for many steps of a loop: a short step is quicker than its launches would be."""
+"""One kernel for several nodes, once or for many steps of a loop: they are quicker than their launches."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +21,7 @@ from .machine import Machine
 _LEAST_SHARE = 4_000
 _LONGEST_STEP = 400_000
 _LONGEST_ON_ONE_THREAD = 40_000
+_LONGEST_IN_A_CHAIN = 1_500_000
 _MOST_THREADS = 16
 _PHASES_IN_A_STEP = 1024
 
@@ -32,6 +33,25 @@ class _StepsEmitter(CpuEmitter):
     lockstep: Lockstep | None = None  # While it emits a node that threads share.
     _phases = 0
     is_fresh = False  # Whether the present phase has had no runs yet.
+
+    def __init__(self, machine: Machine, nodes: Sequence[tuple[Node, Site]], most_threads: int) -> None:
+        super().__init__(machine, Site())
+        self._nodes, counters = nodes, nodes[0][1].claims
+        self.cycles = [_cycles(node, machine) for node, _ in nodes]
+        self._threads = min(max(max(self.cycles) // _LEAST_SHARE, 1), most_threads)
+        self._team = Lockstep(self, counters) if counters and self._threads > 1 else None
+
+    def run_nodes(self) -> bool:
+        """Returns whether they can all run so."""
+        leads = self._team.leads if self._team else TRUE
+        for (node, site), cycles in zip(self._nodes, self.cycles, strict=True):
+            self.site = site
+            self.lockstep = self._team if cycles >= 2 * _LEAST_SHARE else None
+            with self.phase() if self.lockstep else self.when(self.value(leads)), self.kernel(node.in_place):
+                generator_for(node, self.machine).run(self, node.plan)
+            if self.is_fresh:  # The node shares out no units, so a thread that came late would repeat it.
+                return False
+        return True
 
     @contextmanager
     def phase(self) -> Iterator[None]:
@@ -70,9 +90,14 @@ class _StepsEmitter(CpuEmitter):
         self.scratch_bytes += buffer.nbytes.example
         return super().allocate(buffer)
 
-    def finished_for(self, threads: int) -> Kernel:
-        self._grid = minimum(THREADS.index, threads)
-        return self.finished("loop")
+    def completed(self, kind: str) -> Kernel | None:
+        if self._team:
+            self._team.leave()
+        self._grid = minimum(THREADS.index, self._threads if self._team else 1)
+        try:
+            return self.finished(kind) if self.scratch_bytes <= self.machine.scratch_bytes else None
+        except CompileError:  # Together, the nodes bind more buffers than one kernel may.
+            return None
 
 
 def _cycles(node: Node, machine: Machine) -> int:
@@ -83,32 +108,27 @@ def _cycles(node: Node, machine: Machine) -> int:
     return volume(node.loops).example * (2 + 2 * cost(*node.exprs)) // machine.lanes
 
 
+def is_short(node: Node, machine: Machine) -> bool:
+    return _cycles(node, machine) <= _LONGEST_IN_A_CHAIN
+
+
+def chain_kernel(nodes: Sequence[tuple[Node, Site]], machine: Machine) -> Kernel | None:
+    e = _StepsEmitter(machine, nodes, _MOST_THREADS)
+    e.has_weights_in_cache = False
+    return e.completed("chain") if e.run_nodes() else None
+
+
 def steps_kernel(
     nodes: Sequence[tuple[Node, Site]], step: Symbol | None, flag: Buffer | None, machine: Machine
 ) -> Kernel | None:
-    cycles, counters = [_cycles(node, machine) for node, _ in nodes], nodes[0][1].claims
-    if sum(cycles) > (_LONGEST_STEP if flag is None else _LONGEST_ON_ONE_THREAD):
+    e = _StepsEmitter(machine, nodes, _MOST_THREADS if flag is None else 1)
+    if sum(e.cycles) > (_LONGEST_STEP if flag is None else _LONGEST_ON_ONE_THREAD):
         return None
-    threads = min(max(max(cycles) // _LEAST_SHARE, 1), _MOST_THREADS) if flag is None else 1
-    e = _StepsEmitter(machine, Site())
-    lockstep = Lockstep(e, counters) if counters and threads > 1 else None
     turn = e.variable("turn", STEPS.index)
     e.turn = turn.index
     with e.loop(turn), e.when(e.value(TRUE if flag is None else load(flag, ()).differs(0))):
         if step is not None:
             e.known[step] = e.index(step.index + turn.index)
-        for (node, e.site), own_cycles in zip(nodes, cycles, strict=True):
-            e.lockstep = lockstep if own_cycles >= 2 * _LEAST_SHARE else None
-            leads = lockstep.leads if lockstep else TRUE
-            with e.phase() if e.lockstep else e.when(e.value(leads)), e.kernel(node.in_place):
-                generator_for(node, machine).run(e, node.plan)
-            if e.is_fresh:  # The node shares out no units, so a thread that came late would repeat it.
-                return None
-    if lockstep:
-        lockstep.leave()
-    try:
-        return (
-            e.finished_for(threads if lockstep else 1) if e.scratch_bytes <= machine.scratch_bytes else None
-        )
-    except CompileError:  # Together, the nodes bind more buffers than one kernel may.
-        return None
+        if not e.run_nodes():
+            return None
+    return e.completed("loop")

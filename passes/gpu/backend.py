@@ -59,6 +59,12 @@ class GpuBackend:
             generator.run(g, node.plan)
             return g.kernel(generator.kind + engine_suffix(node.plan))
 
+    def is_worth_chaining(self, node: Node) -> bool:
+        return False
+
+    def generate_chain(self, nodes: object) -> None:
+        """Workgroups cannot wait for each other."""
+
     def generate_steps(self, nodes: object, step: object, flag: object) -> None:
         """Workgroups cannot wait for each other."""
 

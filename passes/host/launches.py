@@ -1,6 +1,6 @@
 """Kernel launches, and the executables that hold each distinct kernel once."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from ..._base.report import Dispatch
@@ -9,8 +9,8 @@ from ..codegen.likeness import Likeness
 from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
-from ..loops.index import ONE, Symbol, as_index
-from ..loops.nodes import Check, Node
+from ..loops.index import ONE, Symbol, Var, as_index
+from ..loops.nodes import Check, Compound, Node
 
 # Executables are compiled side by side, but each also costs a run of the linker.
 _MOST_CPU_EXECUTABLES = 4
@@ -37,6 +37,13 @@ class Launch:
         return Dispatch(function, self.name, kind, node.origins, node.flops, moved, node.at_load, features)
 
 
+@dataclass(eq=False)
+class _Together(Compound):
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return ()
+
+
 class Library:
     """Generates kernels, and numbers the messages of their guards."""
 
@@ -52,19 +59,42 @@ class Library:
         self._symbols: dict[str, tuple[str, str]] = {}
         self._executables: list[dict[str, Kernel]] = []
         self._sizes: list[int] = []
-        self._generated: dict[Hashable, tuple[Kernel, list[Buffer]]] = {}
+        self._generated: dict[Hashable, tuple[Kernel | None, list[Buffer]]] = {}
 
     def code_of(self, node: Node) -> int:
         return self.codes.setdefault(node.message, len(self.codes) + 1) if isinstance(node, Check) else 0
 
-    def launch(self, node: Node, guarded: bool, timeline: Buffer | None = None) -> Launch:
+    def kernel(self, node: Node, guarded: bool, timeline: Buffer | None = None) -> Kernel:
+        """Without adding it to the module."""
         code = self.code_of(node)
         claims = None if node.at_load else self.claims
-        kernel = self._generate(node, Site(self.status if guarded else None, code, timeline, claims))
+        site = Site(self.status if guarded else None, code, timeline, claims)
+        kernel = self._generate(Likeness(node, site), lambda: self.backend.generate(node, site))
+        assert kernel is not None
+        return kernel
+
+    def launch(self, node: Node, guarded: bool, timeline: Buffer | None = None) -> Launch:
+        kernel = self.kernel(node, guarded, timeline)
         for count in kernel.grid:
             if {atom for atom in count.nested_atoms() if isinstance(atom, Symbol)} == {THREADS}:
                 self.fixed_counts.setdefault(count, f"__count{len(self.fixed_counts)}")
         return Launch(node, kernel, *self.add(kernel))
+
+    def sited(self, nodes: Sequence[Node], guarded: bool) -> list[tuple[Node, Site]]:
+        status = self.status if guarded else None
+        return [(node, Site(status, self.code_of(node), claims=self.claims)) for node in nodes]
+
+    def together(self, nodes: Sequence[Node], kernel: Kernel) -> Launch:
+        whole = _Together(list(nodes))
+        for node in nodes:
+            whole.inherit(node)
+        return Launch(whole, kernel, *self.add(kernel))
+
+    def chain(self, nodes: Sequence[Node], guarded: bool) -> Launch | None:
+        """One launch for all the nodes, if a kernel can hold them."""
+        sited = self.sited(nodes, guarded)
+        kernel = self._generate(Likeness(sited), lambda: self.backend.generate_chain(sited))
+        return kernel and self.together(nodes, kernel)
 
     def add(self, kernel: Kernel) -> tuple[str, str]:
         """Returns the kernel's name and its symbol."""
@@ -75,11 +105,12 @@ class Library:
             self._symbols[kernel.source] = name, f"@__kernels{place}::@{name}"
         return self._symbols[kernel.source]
 
-    def _generate(self, node: Node, site: Site) -> Kernel:
-        likeness = Likeness(node, site)
+    def _generate(self, likeness: Likeness, generate: Callable[[], Kernel | None]) -> Kernel | None:
         if likeness.key not in self._generated:
-            self._generated[likeness.key] = self.backend.generate(node, site), list(likeness.buffers)
+            self._generated[likeness.key] = generate(), list(likeness.buffers)
         kernel, originals = self._generated[likeness.key]
+        if kernel is None:
+            return None
         own = dict(zip(originals, likeness.buffers, strict=True))
         # What the node does not name is the kernel's own working memory.
         own |= {b: b if b is kernel.table else replace(b) for b in kernel.buffers if b not in own}

@@ -13,6 +13,7 @@ from ..loops.control import Loop, is_director, steps_of
 from ..loops.index import ONE
 from ..loops.nodes import Check, Map
 from ..loops.program import Program
+from .chains import chained
 from .commands import DEVICE, STAGING, CommandWriter, Global, Resource, quoted
 from .constants import constant_functions
 from .director import NUMBER, WATCHING, write_director
@@ -119,7 +120,7 @@ def _launch_per_call(library: Library, program: Program, ticks: list[Buffer] | N
     nodes = [node for node in program.nodes if not node.at_load]
     guarded = any(isinstance(node, Check) for node in nodes)
     if ticks is None:
-        return [library.launch(node, guarded) for node in nodes]
+        return chained(library, nodes, guarded)
     own = [Buffer((ONE,), "i64", "status") for _ in range(len(nodes) + 1)]
     ticks += own
     end = Map((), [])

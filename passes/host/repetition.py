@@ -6,11 +6,10 @@ On a CPU, steps that are too short to share between threads all run inside one k
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..codegen.backend import Site
 from ..loops.buffer import Buffer
 from ..loops.control import Loop, symbol_of
-from ..loops.index import Index, Symbol, Var
-from ..loops.nodes import Check, Compound
+from ..loops.index import Index, Symbol
+from ..loops.nodes import Check
 from ..loops.program import Program
 from .launches import Launch, Library
 
@@ -27,28 +26,15 @@ class Repetition:
     is_in_kernel: bool = False
 
 
-@dataclass(eq=False)
-class _Steps(Compound):
-    @property
-    def loops(self) -> tuple[Var, ...]:
-        return ()
-
-
 def in_one_kernel(library: Library, body: Program, loop: Loop) -> tuple[Launch, Repetition] | None:
     nodes = [node for node in body.nodes if not node.at_load]
-    status = library.status if any(isinstance(node, Check) for node in nodes) else None
     step = None if loop.count is None else symbol_of(loop.step)
     flag = next(each for each in body.arguments if isinstance(each, Buffer)) if step is None else None
-    sited = [(node, Site(status, library.code_of(node), claims=library.claims)) for node in nodes]
+    sited = library.sited(nodes, guarded=any(isinstance(node, Check) for node in nodes))
     read_step = step if step is not None and step.index in body.arguments else None
     if not nodes or (kernel := library.backend.generate_steps(sited, read_step, flag)) is None:
         return None
-    whole = _Steps(nodes)
-    for node in nodes:
-        whole.inherit(node)
-    return Launch(whole, kernel, *library.add(kernel)), Repetition(
-        step, _STEPS_IN_A_KERNEL, is_in_kernel=True
-    )
+    return library.together(nodes, kernel), Repetition(step, _STEPS_IN_A_KERNEL, is_in_kernel=True)
 
 
 def on_the_host(loop: Loop) -> Repetition | None:

@@ -106,6 +106,8 @@ def _problem_of_node(node: Node, declared: Collection[Var], symbols: Collection[
             return "an independent loop is not one of the loops"
         case Rows() if any(stage.per_column and stage.reduction for stage in node.stages):
             return "a stage that reduces the columns cannot be per column"
+        case Rows() if _reads_columns_once_a_row(node):
+            return "only a reduction or a stage for each column can read what is made for each column"
         case Rows():
             reductions = [stage.reduction for stage in node.stages]
         case Reduce() | Scan() | Segments():
@@ -115,6 +117,12 @@ def _problem_of_node(node: Node, declared: Collection[Var], symbols: Collection[
     if unknown := [each for each in reductions if each not in (None, *operations.REDUCTIONS)]:
         return f"{unknown[0]!r} is not a reduction: those are {', '.join(operations.REDUCTIONS)}"
     return None
+
+
+def _reads_columns_once_a_row(node: Rows) -> bool:
+    made = {stage.store.buffer for stage in node.stages if stage.per_column}
+    once = (stage.store for stage in node.stages if not stage.per_column and not stage.reduction)
+    return any(found.buffer in made for store in once for expr in store.exprs for found in expr.loads)
 
 
 def is_size_of(size: Index, symbols: Collection[Symbol]) -> bool:

@@ -74,7 +74,7 @@ def _mean(b: LoopBuilder, x: Tensor, dims: Dims, *_: object) -> Tensor:
     return axes.result(axes.mean(total))
 
 
-def _moments(axes: _Axes, x: Tensor, correction: Scalar) -> tuple[Tensor, Tensor]:
+def _moments(axes: _Axes, x: Tensor, correction: Scalar, *, has_eps: bool) -> tuple[Tensor, Tensor]:
     """Variance and mean in two passes: a difference of squares would cancel when the mean is large."""
     mean = axes.mean(axes.reduce("add", x.dtype, x.at))
 
@@ -82,9 +82,10 @@ def _moments(axes: _Axes, x: Tensor, correction: Scalar) -> tuple[Tensor, Tensor
         return x.at(i) - mean.broadcast_at(i)
 
     squares = axes.reduce("add", x.dtype, lambda i: deviation(i) * deviation(i), is_variance=True)
-    if axes.count.static is not None and axes.count.static <= _LONGEST_PLAIN_MEAN:
+    if has_eps and axes.count.static is not None and axes.count.static <= _LONGEST_PLAIN_MEAN:
         return axes.mean(squares, correction), mean
-    # The deviations add up to the error of a long sum, which dividing by a small spread would magnify.
+    # The deviations add up to the mean's error, which dividing by a small spread would magnify, and which
+    # would give a constant a spread.
     drift = axes.mean(axes.reduce("add", x.dtype, deviation, is_variance=True))
 
     def error(i: Indices) -> Expr:
@@ -101,7 +102,7 @@ def _moments(axes: _Axes, x: Tensor, correction: Scalar) -> tuple[Tensor, Tensor
 
 def _var_mean(b: LoopBuilder, x: Tensor, dims: Dims, correction: Scalar | None, _: bool) -> list[Tensor]:
     axes = _Axes(b, x, dims)
-    variance, mean = _moments(axes, x, 1 if correction is None else correction)
+    variance, mean = _moments(axes, x, 1 if correction is None else correction, has_eps=False)
     return [axes.result(variance), axes.result(mean, 1)]
 
 
@@ -109,7 +110,7 @@ def _layer_norm(
     b: LoopBuilder, x: Tensor, shape: Sequence[object], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> list[Tensor]:
     axes = _Axes(b, x, range(x.rank - len(shape), x.rank))
-    variance, mean = _moments(axes, x, 0)
+    variance, mean = _moments(axes, x, 0, has_eps=True)
     scale = b.map(lambda i: 1 / apply("sqrt", variance.at(i) + eps), mean.shape, mean.dtype)
 
     def at(i: Indices) -> Expr:

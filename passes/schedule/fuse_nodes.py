@@ -223,7 +223,8 @@ def _start_rows(host: Map, node: Reduce) -> Rows | Decline | None:
 
 def _append_stage(host: Rows, node: Map | Reduce) -> Rows | Decline | None:
     made = [stage.store for stage in sorted(host.stages, key=lambda stage: not stage.per_column)]
-    per_column = volume(node.loops) != host.row.extent or isinstance(node, Reduce)
+    # With one column, a nest as large as the rows may still read what was made for each column.
+    per_column = volume(node.loops) != host.row.extent or isinstance(node, Reduce) or host.column.extent == 1
     if per_column and volume(node.loops) != volume(host.loops):
         return None
     if per_column and _starves_threads(host):

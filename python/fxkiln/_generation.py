@@ -79,8 +79,8 @@ def compiled_generator(
         narrow = None if precision is None else torch.bfloat16 if precision == "bf16" else torch.float16
         shape = None if feature_shape is None else tuple(feature_shape)
         graphs, recipe, notes = build(model, tokenizer, context, batch, _PADDING[kind], narrow, shape)
-    # A generator drops its cache after a failed call.
-    options = {"atomic_updates": False, **options}
+    # A generator drops its cache after a failed call, and its steps are many short kernels.
+    options = {"atomic_updates": False, "chain_kernels": True, **options}
     lowered = _stages.lower(graphs, target, cache=cache, keep_f32=keep_f32, **options)
     lowered.report.notes.extend(notes)
     lowered._manifest = dataclasses.replace(lowered._manifest, attachments={ATTACHMENT: recipe.encode()})

@@ -138,6 +138,22 @@ def test_a_constant_image_is_normalised_to_zero(each_target):
     assert (normalised.abs().max(), variance.max(), mean.unique()) == (0, 0, x.max())
 
 
+def test_a_short_constant_has_no_spread(each_target):
+    def program(x):
+        return x.std(1), x.mT.contiguous().var(2), x[:, :7].var(1, correction=0)
+
+    x = torch.linspace(0.1, 7.3, 40).view(4, 1, 10).repeat(1, 11, 1)
+    assert not any(each.any() for each in fxkiln.compile(program, (x,), target=each_target)(x))
+
+
+def test_a_masked_softmax_over_one_element(each_target, matches_eager):
+    def program(x, hidden):
+        y = x.masked_fill(hidden, -torch.inf)
+        return y.softmax(1), (y * 2).log_softmax(1).nan_to_num(3)
+
+    matches_eager(program, torch.randn(2, 1, 37), torch.rand(2, 1, 37) < 0.4, target=each_target)
+
+
 def test_a_sum_far_longer_than_its_example_keeps_its_digits(each_target, assert_close):
     def program(x):
         return x.mean(0), x.sum(), x.view(-1, 2, 2)[:, :, 0].square().sum((0, 1))
