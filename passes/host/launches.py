@@ -94,7 +94,7 @@ class Library:
         """One launch for all the nodes, if a kernel can hold them."""
         sited = self.sited(nodes, guarded)
         kernel = self._generate(Likeness(sited), lambda: self.backend.generate_chain(sited))
-        return kernel and self.together(nodes, kernel)
+        return None if kernel is None else self.together(nodes, kernel)
 
     def add(self, kernel: Kernel) -> tuple[str, str]:
         """Returns the kernel's name and its symbol."""
