@@ -178,15 +178,18 @@ class Emitter(IndexWriter):
         self._written.add(buffer.storage)
         self.write(buffer, address, self.encode(value, buffer.dtype))
 
-    def store_all(self, stores: Sequence[Store]) -> None:
-        """Computes every value before storing any, as an update in place needs."""
-        values = [
+    def stored(self, stores: Sequence[Store]) -> list[Value]:
+        """Their values, without a rounding that storing them will do."""
+        return [
             self.value(
                 s.value.args[0] if s.value.op == "round_to" and s.value.detail == s.buffer.dtype else s.value
             )
             for s in stores
         ]
-        for store, value in zip(stores, values, strict=True):
+
+    def store_all(self, stores: Sequence[Store]) -> None:
+        """Computes every value before storing any, as an update in place needs."""
+        for store, value in zip(stores, self.stored(stores), strict=True):
             self.store(store.buffer, store.address, value)
 
     def _access(self, buffer: Buffer, address: Index) -> tuple[str, str, Value | None, bool]:

@@ -13,6 +13,7 @@ from .elementwise_plan import TRANSPOSED_COLUMNS, TRANSPOSED_ROWS, MapPlanner
 from .emitter import CpuEmitter
 from .lanes import narrowed
 from .packing import transpose_into
+from .patterns import MOST_RUNS, are_interleaved
 from .plans import CpuMapPlan
 
 _MOST_SEGMENTS = 9
@@ -37,6 +38,8 @@ def emit_planned_map(e: CpuEmitter, nest: MapPlanner, plan: CpuMapPlan) -> None:
     if plan.windows:
         _emit_windows(e, outer, inner, stores, plan, cycles)
         return
+    if across is None:
+        outer, stores = _with_gaps_filled(outer, inner, stores)
     lengths = {inner: plan.run} if plan.run else {}
     if across is not None:
         lengths = {inner: TRANSPOSED_COLUMNS, across: TRANSPOSED_ROWS}
@@ -56,6 +59,16 @@ def emit_planned_map(e: CpuEmitter, nest: MapPlanner, plan: CpuMapPlan) -> None:
             staged[found] = load(scratch, [row.index * TRANSPOSED_COLUMNS + line.index])
         with e.nest([row]):
             _emit_line(e, line, [store.rewritten(Rewriter(exprs=staged)) for store in stores], plan)
+
+
+def _with_gaps_filled(outer: list[Var], inner: Var, stores: list[Store]) -> tuple[list[Var], list[Store]]:
+    """Unrolls a short loop whose stores lie between those of neighbouring lanes."""
+    for loop in (loop for loop in outer if 1 < (loop.extent.static or 0) <= MOST_RUNS):
+        places = [Rewriter({loop: as_index(n)}) for n in range(loop.extent.example)]
+        unrolled = [store.rewritten(place) for place in places for store in stores]
+        if are_interleaved(unrolled, inner):
+            return [other for other in outer if other != loop], unrolled
+    return outer, stores
 
 
 def _emit_windows(

@@ -17,8 +17,9 @@ from ..loops.index import (
     ceil_div,
     unflatten,
 )
+from ..loops.nodes import Store
 from . import sharing
-from .patterns import Run, runs_of, stretch_of
+from .patterns import Run, are_interleaved, runs_of, stretch_of
 from .workgroup import WorkgroupEmitter
 
 _ENOUGH_UNITS = 48
@@ -114,6 +115,21 @@ class CpuEmitter(WorkgroupEmitter):
             vector = self.broadcast(stored, len(run.places))
             with self._lanes_of(run) as lane:
                 super().write(buffer, run.start + lane, self.shuffle(vector, vector, run.owners))
+
+    def store_all(self, stores: Sequence[Store]) -> None:
+        """Stores that fill each other's gaps become whole vectors: some processors mask stores slowly."""
+        lanes = self.lanes
+        if lanes is None or lanes.mask is not None or not are_interleaved(stores, lanes.lane):
+            super().store_all(stores)
+            return
+        buffer, width, count = stores[0].buffer, lanes.width, len(stores)
+        whole, *others = (self.broadcast(self.encode(v, buffer.dtype), width) for v in self.stored(stores))
+        for number, other in enumerate(others, 2):
+            whole = self.shuffle(whole, other, range(number * width))
+        woven = self.shuffle(whole, whole, [n % count * width + n // count for n in range(count * width)])
+        self._written.add(buffer.storage)
+        with self.vector(count * width) as lane:
+            super().write(buffer, stores[0].address - count * lanes.lane.index + lane, woven)
 
     def _has_fixed_lanes(self) -> bool:
         """Whether the lanes that may touch memory are just those below the lane's extent."""

@@ -3,13 +3,15 @@
 That is several times quicker than a gather or a scatter, for strides, reversals, repeats and interleavings.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from ..loops.expr import TRUE, Expr, Rewriter, nonneg
 from ..loops.index import ONE, ZERO, Apply, Atom, Index, Symbol, Var, as_index, product
+from ..loops.nodes import Store
 
-_MOST_RUNS = 4
+MOST_RUNS = 4
 _FEWEST_VECTORS = 2
 
 
@@ -41,7 +43,7 @@ def runs_of(address: Index, lane: Var, width: int, is_exact: bool) -> list[Run] 
     for offset in sorted(offsets):
         if not starts or offset >= starts[-1] + width:
             starts.append(max(min(offset, greatest - width + 1), least))
-    if len(starts) > min(_MOST_RUNS, len(offsets) // 2) or (is_exact and len(set(offsets)) < len(offsets)):
+    if len(starts) > min(MOST_RUNS, len(offsets) // 2) or (is_exact and len(set(offsets)) < len(offsets)):
         return None
 
     def run(start: int) -> Run:
@@ -50,6 +52,16 @@ def runs_of(address: Index, lane: Var, width: int, is_exact: bool) -> list[Run] 
         return Run(address - varying + start, [*own, *[None] * (width - len(own))], is_touched)
 
     return [run(start) for start in starts]
+
+
+def are_interleaved(stores: Sequence[Store], along: Var) -> bool:
+    """Whether each step `along` fills the next few elements of one buffer, one with each store in turn."""
+    if not 1 < len(stores) <= MOST_RUNS or stores[0].address.stride(along) != len(stores):
+        return False
+    first = stores[0]
+    return not first.address.lookups and all(
+        store.buffer is first.buffer and store.address == first.address + n for n, store in enumerate(stores)
+    )
 
 
 def stretch_of(address: Index, lane: Var) -> tuple[Expr, Index] | None:

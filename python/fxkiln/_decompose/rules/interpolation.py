@@ -78,6 +78,15 @@ class _Axis:
     def is_kept(self) -> Any:
         return _compared(operator.eq, self.count, self.size)
 
+    @property
+    def repeats(self) -> int | None:
+        """How often each pixel is the nearest, if that is a power of two, with which floats are exact."""
+        if not (isinstance(self.size, int) and isinstance(self.count, int) and 0 < self.count < 2**22):
+            return None
+        times = self.count // max(self.size, 1)
+        is_exact = times * self.size == self.count and times.bit_count() == 1
+        return times if is_exact and self.factor in (None, times) else None
+
     def sources(self) -> Tensor:
         """Where in the input each output pixel lies."""
         return self.scale * self.places if self.align_corners else self.scale * (self.places + 0.5) - 0.5
@@ -143,8 +152,13 @@ def _rounds_up_to_one(axis: _Axis, scale: Tensor, product: Tensor) -> Tensor:
 
 
 def _nearest(index: Callable[[_Axis, Any], Tensor], x: Tensor, counts: Any, *factors: Any) -> Tensor:
+    axes = _axes(x, counts, factors)
+    if all(repeats := [axis.repeats for axis in axes]):
+        spread = x[(..., *[slice(None), None] * len(axes))]
+        sizes = [size for axis, times in zip(axes, repeats, strict=True) for size in (axis.size, times)]
+        return _laid_out_like(x, spread.expand(*x.shape[:2], *sizes).reshape(*x.shape[:2], *counts))
     channels_last = _takes_channels_last_kernel(x, counts)
-    indices = [axis.clamped(index(axis, channels_last)) for axis in _axes(x, counts, factors)]
+    indices = [axis.clamped(index(axis, channels_last)) for axis in axes]
     return _laid_out_like(x, _gathered(x, indices))
 
 
