@@ -39,7 +39,7 @@ def _least_seconds(calls: Sequence[Callable[[], Any]], clock: Callable[[], float
     return [min(own) for own in times]
 
 
-def _measure(name: str, scale: int, threads: int) -> tuple[str, bool]:
+def _measure(name: str, scale: int, threads: int | None) -> tuple[str, bool]:
     """A row of the table, and whether it passes."""
     torch.manual_seed(0)
     function, *arguments = OPERATIONS[name](scale)
@@ -66,12 +66,12 @@ def main() -> int:
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression, for part of a name")
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10], help="default: 1 10")
     parser.add_argument(
-        "--threads", type=int, default=machine.core_count(), help="default: one for each core"
+        "--threads", type=int, help="default: each side's own choice, of up to one for each core"
     )
     options = parser.parse_args()
     if not (names := [name for name in OPERATIONS if re.search(options.pattern, name)]):
         parser.error(f"no operation matches; there are {', '.join(OPERATIONS)}")
-    torch.set_num_threads(options.threads)
+    torch.set_num_threads(options.threads or machine.core_count())
     torch.set_grad_enabled(False)
     print(f"{'':28} {'fxkiln ms':>10} {'eager ms':>10} {'ratio':>6} {'workspace MiB':>14}")
     failed = []

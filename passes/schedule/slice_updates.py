@@ -1,6 +1,7 @@
 """An update that rewrites a whole tensor to change a slice of it -> a scatter of that slice. Exact.
 
-This is what `cache[:, position] = row` becomes. The slice is computed first, since it may read the old one.
+This is what `cache[:, position] = row` becomes. Unless it is a copy from another tensor, the slice is
+computed first, since it may read the old one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -121,13 +122,13 @@ def _scattered(node: Map, old: Buffer, regions: Sequence[_Region]) -> list[Node]
     scatters: list[Node] = []
     for number, (loops, indices) in enumerate(regions, 1):
         value = Rewriter(dict(zip(node.variables, indices, strict=True)))(store.value)
-        part = Store(Buffer(extents_of(loops), old.dtype), indices_of(loops), value)
-        slices.append(Map(loops, [part], origins=node.origins))
+        if value.op != "load" or any(found.buffer is old for found in value.loads):
+            part = Store(Buffer(extents_of(loops), old.dtype), indices_of(loops), value)
+            slices.append(Map(loops, [part], origins=node.origins))
+            value = part.target
         updated = store.buffer if number == len(regions) else Buffer(old.shape, old.dtype)
         updated.overwrites, target = target, updated
-        scatters.append(
-            Scatter(loops, Store(updated, indices, part.target), None, loops, origins=node.origins)
-        )
+        scatters.append(Scatter(loops, Store(updated, indices, value), None, loops, origins=node.origins))
     return [*slices, copy, *scatters]
 
 

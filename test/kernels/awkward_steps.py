@@ -135,6 +135,8 @@ def attention(pick):
         mask = present & present.mT
         mask = mask if diagonal is None else mask.tril(diagonal)
         if form < 2:
+            # A boolean mask hides a NaN score, as the docs say, and eager's does not.
+            q, k = (q, k) if form else (q.nan_to_num(0, 0, 0), k.nan_to_num(0, 0, 0))
             bias = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -math.inf)
             return F.scaled_dot_product_attention(q, k, k, bias if form else mask)
         weights = (q @ k.mT / 8).masked_fill(~mask, -math.inf).softmax(-1)

@@ -154,6 +154,25 @@ def test_a_masked_softmax_over_one_element(each_target, matches_eager):
     matches_eager(program, torch.randn(2, 1, 37), torch.rand(2, 1, 37) < 0.4, target=each_target)
 
 
+@pytest.mark.parametrize("length", [32, 2101])
+def test_interleaved_results_are_exact(length):
+    def program(x, words):
+        resized = (
+            F.interpolate(x[None], scale_factor=n, mode=m) for n, m in ((2, "nearest"), (4, "nearest-exact"))
+        )
+        return (
+            x.t().contiguous(),
+            torch.stack([x[0].half(), x[1].half()], -1),
+            (x > 0).repeat_interleave(3, 1),
+            words.t() + torch.arange(4).to(words.dtype),
+            F.interpolate(x[None, None], size=(3, 2 * x.shape[1])),
+            *resized,
+        )
+
+    inputs = torch.randn(3, length), torch.randint(-99, 99, (4, length), dtype=torch.int8)
+    torch.testing.assert_close(fxkiln.compile(program, inputs)(*inputs), program(*inputs), rtol=0, atol=0)
+
+
 def test_a_sum_far_longer_than_its_example_keeps_its_digits(each_target, assert_close):
     def program(x):
         return x.mean(0), x.sum(), x.view(-1, 2, 2)[:, :, 0].square().sum((0, 1))

@@ -27,7 +27,7 @@ from .weights import Weights, WeightSet, checked, in_memory
 
 _MAX_THREADS = 256
 # Below about this many bytes of traffic, waking other threads takes longer than the work.
-_ONE_THREAD_BYTES = 1 << 18
+_ONE_THREAD_BYTES = 1 << 20
 _FLOPS_PER_BYTE = 4
 
 
