@@ -12,6 +12,7 @@ from ..loops.buffer import Buffer
 from ..loops.domain import volume
 from ..loops.expr import Expr, Rewriter
 from ..loops.index import Index, Var, as_index
+from ..loops.nodes import Product
 from .arrangement import accesses
 from .emitter import CpuEmitter
 from .machine import CACHE_LINE_BYTES
@@ -29,6 +30,15 @@ def _line(buffer: Buffer) -> int:
     return CACHE_LINE_BYTES // dtypes.SIZES[buffer.dtype]
 
 
+def prefetch_epilogue(e: CpuEmitter, node: Product, rows: Sequence[Index], left: Index, width: int) -> None:
+    """What the epilogue reads and writes for the tile at `rows` and at column `left`."""
+    for access in accesses(node.stores):
+        address = access.address
+        if access.variables >= {node.m, node.n} and address.stride(node.n) == 1 and not address.lookups:
+            for row, column in itertools.product(rows, range(0, width, _line(access.buffer))):
+                e.prefetch(access.buffer, Rewriter({node.m: row, node.n: left + column}).index(address))
+
+
 @dataclass(frozen=True)
 class Prefetcher:
     e: CpuEmitter
@@ -37,20 +47,10 @@ class Prefetcher:
     tile: Tile
 
     def for_epilogue(self, rows: Sequence[Index], left: Index) -> None:
-        """What the epilogue reads and writes for the tile at `rows` and at column `left`."""
         node, plan = self.node, self.plan
         if plan.block_depth or volume(node.k).example < _LEAST_DEPTH:
             return
-        for access in accesses(node.stores):
-            if (
-                access.variables >= {node.m, node.n}
-                and access.address.stride(node.n) == 1
-                and not access.address.lookups
-            ):
-                for row, column in itertools.product(rows, range(0, self.tile.width, _line(access.buffer))):
-                    self.e.prefetch(
-                        access.buffer, Rewriter({node.m: row, node.n: left + column}).index(access.address)
-                    )
+        prefetch_epilogue(self.e, node, rows, left, self.tile.width)
 
     def next_rows(self, lhs: Expr, first: Index, step: Index, steps: int) -> None:
         """The next tile's part of a left operand whose rows are too short for the processor to follow."""

@@ -17,6 +17,7 @@ from ..elementwise import emit_map
 from ..emitter import CpuEmitter
 from ..machine import CACHE_LINE_BYTES
 from ..packed import row_and_step
+from ..prefetch import prefetch_epilogue
 from ..tile import Tile, each_tile, multiply_add
 from .engines import Group
 from .nodes import SCALE, block_of, blocks_for
@@ -107,6 +108,8 @@ class _Kernel:
         words = node.word.buffer
         panels = [words.address([node.word.indices[0], c // PANEL, ZERO, c % PANEL]) for c in columns]
         group = flatten(indices_of(self._depth), extents_of(self._depth))
+        rows = [self._first_row + first + row for row in range(tile.rows)]
+        prefetch_epilogue(e, node, rows, self._first_column + left, tile.width)
 
         def block(row: int, word: int, count: int | None) -> Value:
             with e.vector(count or lanes) as each:
