@@ -26,6 +26,7 @@ from fxkiln.pipelines import parse_target
 _SUMS, _STEPS, _WORKGROUPS_PER_THREAD = 12, 100_000, 7
 # Far more than any cache holds.
 _STREAMED_WEIGHTS = 1 << 29
+_TURNS = 7
 
 
 def _best_seconds(function: Callable[[], object], threads: int, calls: int) -> float:
@@ -92,13 +93,15 @@ class _Layers(nn.Module):
         return x
 
 
-def _timed(rows: int, size: int, count: int, precision: str, threads: int) -> tuple[float, int]:
-    """The seconds of a call, and the bytes of the weights."""
+def _product(
+    rows: int, size: int, count: int, precision: str, threads: int
+) -> tuple[Callable[[], object], int]:
+    """A call, and the bytes of its weights."""
     model, x, values = _Layers(count, size), torch.randn(rows, size), torch.randn(size, size) / size**0.5
     compiled = fxkiln.capture(model, (x,)).lower(precision=precision).compile()
     module = compiled.load(weights=dict.fromkeys(model.state_dict(), values), threads=threads)
     stored = (kind for encoding in module.report.encodings for kind in encoding.types.values())
-    return _best_seconds(lambda: module(x), threads, 12), sum(map(dtypes.byte_count, stored))
+    return lambda: module(x), sum(map(dtypes.byte_count, stored))
 
 
 def main() -> None:
@@ -107,18 +110,20 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=machine.core_count())
     threads = parser.parse_args().threads
-    peak, memory = int8_peak(threads), bandwidth(threads)
-    print(f"{threads} threads: int8 peak {peak / 1e9:.0f} GOP/s" if peak else "no int8 dot product", end="; ")
-    print(f"memory {memory / 1e9:.1f} GB/s")
+    peak = int8_peak(threads)
+    print(f"{threads} threads: int8 peak {peak / 1e9:.0f} GOP/s" if peak else "no int8 dot product")
     for precision in ("int8", "int4"):
         for size in (1024, 2048):
-            rate = 2 * size**3 / _timed(size, size, 1, precision, threads)[0]
+            rate = 2 * size**3 / _best_seconds(_product(size, size, 1, precision, threads)[0], threads, 12)
             share = f", {rate / peak:.0%} of the peak" if peak else ""
             print(f"{precision}, {size} cubed: {rate / 1e9:.0f} GOP/s{share}", flush=True)
         for rows in (1, 4):
-            seconds, size = _timed(rows, 4096, _STREAMED_WEIGHTS // 4096**2, precision, threads)
-            rate = size / seconds
-            print(f"{precision}, {rows} x 4096 x 4096: {rate / 1e9:.1f} GB/s, {rate / memory:.0%} of memory")
+            run, size = _product(rows, 4096, _STREAMED_WEIGHTS // 4096**2, precision, threads)
+            # In turns, since the bandwidth of a virtual machine changes as its cores are moved.
+            turns = [(size / _best_seconds(run, threads, 4), bandwidth(threads)) for _ in range(_TURNS)]
+            rate, memory = sorted(turns, key=lambda turn: turn[0] / turn[1])[_TURNS // 2]
+            shown = f"{rate / 1e9:.1f} GB/s, {rate / memory:.0%} of a plain read's {memory / 1e9:.1f}"
+            print(f"{precision}, {rows} x 4096 x 4096: {shown}", flush=True)
 
 
 if __name__ == "__main__":

@@ -191,8 +191,8 @@ class CpuEmitter(WorkgroupEmitter):
                 )
         return result
 
-    def prefetch(self, buffer: Buffer, address: Index) -> None:
-        """Any address will do: a prefetch never faults."""
+    def prefetch(self, buffer: Buffer, address: Index, level: int = 2) -> None:
+        """Into that level of the cache. Any address will do: a prefetch never faults."""
         name, memref = self.memref(buffer)
         place = convert(self, self.index(address), "index")
-        self.line(f"memref.prefetch {name}[{place}], read, locality<2>, data : {memref}")
+        self.line(f"memref.prefetch {name}[{place}], read, locality<{4 - level}>, data : {memref}")

@@ -25,6 +25,7 @@ from .plan import CpuQuantisedPlan, QuantisedPlanner
 from .rounding import round_lines
 
 _SMALLEST_PREFETCHED_BYTES = 64 << 10
+_GROUPS_AHEAD = 24
 
 
 def emit_quantised(e: CpuEmitter, planner: QuantisedPlanner, plan: CpuQuantisedPlan) -> None:
@@ -173,14 +174,16 @@ class _Kernel:
             return
         tiles = -(-min(self._plan.block_rows, max(node.m.extent.example, 1)) // tile.rows)
         count = max(tile.width // PANEL, 1)
+        is_one_stream = tiles == 1 and tile.width == PANEL
         for read in [node.word, *(node.scale.loads if node.has_group_scales else ())]:
             size = dtypes.SIZES[read.buffer.dtype]
             start = Rewriter({node.n: columns[0], **dict.fromkeys(node.k, ZERO)}).index(read.address)
             panel = read.buffer.shape[2].example * PANEL
             share = -(-panel // (self._groups * tiles))
             own = (first // tile.rows * self._groups + group) * share
-            for ahead, offset in product(range(count, 2 * count), range(0, share, CACHE_LINE_BYTES // size)):
-                e.prefetch(read.buffer, start + ahead * panel + own + offset)
+            aheads = [_GROUPS_AHEAD * share] if is_one_stream else [(count + n) * panel for n in range(count)]
+            for ahead, offset in product(aheads, range(0, share, CACHE_LINE_BYTES // size)):
+                e.prefetch(read.buffer, start + ahead + own + offset, 1 if is_one_stream else 2)
 
     def _run_epilogue(self) -> None:
         e, node = self._e, self._node
