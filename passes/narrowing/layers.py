@@ -17,6 +17,7 @@ from .storage import NarrowWeights
 LEAST_DEPTH, FEWEST_COLUMNS = GROUP // 2, PANEL // 2
 _FEWEST_TABLE_ROWS = 16
 _SMALL_TABLE = 32
+_MANY_PIXELS = 512
 TABLES_KEEP_8_BITS = "an embedding and its tied head keep 8 bits"
 _NOT_A_VIEW = Decline("it does not read its weight by fixed strides and sizes")
 
@@ -67,6 +68,8 @@ def narrow_product(
         return _NOT_A_VIEW
     if volume(k).example < LEAST_DEPTH or n.extent.example < FEWEST_COLUMNS:
         return Decline(f"it gains nothing below a depth of {LEAST_DEPTH} or {FEWEST_COLUMNS} columns")
+    if node.is_convolution and _is_thin(m, n, k):
+        return in_bf16("rounding so many pixels costs more than whole numbers save on so few channels")
     if is_shallow:
         # Patches that do not overlap are the rows of a plain product.
         loops, k = order_loops(k, [read.address]), (Var("k", volume(k)),)
@@ -86,6 +89,12 @@ def narrow_product(
     )
     product = with_batches_as_rows(product) if own_batch != node.batch else product
     return Narrowed(product, name, precision, wider.get(name, ""))
+
+
+def _is_thin(m: Var, n: Var, k: tuple[Var, ...]) -> bool:
+    """Whether it is pointwise, and too few products share each group that is rounded or scaled."""
+    has_few_channels = n.extent.example < 2 * GROUP or k[0].extent.example <= GROUP
+    return len(k) == 1 and m.extent.example >= _MANY_PIXELS and has_few_channels
 
 
 def with_batches_as_rows(node: QuantisedProduct) -> QuantisedProduct:
