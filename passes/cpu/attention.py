@@ -2,32 +2,35 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from ..codegen.writer import Value
+from ..codegen.writer import Value, mlir_type
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
 from ..loops.expr import FALSE, Expr, Rewriter, apply, index_value, load, substitute
-from ..loops.index import Index, Var, as_index, ceil_div, minimum
-from ..loops.nodes import Store
+from ..loops.index import ZERO, Index, Var, as_index, ceil_div, minimum
+from ..loops.nodes import Dot, Store
 from ..schedule.visibility import visibility
 from .attention_plan import AttentionPlanner, rounded
 from .elementwise import emit_map
 from .emitter import CpuEmitter
+from .intrinsics import as_vector_of
 from .masking import are_ordinary, visible_keys
-from .packing import pack_panels, slack
+from .packing import pack_panels, runs_along, slack
+from .pairs import half_of, in_pairs
 from .plans import CpuAttentionPlan
 from .running_softmax import RunningSoftmax
 from .tile import Operand, Tile, each_tile, multiply
 
 
 def emit_attention(e: CpuEmitter, planner: AttentionPlanner, plan: CpuAttentionPlan) -> None:
-    _AttentionKernel(e, planner, plan).emit()
+    (_PairedKernel if planner.is_paired else _AttentionKernel)(e, planner, plan).emit()
 
 
 class _AttentionKernel(RunningSoftmax):
     def __init__(self, e: CpuEmitter, planner: AttentionPlanner, plan: CpuAttentionPlan) -> None:
         node, dtype = planner.node, planner.node.dtype
         self._score_tile, self._value_tile = planner.tiles(plan)
-        self._queries, self._dots, self._is_gradient = plan.queries, node.dots, planner.is_gradient
+        self._queries, self._is_gradient = plan.queries, planner.is_gradient
+        self._dots = [self._as_multiplied(dot) for dot in node.dots]
         self._visibility = visibility(node) if self._is_gradient else None
         is_online = ceil_div(node.key.extent, plan.keys) != 1 or self._visibility is not None
         width = rounded(node.n.extent.example, self._value_tile.width)
@@ -42,6 +45,24 @@ class _AttentionKernel(RunningSoftmax):
             *(e.scratch(self._tile_rows * self._pitch, dtype) for _ in self._dots[1:]),
         ]
         self._hidden = planner.hidden if plan.skips_hidden_keys else None
+
+    def _as_multiplied(self, dot: Dot) -> Dot:
+        return dot
+
+    def _steps(self, key: Var) -> Var:
+        """Of the product with the values, for these keys."""
+        return key
+
+    def _pack_keys(self, copy: Buffer, depth: Var, key: Var, keys: Expr) -> None:
+        width = self._score_tile.width
+        pack_panels(self._e, copy, width, depth.extent.example * width, [depth], key, keys)
+
+    def _pack_values(self, key: Var, values: Expr) -> None:
+        width = self._value_tile.width
+        pack_panels(self._e, self._value_copy, width, self._keys * width, [key], self._node.n, values)
+
+    def _numbers_in(self, copied: Expr) -> list[Expr]:
+        return [copied]
 
     def emit(self) -> None:
         e, node = self._e, self._node
@@ -79,12 +100,9 @@ class _AttentionKernel(RunningSoftmax):
         e, node = self._e, self._node
         key = e.variable("key", e.block(key_block.index, self._keys, node.key.extent))
         place = Rewriter({node.key: key_block.index * self._keys + key.index})
-        score_width, value_width = self._score_tile.width, self._value_tile.width
-        for dot, depth, copy in zip(self._dots, self._depths, self._key_copies, strict=True):
-            pack_panels(e, copy, score_width, depth * score_width, [dot.depth], key, place(dot.keys))
-        pack_panels(
-            e, self._value_copy, value_width, self._keys * value_width, [key], node.n, place(node.values)
-        )
+        for dot, copy in zip(self._dots, self._key_copies, strict=True):
+            self._pack_keys(copy, dot.depth, key, place(dot.keys))
+        self._pack_values(key, place(node.values))
 
         may_skip = FALSE
         if self._hidden is not None:
@@ -134,12 +152,10 @@ class _AttentionKernel(RunningSoftmax):
                 self._weigh_gradient(row, seen, apply("exp", score) * weight, width)
             else:
                 self._weigh(row, first + row.index, seen, score, weight, width)
-            lhs, sums = (
-                Operand(self._scores, score_rows, seen.index),
-                [(first + r) * self._width for r in rows],
-            )
+            step, sums = self._steps(seen), [(first + r) * self._width for r in rows]
+            lhs = Operand(self._scores, score_rows, step.index)
             value_tile = self._value_tile.with_rows(tile.rows)
-            product(value_tile, seen, lhs, self._value_copy, self._keys, node.n.extent, self._sums, sums)
+            product(value_tile, step, lhs, self._value_copy, self._keys, node.n.extent, self._sums, sums)
 
         def unless_hidden(tile: Tile, first: Index) -> None:
             rows, first_key = minimum(queries - first, tile.rows), key_block.index * self._keys
@@ -151,11 +167,17 @@ class _AttentionKernel(RunningSoftmax):
     def _has_ordinary_copies(self, queries: Index, key: Var) -> Value:
         """Leaves out the ends of short panels, which hold anything."""
         e, node = self._e, self._node
-        element = e.variable("element", queries * self._depths[0])
+        element, steps = e.variable("element", queries * self._depths[0]), self._steps(key).extent
         runs = [([element], load(self._query_copies[0], [element.index]))]
         for copy, width, columns, depth, pitch in (
-            (self._key_copies[0], self._score_tile.width, key.extent, node.depth.extent, self._depths[0]),
-            (self._value_copy, self._value_tile.width, node.n.extent, key.extent, self._keys),
+            (
+                self._key_copies[0],
+                self._score_tile.width,
+                key.extent,
+                self._dots[0].depth.extent,
+                self._depths[0],
+            ),
+            (self._value_copy, self._value_tile.width, node.n.extent, steps, self._keys),
         ):
             panel, step = e.variable("panel", columns // width), e.variable("step", depth)
             whole, rest = e.variable("element", depth * width), e.variable("column", columns % width)
@@ -163,7 +185,7 @@ class _AttentionKernel(RunningSoftmax):
                 ([panel, whole], load(copy, [panel.index * pitch * width + whole.index])),
                 ([step, rest], load(copy, [(panel.extent * pitch + step.index) * width + rest.index])),
             ]
-        return are_ordinary(e, runs)
+        return are_ordinary(e, [(loops, each) for loops, copied in runs for each in self._numbers_in(copied)])
 
     def _weigh_gradient(self, row: Var, key: Var, weight: Expr, width: int) -> None:
         e = self._e
@@ -176,3 +198,41 @@ class _AttentionKernel(RunningSoftmax):
 
         with e.nest([row]):
             e.vector_fold(key.extent, width, [], weight_at)
+
+
+class _PairedKernel(_AttentionKernel):
+    """Its copies, and the weights of the values, are words that each hold two bf16 neighbours."""
+
+    def _as_multiplied(self, dot: Dot) -> Dot:
+        half = Var(dot.depth.name, ceil_div(dot.depth.extent, 2))
+        return Dot(dot.slot, half, *(in_pairs(each, dot.depth, half) for each in (dot.queries, dot.keys)))
+
+    def _steps(self, key: Var) -> Var:
+        return self._e.variable("pair", ceil_div(key.extent, 2))
+
+    def _pack_keys(self, copy: Buffer, depth: Var, key: Var, keys: Expr) -> None:
+        if not runs_along(keys, key):
+            # Words are made along the depth, and only then transposed.
+            rows = self._e.scratch(self._keys * depth.extent.example, "f32")
+            stored = Store(rows, (key.index * depth.extent + depth.index,), keys)
+            emit_map(self._e, [key, depth], [stored])
+            keys = stored.target
+        super()._pack_keys(copy, depth, key, keys)
+
+    def _pack_values(self, key: Var, values: Expr) -> None:
+        step = self._steps(key)
+        super()._pack_values(step, in_pairs(values, key, step))
+
+    def _numbers_in(self, copied: Expr) -> list[Expr]:
+        return [half_of(copied, ZERO + which) for which in (0, 1)]
+
+    def _put_weights(self, row: Var, position: Index, value: Value) -> None:
+        """Over scores that have been read. An odd key's partner is zero."""
+        e, lanes = self._e, self._e.lanes
+        assert lanes is not None
+        if lanes.mask is not None:
+            value = e.select(lanes.mask, value, e.constant(0, "f32", lanes.width))
+        narrow = f"llvm.fptrunc {value} : {value.type} to {mlir_type('bf16', lanes.width)}"
+        words = as_vector_of(e, e.op(narrow, "bf16", lanes.width), "f32")
+        with e.vector(lanes.width // 2) as lane:
+            e.store(self._scores, row.index * self._pitch + (position - lanes.lane.index) // 2 + lane, words)

@@ -10,6 +10,7 @@ from ..loops.nodes import Attention, AttentionGradient
 from ..schedule.visibility import visibility
 from .machine import Machine
 from .masking import hidden_keys
+from .pairs import attends_in_pairs
 from .planner import TilePlanner
 from .plans import CpuAttentionPlan
 from .tile import Tile, ranked_tiles
@@ -35,7 +36,9 @@ class AttentionPlanner(TilePlanner[CpuAttentionPlan]):
     plan_type = CpuAttentionPlan
 
     def __init__(self, node: Attention, machine: Machine) -> None:
-        super().__init__(machine, node.dtype)
+        self.is_paired = attends_in_pairs(node, machine)
+        self._multiplied_as = "bf16" if self.is_paired else node.dtype
+        super().__init__(machine, self._multiplied_as)
         self.node = node
         self.is_gradient = isinstance(node, AttentionGradient)
         self.hidden = None if self.is_gradient else hidden_keys(node)
@@ -48,7 +51,7 @@ class AttentionPlanner(TilePlanner[CpuAttentionPlan]):
     def proposals(self) -> Iterator[CpuAttentionPlan]:
         node = self.node
         scores, values = (
-            ranked_tiles(self.machine, v.extent, node.dtype, cuts=False) for v in (node.key, node.n)
+            ranked_tiles(self.machine, v.extent, self._multiplied_as, cuts=False) for v in (node.key, node.n)
         )
         # A gradient passes over hidden keys only in whole blocks.
         is_masked = self.is_gradient and visibility(node) is not None

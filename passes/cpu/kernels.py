@@ -58,7 +58,8 @@ def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
         case Attention() if is_streamed(node, machine):
             return Generator("attention", StreamPlanner(node, machine), emit_streamed)
         case Attention():
-            return Generator("attention", AttentionPlanner(node, machine), emit_attention)
+            planner = AttentionPlanner(node, machine)
+            return Generator("attention" + "_bf16" * planner.is_paired, planner, emit_attention)
         case winograd.OutputTransform():
             return Generator.fixed("winograd", node, winograd.emit_output_transform)
         case Check():

@@ -6,20 +6,35 @@ A word is declared as f32, so tiles, blocks and copies are those of f32, with ha
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, order_loops, volume
 from ..loops.expr import Expr, apply, bitcast, cast, guarded, load, nonneg, select, substitute
+from ..loops.halves import is_exact_in
 from ..loops.index import Index, Var, as_index, ceil_div
 from ..loops.lines import Lines, by_pixel, by_row
-from ..loops.nodes import Contraction, Map, Node, Store
+from ..loops.nodes import Attention, AttentionGradient, Contraction, Map, Node, Store
 from ..loops.quantised import is_decoded
 from .machine import Machine
 from .packing import runs_along
 from .words import in_words, pair
 
 _LEAST_DEPTH = 8
+_FEWEST_QUERIES = 16
 
 
 def wants_pairs(node: Contraction, machine: Machine) -> bool:
     is_worth_it = volume(node.k).example >= _LEAST_DEPTH and not node.at_load and not is_decoded(node.rhs)
     return node.operand_dtype == "bf16" and is_worth_it and bool(machine.instructions_for("bf16"))
+
+
+def attends_in_pairs(node: Attention, machine: Machine) -> bool:
+    """The weights of the values are then rounded to bf16, as eager rounds them for a bf16 result."""
+    is_exact = all(is_exact_in(each, "bf16") for each in (node.queries, node.keys, node.values))
+    is_rounded = all(is_exact_in(cast(s.value, s.buffer.dtype), "bf16") for s in node.result_stores)
+    return (
+        (node.operand_dtype == "bf16" or (is_exact and is_rounded))
+        and not isinstance(node, AttentionGradient)
+        and node.m.extent.example >= _FEWEST_QUERIES
+        and node.dtype == "f32"
+        and bool(machine.instructions_for("bf16"))
+    )
 
 
 def store_as_bf16(node: Contraction, made: dict[Lines, Buffer]) -> list[Node]:
@@ -51,11 +66,11 @@ def pair_up(node: Contraction) -> list[Node] | None:
     """Halves the depth, and returns what must run first. None if gathering the pairs would cost too much."""
     *outer, last = node.k
     half = Var(last.name, ceil_div(last.extent, 2))
-    lhs, rhs = (_pairs(operand, last, half) for operand in (node.lhs, node.rhs))
+    lhs, rhs = (in_pairs(operand, last, half) for operand in (node.lhs, node.rhs))
     ahead: list[Node] = []
     if in_words(lhs).op != "load" and (found := by_pixel(node.lhs, node.k)) is not None:
         (*pixel, channel), value = found[0]
-        variables, words = (*pixel, half), _pairs(value, channel, half)
+        variables, words = (*pixel, half), in_pairs(value, channel, half)
         order = tuple(
             map(variables.index, order_loops(variables, [value.loads[0].address, words.loads[0].address]))
         )
@@ -69,7 +84,7 @@ def pair_up(node: Contraction) -> list[Node] | None:
     return ahead
 
 
-def _pairs(value: Expr, loop: Var, half: Var) -> Expr:
+def in_pairs(value: Expr, loop: Var, half: Var) -> Expr:
     first, second = (substitute(cast(value, "bf16"), {loop: 2 * half.index + n}) for n in (0, 1))
     is_whole = nonneg(loop.extent - 2 - 2 * half.index if loop.extent % 2 != 0 else as_index(0))
     return pair(first, guarded(is_whole, second, 0))

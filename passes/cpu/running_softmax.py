@@ -70,6 +70,9 @@ class RunningSoftmax:
         with e.vector(lanes.width) as lane:
             e.store(self._scores, row.index * self._pitch + position - lanes.lane.index + lane, value)
 
+    def _put_weights(self, row: Var, position: Index, value: Value) -> None:
+        self._put(row, position, value)
+
     def _weigh(self, row: Var, query: Index, key: Var, score: Expr, weight: Expr, width: int) -> None:
         """Turns a tile's rows of dot products into weights that are not yet normalised."""
         e, node = self._e, self._node
@@ -83,7 +86,7 @@ class RunningSoftmax:
 
         def power_at(position: Index, total: list[Value]) -> list[Value]:
             power = apply("exp_nonpositive", load(self._scores, [row.index * self._pitch + position]) - shift)
-            self._put(row, position, e.value(power * substitute(weight, {key: position})))
+            self._put_weights(row, position, e.value(power * substitute(weight, {key: position})))
             return [e.combine("add", total[0], e.value(power))]
 
         # Two loops, so that one row's maximum is found while the next row is being read.

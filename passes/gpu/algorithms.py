@@ -8,6 +8,7 @@ from ..loops import dtypes
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, volume
 from ..loops.expr import Expr, Rewriter, cast, guarded, load, nonneg, substitute
+from ..loops.halves import is_exact_in
 from ..loops.index import Var, ceil_div, flatten, unflatten
 from ..loops.loop_pass import Replacement
 from ..loops.nodes import Attention, Contraction, Map, Node, Product, Reduce, Store
@@ -17,7 +18,7 @@ from ..step import Decline
 from .device import Device
 from .hopper.matmul_plan import warpgroup_instruction
 from .matmul_plan import ProductPlanner, operands_of, workgroups
-from .precision import is_exact_in, multiplied_as
+from .precision import multiplied_as
 
 _SHORTEST_PART = 512
 _MOST_PARTS = 32

@@ -1,21 +1,10 @@
 """Which type a product's operands can be multiplied in without losing anything."""
 
 from ..loops import dtypes
-from ..loops.expr import Expr, const
+from ..loops.expr import Expr
+from ..loops.halves import is_exact_in
 from .device import Device
 from .instructions import GpuInstruction
-
-
-def is_exact_in(value: Expr, half: str) -> bool:
-    if value.op in ("guarded", "select"):
-        return all(is_exact_in(side, half) for side in value.args[1:])
-    if value.op == "const":
-        return const(value.detail, half) is value
-    if value.op == "neg":
-        return is_exact_in(value.args[0], half)
-    return half == (
-        value.buffer.dtype if value.op == "load" else value.detail if value.op == "round_to" else None
-    )
 
 
 def usable_instructions(operands: list[Expr], device: Device, tf32: bool) -> list[GpuInstruction]:

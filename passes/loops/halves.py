@@ -35,3 +35,15 @@ def half_from_bits(bits: Expr, dtype: str) -> Expr:
 
 def half_to_bits(value: Expr, dtype: str) -> Expr:
     return cast(narrow(value, dtype), "u16")
+
+
+def is_exact_in(value: Expr, half: str) -> bool:
+    if value.op in ("guarded", "select"):
+        return all(is_exact_in(side, half) for side in value.args[1:])
+    if value.op == "const":
+        return const(value.detail, half) is value
+    if value.op == "neg":
+        return is_exact_in(value.args[0], half)
+    return half == (
+        value.buffer.dtype if value.op == "load" else value.detail if value.op == "round_to" else None
+    )

@@ -130,6 +130,13 @@ def test_any_number_of_rows(example):
         )
 
 
+@pytest.mark.parametrize(("rows", "precision"), [(1, "int4"), (3, "int8")])
+def test_few_rows_against_weights_that_are_prefetched(rows, precision):
+    layer, x = Linear(1100, 200, bias=False), torch.randn(rows, 1100)
+    want = linear_reference(x, layer.weight, Narrowing(precision)).float()
+    torch.testing.assert_close(fxkiln.compile(layer, (x,), precision=precision)(x), want, atol=1e-5, rtol=0)
+
+
 def test_a_graph_in_bf16_uses_the_instruction_unasked(matches_eager):
     def products(x, y, odd):
         return x @ y, x.t() @ x, y @ y.t(), (x * 2) @ y[:, 1:], odd @ odd.t(), odd.t() @ odd

@@ -158,6 +158,15 @@ def test_nan_infinity_zeros_and_outliers_on_a_gpu(each_gpu, precision):
     awkward(precision, each_gpu)
 
 
+def test_a_pointwise_convolution_of_few_channels_on_many_pixels_stays_bf16():
+    layers = nn.Conv2d(32, 96, 1), nn.Conv2d(96, 96, 1), nn.Conv2d(96, 24, 1), nn.Conv2d(24, 24, 1, 4)
+    model, x = nn.Sequential(*layers).requires_grad_(False), torch.randn(1, 32, 24, 24)
+    module = fxkiln.compile(model, (x,), precision="int8")
+    assert [each.precision for each in module.report.narrowed] == ["bf16", "int8", "bf16", "int8"]
+    assert [bool(each.reason) for each in module.report.narrowed] == [True, False, True, False]
+    assert (module(x) - model(x)).norm() < 0.02 * model(x).norm()
+
+
 def test_bf16_keeps_nan_and_infinity_in_their_places(matches_eager):
     layer, x = nn.Conv2d(3, 16, 3, 2), torch.randn(1, 3, 9, 9)
     x[0, 2, 3, 3], x[0, 0, 8, 0], layer.weight.data[5, 1, 0, 0] = math.inf, math.nan, -math.inf

@@ -8,11 +8,11 @@ from ...._base.encodings import GROUP, PANEL
 from ...codegen.writer import Value
 from ...loops.domain import extents_of, volume
 from ...loops.expr import Expr, Rewriter, apply, bitcast, guarded, nonneg, select
+from ...loops.halves import is_exact_in
 from ...loops.index import Index, IndexLike, Var, as_index, ceil_div, unflatten
 from ...loops.quantised import QuantisedProduct, groups_of, magnitude, scale_and_inverse
 from ..emitter import GpuEmitter
 from ..lanes import WIDTH
-from ..precision import is_exact_in
 from ..words import load_words
 
 WORDS = GROUP // 4  # In a group of bytes.
