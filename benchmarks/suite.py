@@ -82,6 +82,9 @@ def _efficientnet() -> Case:
     model = hf.EfficientNetForImageClassification(config)
     # The same mean, without a window that is larger than the image, which OpenVINO refuses.
     model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
+    for norm in (part for part in model.modules() if isinstance(part, nn.BatchNorm2d)):
+        # transformers draws these scales near zero, and the activations would fade to subnormal numbers.
+        nn.init.ones_(norm.weight)
     return _on_an_image(lambda: model)
 
 

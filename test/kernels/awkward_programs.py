@@ -114,6 +114,8 @@ class Program(torch.nn.Module):
         tensors = [step.function(*call) for call in zip(*(each.tensors for each in operands), strict=True)]
         if not all(0 < x.numel() <= self._most_elements for x in tensors):
             return None
+        if any(map(_has_subnormals, tensors)):
+            return None
         shadows = [
             _wide(step.function(*call)) for call in zip(*(each.shadows for each in operands), strict=True)
         ]
@@ -131,6 +133,12 @@ class Program(torch.nn.Module):
 
 def _wide(x):
     return x.double() if x.is_floating_point() else x
+
+
+def _has_subnormals(x):
+    """Kernels may flush them to zero, which a later test for zero would see. Those of f16 are kept."""
+    is_flushed = x.is_floating_point() and x.dtype != torch.float16
+    return is_flushed and bool(((x != 0) & (x.abs() < torch.finfo(x.dtype).tiny)).any())
 
 
 def _agree(x, shadow, tolerance):
