@@ -193,6 +193,6 @@ def _cases(pick):
             values(2, channels * groups, pick.randint(5, 9), pick.randint(5, 9)),
         ),
         "patches": (Patches(3, size(8, 40), patch, patch), values(2, 3, 2 * patch, 3 * patch)),
-        "chain": (Chain(depth, size(16, 150), size(16, 100), columns), values(pick.randint(5, 40), depth)),
+        "chain": (Chain(depth, size(16, 150), size(90, 200), columns), values(pick.randint(5, 40), depth)),
         "tables": (Tables(rows := size(16, 100), depth), torch.randint(rows, (2, pick.randint(1, 5)))),
     }

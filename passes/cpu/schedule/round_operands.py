@@ -29,6 +29,8 @@ from ..quantised.nodes import RoundedRows, Rounding, Tiled, block_of, blocks_for
 # Each thread rounds so few rows for itself sooner than one kernel can follow another.
 _FEW_ROWS = 4
 _MANY_ROWS = 96
+# A row kernel that rounds takes one row at a time, and a shorter one then waits for its own sums.
+_SHORTEST_ROW = 4 * GROUP
 _DEEPEST_IN_SCRATCH = 1 << 14
 
 
@@ -129,7 +131,7 @@ def _sweeps_rows(node: Rows) -> bool:
     large = [
         each for each in accesses(stores) if each.variables >= set(node.loops) and each.buffer.role != "local"
     ]
-    return node.column.extent.example >= GROUP and all(runs_along(each, node.column) for each in large)
+    return node.column.extent.example >= _SHORTEST_ROW and all(runs_along(x, node.column) for x in large)
 
 
 def _moved(rounding: Rounding, maker: Node, along: Var) -> Store | None:
