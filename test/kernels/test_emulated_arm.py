@@ -32,14 +32,24 @@ class EveryKernel(nn.Module):
         return (y.transpose(1, 2) @ y.half().float()).cumsum(-1)
 
 
+class HalfAttention(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x).bfloat16()
+        return nn.functional.scaled_dot_product_attention(y, y, y, is_causal=True).float()
+
+
 @pytest.mark.skipif(not RUNNER, reason="FXKILN_ARM_RUNNER is not set")
-@pytest.mark.parametrize("target", ["cpu:aarch64", "cpu:neoverse-n1"])
-def test_an_arm_module_matches_eager(tmp_path, assert_close, target):
+@pytest.mark.parametrize(
+    ("target", "is_half"), [("cpu:aarch64", False), ("cpu:neoverse-n1", False), ("cpu:neoverse-v1", True)]
+)
+def test_an_arm_module_matches_eager(tmp_path, assert_close, target, is_half):
     torch.manual_seed(0)
-    model, x = EveryKernel().eval(), torch.randn(2, 3, 45, 39)
-    fxkiln.capture(model, (x,)).lower(target).compile().save(tmp_path / "m.vmfb")
+    model, x = HalfAttention(39, 21) if is_half else EveryKernel().eval(), torch.randn(2, 3, 45, 39)
+    lowered = fxkiln.capture(model, (x,)).lower(target)
+    assert ("attention_bf16" in {each.kind for each in lowered.report.dispatches}) == is_half
+    lowered.compile().save(tmp_path / "m.vmfb")
     np.save(tmp_path / "x.npy", x.numpy())
     (weights,) = tmp_path.glob("*.irpa")
     flags = ["--module=m.vmfb", f"--parameters=model={weights}", "--input=@x.npy", "--output=@y.npy"]
     subprocess.run([*RUNNER, "--device=local-task", "--function=main", *flags], cwd=tmp_path, check=True)
-    assert_close(torch.from_numpy(np.load(tmp_path / "y.npy")), model(x).detach(), 1e-3)
+    assert_close(torch.from_numpy(np.load(tmp_path / "y.npy")), model(x).detach(), 2e-2 if is_half else 1e-3)
