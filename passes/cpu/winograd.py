@@ -89,7 +89,9 @@ def _best_size(node: Contraction, weights_are_constant: bool, speedup: int) -> i
     def cycles(size: int) -> float:
         tiles = images * -(-height // size) * -(-width // size)
         streaming = 0.8 if weights_are_constant else 3.0
-        return (size + 2) ** 2 * (max(tiles / 14, streaming) + tiles * moving)
+        # Narrow weights would have stayed in a cache, which eight times their bytes then crowd.
+        multiplying = tiles / 14 + streaming if speedup > 1 else max(tiles / 14, streaming)
+        return (size + 2) ** 2 * (multiplying + tiles * moving)
 
     size = min(_POINTS, key=cycles)
     return size if cycles(size) < 0.85 * 9 * max(images * height * width / 14, 0.8) / speedup else None
