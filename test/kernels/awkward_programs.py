@@ -111,10 +111,10 @@ class Program(torch.nn.Module):
         sizes = [max(x.shape) for operand in operands for x in operand.tensors]
         if (step.jumps and not is_exact) or (step.is_quadratic and max(sizes) ** 2 > 2 * self._most_elements):
             return None
+        if step.is_masked and not operands[-1].is_exact:
+            return None
         tensors = [step.function(*call) for call in zip(*(each.tensors for each in operands), strict=True)]
         if not all(0 < x.numel() <= self._most_elements for x in tensors):
-            return None
-        if any(map(_has_subnormals, tensors)):
             return None
         shadows = [
             _wide(step.function(*call)) for call in zip(*(each.shadows for each in operands), strict=True)
@@ -133,12 +133,6 @@ class Program(torch.nn.Module):
 
 def _wide(x):
     return x.double() if x.is_floating_point() else x
-
-
-def _has_subnormals(x):
-    """Kernels may flush them to zero, which a later test for zero would see. Those of f16 are kept."""
-    is_flushed = x.is_floating_point() and x.dtype != torch.float16
-    return is_flushed and bool(((x != 0) & (x.abs() < torch.finfo(x.dtype).tiny)).any())
 
 
 def _agree(x, shadow, tolerance):

@@ -24,6 +24,7 @@ _DTYPES = (
 class Step:
     function: Callable
     jumps: bool = False  # A rounding error in an operand can change the result by any amount.
+    is_masked: bool = False  # The same holds of its last operand alone, which is tested for zero.
     rounds: bool = False  # The result may have a rounding error even where the true one needs none.
     is_quadratic: bool = False
 
@@ -124,7 +125,7 @@ def masked(pick):
             lambda x, m: (x * m.bool()).sum(dim, keepdim=True) / m.bool().expand_as(x).sum(dim, keepdim=True),
         ]
     )
-    return Step(function, rounds=True)
+    return Step(function, rounds=True, is_masked=True)
 
 
 def attention(pick):
@@ -144,7 +145,7 @@ def attention(pick):
             weights if form == 2 else weights.nan_to_num() if form == 3 else weights.masked_fill(~mask, 0)
         ) @ k
 
-    return Step(attend, rounds=True, is_quadratic=True)
+    return Step(attend, is_masked=True, rounds=True, is_quadratic=True)
 
 
 def product(pick):
