@@ -15,6 +15,7 @@ from .builder import Indices, LoopBuilder, Rule, Scalar, Tensor, element
 
 Dims = Sequence[int] | int | None
 _LONGEST_PLAIN_MEAN = 8192
+_NEGLIGIBLE_DRIFT = 2.0**-18  # Of the spread.
 
 
 class _Axes:
@@ -82,14 +83,18 @@ def _moments(axes: _Axes, x: Tensor, correction: Scalar, *, has_eps: bool) -> tu
         return x.at(i) - mean.broadcast_at(i)
 
     squares = axes.reduce("add", x.dtype, lambda i: deviation(i) * deviation(i), is_variance=True)
-    if has_eps and axes.count.static is not None and axes.count.static <= _LONGEST_PLAIN_MEAN:
-        return axes.mean(squares, correction), mean
+    is_short_norm = has_eps and axes.count.static is not None and axes.count.static <= _LONGEST_PLAIN_MEAN
     # The deviations add up to the mean's error, which dividing by a small spread would magnify, and which
     # would give a constant a spread.
     drift = axes.mean(axes.reduce("add", x.dtype, deviation, is_variance=True))
 
     def error(i: Indices) -> Expr:
-        return select(abs(drift.at(i)) < math.inf, drift.at(i), 0)
+        found = drift.at(i)
+        if is_short_norm:
+            # Ordinary rows keep the digits of the plain mean, which release 0.1.0 gave.
+            variance = squares.at(i) * (1 / max(axes.count.example, 1))
+            return select(found * found > variance * _NEGLIGIBLE_DRIFT**2, found, 0)
+        return select(abs(found) < math.inf, found, 0)
 
     def centred(i: Indices) -> Expr:
         return at_least(squares.at(i) - error(i) * error(i) * element(axes.count, (), mean.dtype), 0)

@@ -146,6 +146,14 @@ def test_a_short_constant_has_no_spread(each_target):
     assert not any(each.any() for each in fxkiln.compile(program, (x,), target=each_target)(x))
 
 
+def test_a_constant_row_is_normalised_to_zero(each_target):
+    def program(x):
+        return [torch.nn.functional.layer_norm(x[:, :n], (n,), eps=1e-12) for n in (3, 13, 384)]
+
+    x = torch.linspace(-7.3, 300, 40).view(40, 1).repeat(1, 384)
+    assert not any(each.any() for each in fxkiln.compile(program, (x,), target=each_target)(x))
+
+
 def test_a_masked_softmax_over_one_element(each_target, matches_eager):
     def program(x, hidden):
         y = x.masked_fill(hidden, -torch.inf)
