@@ -3,14 +3,15 @@
 A value of a half type is then not rounded on its way to them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ..codegen.backend import Backend
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
 from ..loops.expr import walk
+from ..loops.index import Apply
 from ..loops.loop_pass import Log, LoopPass
-from ..loops.nodes import Map, Node, Product
+from ..loops.nodes import Contraction, Map, Node, Product
 from ..loops.program import Program
 from .inline import TOO_LARGE, cost, inline_into, is_full, is_window
 from .phases import pinned_buffers, remove_dead_code
@@ -21,12 +22,18 @@ _ABSORBED = "the kernel that makes its source can write it instead"
 def inline_maps(program: Program, backend: Backend, log: Log) -> None:
     """Works backwards, so that each decision sees its readers in their final form."""
     readers, pinned = program.readers(), pinned_buffers(program)
+    convolved = {
+        b for n in program.nodes if isinstance(n, Contraction) and n.is_convolution for b in n.writes
+    }
     inlined: set[Node] = set()
     for node in reversed(program.nodes):
         if not isinstance(node, Map) or not node.is_plain:
             continue
         buffer = node.stores[0].buffer
         if buffer in pinned or buffer.order is not None or not readers[buffer]:
+            continue
+        if _is_spliced(node) and _is_woven(node, readers[buffer], convolved):
+            log.declined(node, "each lane of its reader would choose among the convolutions")
             continue
         if reason := _obstacle(node, readers, backend.products_pad):
             log.declined(node, reason)
@@ -95,6 +102,14 @@ def _picks_matrices(node: Map) -> bool:
     if value.op != "load" or not lookups or len(matrix) < 2 or any(loop.extent == 1 for loop in matrix):
         return False
     return all(found.variables.isdisjoint(matrix) for found in lookups)
+
+
+def _is_woven(node: Map, readers: Sequence[Node], convolved: Collection[Buffer]) -> bool:
+    """Whether it joins convolutions that a reader takes in turn, as a transposed convolution's phases are."""
+    uses = [found for reader in readers for found in reader.loads if found.buffer in node.writes]
+    atoms = (atom for found in uses for index in found.indices for atom in index.nested_atoms())
+    takes_turns = any(isinstance(atom, Apply) for atom in atoms)
+    return len(node.reads) > 1 and all(source in convolved for source in node.reads) and takes_turns
 
 
 def _is_spliced(node: Map) -> bool:
