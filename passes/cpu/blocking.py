@@ -8,6 +8,7 @@ from ..loops.domain import volume
 from ..loops.index import Index, ceil_div
 from .machine import Machine
 from .packed import Packed, packed_dtype
+from .packing import runs_along
 from .plans import CpuProductPlan
 from .tile import Tile
 
@@ -18,6 +19,8 @@ _BLOCK_COLUMNS = 64
 _PACKED_DEPTH = 256
 # If the right operand stays in the level-1 cache, results are best stored a few whole rows at a time.
 _SMALL_OPERAND_BYTES, _ROWS_OF_SMALL = 24 << 10, 12
+# Each channel of a channels-first image is a stream of its own, and needs several cache lines at a time.
+_ROWS_OF_PLANES = 240
 _ENOUGH_UNITS, _FINE_UNITS = 16, 48
 
 
@@ -69,7 +72,9 @@ class Blocking:
     def _most_rows(self) -> int:
         node, machine = self._node, self._machine
         if not node.copies_rhs and node.rhs.buffer.nbytes.example <= _SMALL_OPERAND_BYTES:
-            return _ROWS_OF_SMALL
+            target = node.stores[0].target
+            is_planar = runs_along(target, node.m) and not runs_along(target, node.n)
+            return _ROWS_OF_PLANES if is_planar or node.has_lhs_by_columns else _ROWS_OF_SMALL
         # Each block of rows fetches the whole right operand again, which costs more the further away that is.
         of_many = _ROWS_OF_MANY * (2 if self._rhs_bytes > 8 * machine.cache_bytes else 1)
         most = MOST_ROWS if node.m.extent.example <= MOST_ROWS or node.copies_rhs else of_many

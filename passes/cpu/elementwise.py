@@ -9,7 +9,7 @@ from ..loops.domain import volume
 from ..loops.expr import TRUE, Expr, Rewriter, load, operands_first, walk
 from ..loops.index import Index, Var, as_index, ceil_div
 from ..loops.nodes import Store
-from .elementwise_plan import TRANSPOSED_COLUMNS, TRANSPOSED_ROWS, MapPlanner
+from .elementwise_plan import MapPlanner
 from .emitter import CpuEmitter
 from .lanes import narrowed
 from .packing import transpose_into
@@ -42,7 +42,7 @@ def emit_planned_map(e: CpuEmitter, nest: MapPlanner, plan: CpuMapPlan) -> None:
         outer, stores = _with_gaps_filled(outer, inner, stores)
     lengths = {inner: plan.run} if plan.run else {}
     if across is not None:
-        lengths = {inner: TRANSPOSED_COLUMNS, across: TRANSPOSED_ROWS}
+        lengths = dict(zip((inner, across), nest.transposed_block(inner, across), strict=True))
     blocks = {loop: e.variable("block", ceil_div(loop.extent, length)) for loop, length in lengths.items()}
     outer += blocks.values()
     with e.shared_nest(outer, cycles) if nest.shared else e.nest(outer):
@@ -52,13 +52,23 @@ def emit_planned_map(e: CpuEmitter, nest: MapPlanner, plan: CpuMapPlan) -> None:
         if across is None:
             _emit_line(e, line, stores, plan)
             return
-        row, staged = parts[across], {}
+        row, columns, rows, staged = parts[across], lengths[inner], lengths[across], {}
         for found in map(place, nest.turned(inner, across)):
-            scratch = e.scratch(TRANSPOSED_ROWS * TRANSPOSED_COLUMNS, found.dtype)
-            transpose_into(e, scratch, 0, TRANSPOSED_COLUMNS, row, line, found)
-            staged[found] = load(scratch, [row.index * TRANSPOSED_COLUMNS + line.index])
+            scratch = e.scratch(rows * columns, found.dtype)
+            source = found if found.op == "load" else _computed_along(e, row, line, found, rows, columns)
+            transpose_into(e, scratch, 0, columns, row, line, source)
+            staged[found] = load(scratch, [row.index * columns + line.index])
         with e.nest([row]):
             _emit_line(e, line, [store.rewritten(Rewriter(exprs=staged)) for store in stores], plan)
+
+
+def _computed_along(e: CpuEmitter, row: Var, column: Var, value: Expr, rows: int, columns: int) -> Expr:
+    """Puts a block of `value` in scratch memory, with the lanes along `row`. Returns how to read it."""
+    scratch = e.scratch(rows * columns, value.dtype)
+    store = Store(scratch, (column.index * rows + row.index,), value)
+    with e.nest([column]):
+        _emit_line(e, row, [store], CpuMapPlan(width=e.machine.lanes))
+    return store.target
 
 
 def _with_gaps_filled(outer: list[Var], inner: Var, stores: list[Store]) -> tuple[list[Var], list[Store]]:

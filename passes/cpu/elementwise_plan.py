@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..codegen.planner import Planner, unless_among
-from ..loops.domain import volume
+from ..loops.domain import step_size, volume
 from ..loops.expr import Expr, substitute, walk
 from ..loops.flat import Flattener
 from ..loops.index import Index, Var, as_index
@@ -12,9 +12,10 @@ from ..loops.nodes import Store
 from .arrangement import accesses, arrange, operations
 from .lanes import lane_cost, scattering, vector_width, vector_widths
 from .machine import Machine
+from .packing import runs_along
 from .plans import CpuMapPlan
 
-TRANSPOSED_ROWS, TRANSPOSED_COLUMNS = 16, 128
+_SHORT_SIDE, _LONG_SIDE = 16, 128
 _LONGEST_RUN = 2048
 _MOST_TRANSPOSED = 4
 _WINDOW_COUNTS = (6, 4, 7, 5)
@@ -34,12 +35,29 @@ class MapPlanner(Planner[CpuMapPlan]):
         self.shared, self.work = shared, operations(self.stores)
         self._lanes, self._touched = machine.lanes, accesses(self.stores)
         guards = (x for x in walk(store.value for store in self.stores) if x.op == "guarded")
-        self._fixed = {store.target for store in self.stores} | {found for x in guards for found in x.loads}
+        self._targets = {store.target for store in self.stores}
+        self._guarded = {found for x in guards for found in x.loads}
 
     def turned(self, inner: Var, across: Var) -> list[Expr]:
-        """The loads that would be gathered along `inner`, but can be read along `across` and transposed."""
-        loose = [a for a in self._touched if a not in self._fixed and scattering(a, inner, self._lanes) == 1]
-        return [a for a in loose if a.indices[0].stride(across) == 1][:_MOST_TRANSPOSED]
+        """What would be gathered along `inner`, but can be made along `across` and transposed.
+
+        That is some loads, or else a whole value: a window, or a padded image.
+        """
+        gathered = [a for a in self._touched if scattering(a, inner, self._lanes) == 1]
+        able = [a for a in gathered if a not in self._targets and a.indices[0].stride(across) == 1]
+        loose = [a for a in able if a not in self._guarded]
+        if len(self.stores) == 1 and (loose != able or len(able) > 1):
+            value = self.stores[0].value
+            if able == gathered and runs_along(value, across) and self._targets.isdisjoint(value.loads):
+                return [value]
+        return loose[:_MOST_TRANSPOSED]
+
+    def transposed_block(self, inner: Var, across: Var) -> tuple[int, int]:
+        """Its lengths along the two. A padded image is read in long runs, since its planes lie far apart."""
+        first = self.turned(inner, across)[0]
+        gap = max(step_size(found.address, inner) for found in first.loads)
+        is_tall = first.op != "load" and gap > step_size(self.stores[0].address, across)
+        return (_SHORT_SIDE, _LONG_SIDE) if is_tall else (_LONG_SIDE, _SHORT_SIDE)
 
     def proposals(self) -> Iterator[CpuMapPlan]:
         if not self.loops:
@@ -63,7 +81,8 @@ class MapPlanner(Planner[CpuMapPlan]):
             costs[inner, None] = lane_cost(inner, self.work, scattered, self._lanes)
             for across in self.loops if scattered else ():
                 if across.extent.example >= self._lanes // 2 and (turned := self.turned(inner, across)):
-                    remaining = scattered - 0.7 * len(turned)
+                    is_whole = turned[0].op != "load"
+                    remaining = 0.3 if is_whole else scattered - 0.7 * len(turned)
                     costs[inner, across] = lane_cost(inner, self.work, remaining, self._lanes)
         return sorted(costs, key=costs.__getitem__)
 
@@ -71,7 +90,7 @@ class MapPlanner(Planner[CpuMapPlan]):
         outer = [loop for loop in self.loops if loop != inner]
         plan = CpuMapPlan(lanes_along=self.loops.index(inner), width=self._lanes)
         if across is not None:
-            width = self._width_in_blocks(inner.extent, TRANSPOSED_COLUMNS)
+            width = self._width_in_blocks(inner.extent, self.transposed_block(inner, across)[0])
             return replace(plan, width=width, transposed_along=self.loops.index(across))
         if self.shared and volume(outer).example < 16 and (inner.extent.static or 2**30) > _LONGEST_RUN:
             return replace(plan, width=self._width_in_blocks(inner.extent, _LONGEST_RUN), run=_LONGEST_RUN)
@@ -85,7 +104,7 @@ class MapPlanner(Planner[CpuMapPlan]):
             return vector_width(as_index(length), self._lanes, self.work)
         width = vector_width(extent, self._lanes, self.work)
         # Where the last block is shorter than the rest, a block's length is known only at run time.
-        return min(width, 2 * self._lanes) if extent.example > length else width
+        return min(width, 2 * self._lanes, length) if extent.example > length else width
 
     def _slides(self, loop: Var, inner: Var) -> bool:
         """Whether the next iteration of `loop` reads much of what this one does."""

@@ -18,8 +18,8 @@ from .pairs import pair_up, wants_pairs
 from .tile import Tile, ranked_tiles
 
 
-def with_packed_operands(source: Contraction, machine: Machine) -> list[Node]:
-    """The nodes that pack operands ahead of the product, then the product."""
+def with_packed_operands(source: Contraction, machine: Machine) -> tuple[list[Node], Packed]:
+    """The nodes that pack operands ahead of the product, and the product."""
     node = Packed(**{item.name: getattr(source, item.name) for item in fields(source)})
     _split_depth(node)
     pairing = pair_up(node) if wants_pairs(node, machine) else None
@@ -36,7 +36,7 @@ def with_packed_operands(source: Contraction, machine: Machine) -> list[Node]:
         node.panel_width = tile.width
     if not Blocking(node.in_words(), machine, tile).can_reach_lhs():
         ahead.append(_pack_lhs(node, tile))
-    return [*ahead, node]
+    return ahead, node
 
 
 def _split_depth(node: Contraction) -> None:

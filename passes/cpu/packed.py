@@ -12,6 +12,8 @@ from .words import word_reader
 
 # A longer step between the elements of a row wastes most of each cache line.
 _LONGEST_STEP = 64
+# So few steps are read in place however far apart they are: each has a cache line of its own.
+MOST_STRIDED_STEPS = 8
 
 
 @dataclass(eq=False)
@@ -52,7 +54,7 @@ class Packed(Contraction):
         step = row_and_step(lhs.address, self.k)[1]
         if self.m in step.variables or step.stride(last) is None:
             return False
-        return step_size(step, last) <= _LONGEST_STEP or last.extent.example <= 8
+        return step_size(step, last) <= _LONGEST_STEP or last.extent.example <= MOST_STRIDED_STEPS
 
 
 def packed_dtype(node: Contraction, machine: Machine) -> str:

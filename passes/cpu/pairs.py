@@ -8,7 +8,7 @@ from ..loops.domain import extents_of, indices_of, order_loops, volume
 from ..loops.expr import Expr, apply, bitcast, cast, guarded, load, nonneg, select, substitute
 from ..loops.halves import is_exact_in
 from ..loops.index import Index, Var, as_index, ceil_div
-from ..loops.lines import Lines, by_pixel, by_row
+from ..loops.lines import Lines, by_pixel, by_row, store_lines
 from ..loops.nodes import Attention, AttentionGradient, Contraction, Map, Node, Store
 from ..loops.quantised import is_decoded
 from .machine import Machine
@@ -46,11 +46,7 @@ def store_as_bf16(node: Contraction, made: dict[Lines, Buffer]) -> list[Node]:
         if is_stored or operand.is_constant or not _lies_along(operand, node.k[-1]):
             return operand
         lines, indices = by_pixel(operand, node.k) or by_row(operand, [node.batch, own, *node.k])
-        if lines not in made:
-            order = tuple(range(len(lines.variables)))
-            made[lines] = Buffer(extents_of(lines.variables), "bf16", order=order)
-            store = Store(made[lines], indices_of(lines.variables), cast(lines.value, "bf16"))
-            copies.append(Map(lines.variables, [store], origins=node.origins[:1]))
+        copies.extend(store_lines(lines, "bf16", made, node))
         return load(made[lines], indices)
 
     if node.k[-1].extent % 2 == 0:

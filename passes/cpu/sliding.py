@@ -11,10 +11,10 @@ from functools import partial, reduce
 
 from ..codegen.planner import Planner
 from ..codegen.writer import Value
-from ..loops.domain import volume
+from ..loops.domain import step_size, volume
 from ..loops.expr import FALSE, TRUE, Expr, Rewriter, conjuncts, guarded, nonneg, substitute
 from ..loops.index import Index, Var, as_index, ceil_div
-from ..loops.nodes import Plan, Product
+from ..loops.nodes import Plan, Product, Store
 from .emitter import CpuEmitter
 from .machine import Machine
 from .tile import multiply_add
@@ -24,6 +24,8 @@ _USUAL_WINDOWS, _WINDOWS_OF_A_WHOLE_ROW = 8, 14
 _HELD_WEIGHTS = 7
 _VECTORS_OF_A_UNIT = 16
 _MOST_BORDERS = 6
+# Channels that lie so many elements apart soon fill one set of the cache.
+_FAR_APART = 128
 
 
 @dataclass(eq=False)
@@ -46,6 +48,9 @@ class Sliding(Product):
     @property
     def flops(self) -> int:
         return 2 * volume(self.loops).example
+
+    def would_scatter(self, store: Store) -> bool:
+        return step_size(store.address, self.n) >= _FAR_APART
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.domain import extents_of, indices_of, volume
 from ..loops.expr import Expr, Rewriter, guarded, load, nonneg, slot, substitute
-from ..loops.index import Index, Var, as_index, ceil_div, flatten, product
+from ..loops.index import Index, IndexLike, Var, as_index, ceil_div, flatten, product
 from ..loops.loop_pass import Replacement
 from ..loops.nodes import Contraction, Map, Node, Product, Store
 from ..schedule.inline import inline_into
@@ -24,10 +24,13 @@ from ..schedule.phases import hoist_if_constant
 from ..step import Decline
 from .elementwise import emit_map
 from .emitter import CpuEmitter
+from .machine import Machine
+from .packing import runs_along
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 _FEWEST_CHANNELS = 16
 _MOST_FILTERS = 2048
+_LONGEST_RUN = 64
 
 
 @dataclass(eq=False)
@@ -215,40 +218,56 @@ def _input(node: Contraction, tiles: Sequence[Var], size: int, offsets: tuple[in
 
 def emit_output_transform(e: CpuEmitter, node: OutputTransform) -> None:
     size, filters = round(len(node.values) ** 0.5), node.n.extent
-    results = e.scratch(len(node.values) * filters.example, node.dtype)
-    image, *corner = node.tiles
-    with e.shared_nest(node.tiles, node.m.extent * filters * 8 // e.machine.lanes):
-        stores = [Store(results, (n * filters + node.n.index,), value) for n, value in enumerate(node.values)]
-        emit_map(e, [node.n], stores)
-        is_spoilt = _has_no_number(e, results, size, filters)
-        y, x = (
-            e.variable("inside", e.block(v.index, size, s))
-            for v, s in zip(corner, node.output_size, strict=True)
-        )
-        with e.nest([y, x]):
-            # Named, so that their ranges tell the epilogue's divisions apart.
-            place = [
-                e.let("place", v.index * size + i.index, s)
-                for v, i, s in zip(corner, (y, x), node.output_size, strict=True)
-            ]
-            position = flatten([image.index, *place], [image.extent, *node.output_size])
-            result = load(results, [(y.index * size + x.index) * filters + node.n.index])
-            with e.when(is_spoilt):
-                _sum_directly(e, node, substitute(node.term, {node.m: position}), result)
-            rewrite = Rewriter({node.m: position}, {node.result: result})
-            emit_map(e, [node.n], [store.rewritten(rewrite) for store in node.stores])
+    (image, down, across), (height, width) = node.tiles, node.output_size
+    count = _tiles_in_a_run(node, size, e.machine)
+    run, pitch = e.variable("run", ceil_div(across.extent, count)), count * size
+    results = e.scratch(size * pitch * filters.example, node.dtype)
+
+    def held(y: IndexLike, x: IndexLike, n: Index) -> Expr:
+        return load(results, [(y * pitch + x) * filters + n])
+
+    def position(y: Var, x: Index) -> Index:
+        # Named, so that their ranges tell the epilogue's divisions apart.
+        place = e.let("place", down.index * size + y.index, height), x
+        return flatten([image.index, *place], [image.extent, height, width])
+
+    with e.shared_nest([image, down, run], node.m.extent * filters * 8 // e.machine.lanes):
+        y = e.variable("inside", e.block(down.index, size, height))
+        tile = e.variable("tile", e.block(run.index, count, across.extent))
+        with e.nest([tile]):
+            number = e.let("tile", run.index * count + tile.index, across.extent)
+            own = [held(n // size, tile.index * size + n % size, node.n.index) for n in range(size**2)]
+            values = map(Rewriter({across: number}), node.values)
+            emit_map(e, [node.n], [Store(results, at.indices, v) for at, v in zip(own, values, strict=True)])
+            x = e.variable("inside", e.block(number, size, width))
+            with e.when(_has_no_number(e, own, size, node.n)), e.nest([y, x]):
+                place = position(y, e.let("place", number * size + x.index, width))
+                target = held(y.index, tile.index * size + x.index, node.n.index)
+                _sum_directly(e, node, substitute(node.term, {node.m: place}), target)
+        x = e.variable("inside", e.block(run.index, pitch, width))
+        with e.nest([y, x] if count == 1 else [y]):
+            column = run.index * pitch + x.index
+            place = position(y, e.let("place", column, width) if count == 1 else column)
+            rewrite = Rewriter({node.m: place}, {node.result: held(y.index, x.index, node.n.index)})
+            emit_map(e, [node.n] if count == 1 else [x, node.n], [s.rewritten(rewrite) for s in node.stores])
 
 
-def _has_no_number(e: CpuEmitter, results: Buffer, size: int, filters: Index) -> Value:
+def _tiles_in_a_run(node: OutputTransform, size: int, machine: Machine) -> int:
+    """Channels-first results are stored a stretch of a line at a time, not a channel in each lane."""
+    if runs_along(node.stores[0].target, node.n):
+        return 1
+    fitting = machine.scratch_bytes // 2 // (4 * size**2 * node.n.extent.example)
+    return max(min(_LONGEST_RUN // size, fitting, node.tiles[-1].extent.example), 1)
+
+
+def _has_no_number(e: CpuEmitter, tile: Sequence[Expr], size: int, n: Var) -> Value:
     """Between them, the corners of a tile depend on all that went into it."""
 
     def step(position: Index, totals: list[Value]) -> list[Value]:
-        corners = [
-            load(results, [n * filters + position]) for n in (0, size - 1, size * (size - 1), size**2 - 1)
-        ]
+        corners = [substitute(tile[at], {n: position}) for at in (0, size - 1, -size, -1)]
         return [e.combine("add", totals[0], e.value(reduce(Expr.__add__, corners)))]
 
-    (totals,) = e.vector_fold(filters, e.machine.lanes, [e.constant(0, "f32", e.machine.lanes)], step)
+    (totals,) = e.vector_fold(n.extent, e.machine.lanes, [e.constant(0, "f32", e.machine.lanes)], step)
     total = e.wrap(e.across_lanes("add", totals))
     return e.value(~(abs(total) < math.inf))
 

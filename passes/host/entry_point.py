@@ -11,7 +11,7 @@ from ..codegen.arithmetic import convert, operation
 from ..codegen.backend import STEPS
 from ..codegen.writer import Value, element_type
 from ..loops.buffer import Buffer
-from ..loops.index import ZERO, Index, Symbol, as_index
+from ..loops.index import ZERO, Index, Symbol, as_index, maximum
 from ..loops.program import Program
 from ..loops.text.expression_printer import ExpressionPrinter
 from .commands import ON, CommandWriter, Global, Place, Resource, quoted
@@ -23,6 +23,7 @@ from .workspace import Workspace
 # A smaller result comes from malloc, which is quicker than the device's queue.
 _POOLED_BYTES = 128 << 10
 _LARGEST_SYMBOL = 2**31 - 1
+WORKSPACE = "__workspace"
 KEPT_APART = "attributes {inlining_policy = #util.inline.never}"
 
 
@@ -187,7 +188,9 @@ class EntryPoint(CommandWriter):
             size = self.length(buffer)
             # What one callee hands to the next is a temporary, which may be far larger than its example.
             may_be_large = size.static is None and self._program.name in self.library.callees
-            if (size.example < _POOLED_BYTES and not may_be_large) or not self._launches:
+            if home := self.library.handovers.get(buffer):
+                self._places[buffer] = Place(self._grown(home, "external", maximum(size, 1))[0])
+            elif (size.example < _POOLED_BYTES and not may_be_large) or not self._launches:
                 self._places[buffer] = Place(self.allocate("external", size))
             else:
                 resource, timepoint = self.allocate_pooled(size)
@@ -206,21 +209,31 @@ class EntryPoint(CommandWriter):
             starts.append(end)
         # On a GPU, an empty tensor at the very end is still bound as a word.
         needed = starts[-1] + 4 * (self.library.backend.device != "local")
-        resource, grows = (self.load_global(fixed), None) if fixed else self._grown_workspace(needed)
+        resource, grows = (
+            (self.load_global(fixed), None) if fixed else self._grown(WORKSPACE, "transient", needed)
+        )
         for buffer, (slot_number, offset) in plan.places.items():
             self._places[buffer] = Place(resource, starts[slot_number] + offset)
         return grows
 
-    def _grown_workspace(self, needed: Index) -> tuple[Resource, Value]:
+    def _grown(self, name: str, lifetime: str, needed: Index) -> tuple[Resource, Value]:
         """The result comes out of the branch: IREE 3.14 would move a second load of the global above it."""
-        size, kind = self.index(needed), "!stream.resource<transient>"
-        old, workspace = self.named(f"util.global.load @__workspace : {kind}"), self.fresh()
-        grows = operation(self, "lt", self.op("util.global.load @__workspace_size : index", "index"), size)
-        self.line(f"{workspace} = scf.if {grows} -> ({kind}) {{")
+        size, kind = self.index(needed), f"!stream.resource<{lifetime}>"
+        old, memory = self.named(f"util.global.load @{name} : {kind}"), self.fresh()
+        grows = operation(self, "lt", self.op(f"util.global.load @{name}_size : index", "index"), size)
+        self.line(f"{memory} = scf.if {grows} -> ({kind}) {{")
         with self.scope():
             room = needed + needed // 4 * self.spare_quarters
-            grown = self.allocate("transient", room)
-            self.store_global("__workspace", grown)
-            self.line(f"util.global.store {self.index(room)}, @__workspace_size : index")
+            grown = self.allocate(lifetime, room)
+            self.store_global(name, grown)
+            self.line(f"util.global.store {self.index(room)}, @{name}_size : index")
         self.line(f"scf.yield {grown.name} : {kind}\n}} else {{\nscf.yield {old} : {kind}\n}}")
-        return Resource(workspace, "transient", size), grows
+        return Resource(memory, lifetime, size), grows
+
+
+def growing_globals(name: str, lifetime: str) -> list[str]:
+    """Declares memory that calls replace when they need more."""
+    return [
+        f"util.global private mutable @{name} : !stream.resource<{lifetime}>",
+        f"util.global private mutable @{name}_size = 0 : index",
+    ]

@@ -54,6 +54,7 @@ class Library:
         self.claims = Buffer((as_index(backend.claim_words),), "i64", "status")
         self.codes: dict[str, int] = {}
         self.callees: set[str] = set()  # The functions that only directors call.
+        self.handovers: dict[Buffer, str] = {}
         # Counts that depend on the threads alone. As globals, they let IREE record a call's commands once.
         self.fixed_counts = {THREADS.index: "__threads"}
         self._symbols: dict[str, tuple[str, str]] = {}

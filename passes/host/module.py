@@ -17,7 +17,8 @@ from .chains import chained
 from .commands import DEVICE, STAGING, CommandWriter, Global, Resource, quoted
 from .constants import constant_functions
 from .director import NUMBER, WATCHING, write_director
-from .entry_point import EntryPoint
+from .entry_point import WORKSPACE, EntryPoint, growing_globals
+from .handovers import plan_handovers
 from .launches import Launch, Library
 from .loading import Loader
 from .recording import OWN_STATUS, RecordedEntryPoint, recording_functions
@@ -35,6 +36,7 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     functions, steps = programs, list(steps_of(programs))
     programs = [program for program in functions if not is_director(program)]
     library.callees = {name for step in steps for name in step.callees}
+    library.handovers = plan_handovers(functions) if backend.device == "local" else {}
     loops = {step.function: step for step in steps if isinstance(step, Loop)}
     repetitions: dict[str, Repetition | None] = {}
     for program in programs:
@@ -58,7 +60,7 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     plans = [plan_workspace(launches, library.status) for launches in housed]
     report.workspace_bytes = max((plan.example_size for plan in plans), default=0)
     is_fixed = all(len(plan.slots) == 1 for plan in plans)
-    workspace = Global("__workspace", "transient", report.workspace_bytes) if is_fixed else None
+    workspace = Global(WORKSPACE, "transient", report.workspace_bytes) if is_fixed else None
     timeline = Global("__ticks", "variable", _TICK_BYTES * len(ticks)) if ticks else None
     is_shared = any(library.claims in launch.kernel.buffers for launches in per_call for launch in launches)
     claims = Global("__claims", "variable", library.claims.nbytes.example, zeroed=True) if is_shared else None
@@ -81,8 +83,9 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
         *recording,
     ]
     if workspace is None:
-        lines.append("util.global private mutable @__workspace : !stream.resource<transient>")
-        lines.append("util.global private mutable @__workspace_size = 0 : index")
+        lines += growing_globals(WORKSPACE, "transient")
+    for home in dict.fromkeys(library.handovers.values()):
+        lines += growing_globals(home, "external")
     entry_point = RecordedEntryPoint if library.is_recorded else EntryPoint
     for program, launches, plan in zip(programs, per_call, plans, strict=True):
         writer = entry_point(library, program, launches, repetitions[program.name])

@@ -52,7 +52,7 @@ def plan_workspace(launches: Sequence[Launch], status: Buffer) -> Workspace:
     for step, launch in enumerate(launches):
         own = [buffer for buffer in launch.kernel.buffers if buffer in others]
         for buffer in (buffer for buffer in own if lives[buffer][0] == step):
-            places[buffer] = _take_slot(slots, free_slots, aligned(buffer.nbytes)), ZERO
+            places[buffer] = take_slot(slots, free_slots, aligned(buffer.nbytes)), ZERO
         free_slots += [places[buffer][0] for buffer in own if lives[buffer][1] == step]
     return Workspace(slots, places)
 
@@ -95,7 +95,9 @@ def _best_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
     return min(gaps, default=(0, reached))[1]
 
 
-def _take_slot(slots: list[Index], free: list[int], size: Index) -> int:
+def take_slot(slots: list[Index], free: list[int], size: Index) -> int:
+    """A free slot of a similar size, widened if need be, or else a new one."""
+
     def misfit(slot: int) -> tuple[bool, int]:
         return slots[slot] != size, abs(slots[slot].example - size.example)
 

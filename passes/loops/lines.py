@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .buffer import Buffer
 from .domain import extents_of, indices_of, variables_for
-from .expr import Expr, Rewriter, load, substitute, walk
+from .expr import Expr, Rewriter, cast, load, substitute, walk
 from .index import Index, Var
+from .nodes import Map, Node, Store
 
 
 class Lines(NamedTuple):
@@ -43,6 +45,15 @@ def by_pixel(operand: Expr, k: Sequence[Var]) -> tuple[Lines, list[Index]] | Non
     places[axis] = variables[-2].index * channel.extent + variables[-1].index
     value = Rewriter(exprs={read: load(read.buffer, [places[each] for each in sorted(places)])})(operand)
     return Lines(variables, value), [*(read.indices[each] for each in others), part, channel.index]
+
+
+def store_lines(lines: Lines, dtype: str, made: dict[Lines, Buffer], reader: Node) -> list[Node]:
+    """The nest that fills `made[lines]`, unless an earlier reader had one."""
+    if lines in made:
+        return []
+    made[lines] = Buffer(extents_of(lines.variables), dtype, order=tuple(range(len(lines.variables))))
+    store = Store(made[lines], indices_of(lines.variables), cast(lines.value, dtype))
+    return [Map(lines.variables, [store], origins=reader.origins[:1])]
 
 
 def depends_on_place(value: Expr) -> bool:

@@ -268,6 +268,10 @@ class Product(Node):
         """Those of its stores that run once for each (batch, m)."""
         return []
 
+    def would_scatter(self, store: Store) -> bool:
+        """Whether a kernel of its own would be quicker at that store than this one's epilogue."""
+        return False
+
 
 @dataclass(eq=False)
 class Contraction(Product):

@@ -163,7 +163,7 @@ def _first_read(node: Node, made: Sequence[Store]) -> tuple[Expr, Store] | None:
     return next(((read, store) for store in made for read in loads if read.buffer is store.buffer), None)
 
 
-def _append_epilogue(host: Map | Product, node: Map) -> Node | None:
+def _append_epilogue(host: Map | Product, node: Map) -> Node | Decline | None:
     if isinstance(host, Product) and (by_row := host.row_stores):
         kinds = {store in by_row for store in host.stores if store.buffer in node.reads}
         if len(kinds) > 1:
@@ -175,6 +175,8 @@ def _append_epilogue(host: Map | Product, node: Map) -> Node | None:
     stores = _aligned([store.rewritten(solved[0]) for store in node.stores], host.stores, forward=True)
     if stores is None:
         return None
+    if isinstance(host, Product) and any(map(host.would_scatter, stores)):
+        return Decline("as an epilogue it would store each channel on its own")
     host.stores += stores
     return host
 

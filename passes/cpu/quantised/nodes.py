@@ -16,6 +16,8 @@ from ...loops.quantised import QuantisedProduct
 
 WORDS = GROUP // 4
 SCALE, OFFSET, BLOCK = WORDS, WORDS + 1, WORDS + 2
+# Up to this many, a product waits for its weights and not for its arithmetic.
+FEW_ROWS = 4
 
 
 def blocks_for(shape: Sequence[Index]) -> Buffer:

@@ -16,13 +16,12 @@ from ..machine import Machine
 from ..planner import TilePlanner
 from ..tile import Tile
 from .engines import engine_of
-from .nodes import BLOCK, Tiled
+from .nodes import BLOCK, FEW_ROWS, Tiled
 from .rounding import check_blocks
 
 _MOST_ROWS, _ENOUGH_UNITS = 128, 32
 _MOST_SUMS_IN_A_BLOCK = 4096
 _WIDEST_TILE = 4
-_FEW_ROWS = 4
 _FEWEST_DYNAMIC_TILES, _LOWEST_DYNAMIC_TILE = 4, 4
 # An epilogue of more instructions than this would be too long to repeat for each register.
 _SHORT_EPILOGUE = 14
@@ -63,7 +62,7 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
         # Each half of a byte then has its own sums.
         engine = engine_of(instruction, node.bits, node.has_headroom)
         planes = 2 if engine == "nibbles" and node.bits == 8 else 1
-        if engine == "vnni" and instruction.lanes == PANEL and 0 < (node.m.extent.static or 0) <= _FEW_ROWS:
+        if engine == "vnni" and instruction.lanes == PANEL and 0 < (node.m.extent.static or 0) <= FEW_ROWS:
             # The product waits for memory, which is quickest read as one stream.
             yield Tile(node.m.extent.example, 1, instruction)
         for rows, vectors in instruction.tiles:

@@ -9,7 +9,7 @@ from ...loops.loop_pass import Log, LoopPass
 from ...loops.nodes import Contraction, Node
 from ...loops.program import Program
 from ...schedule.phases import remove_dead_code
-from ..algorithms import orient
+from ..algorithms import images_as_batches, orient
 from ..backend import CpuBackend
 from ..operands import with_packed_operands
 from ..packed import Packed
@@ -24,13 +24,15 @@ def pack_operands(program: Program, backend: CpuBackend, log: Log) -> None:
             nodes.append(node)
             continue
         orient(node)
-        *copies, product = with_packed_operands(node, backend.machine)
+        copies, product = with_packed_operands(node, backend.machine)
         for copy in copies:
             log.applied(node, "at load" if copy.at_load else "at each call")
         if not copies:
             log.declined(node, "with so few rows, the kernel copies what it needs as it goes")
         nodes += [*copies, product]
-        if isinstance(product, Packed) and _packs_a_bf16_table(node, product):
+        if product.starts is None:
+            images_as_batches(product)
+        if _packs_a_bf16_table(node, product):
             tables[node.rhs.buffer] = product
     for node in nodes if tables else ():
         _look_up_in_panels(node, tables)

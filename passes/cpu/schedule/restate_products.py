@@ -17,6 +17,7 @@ from ..pairs import store_as_bf16, wants_pairs
 
 def restate_products(program: Program, backend: CpuBackend, log: Log) -> None:
     made: dict[Lines, Buffer] = {}
+    images: dict[Lines, Buffer] = {}
 
     def with_bf16_operands(node: Node) -> Replacement | None:
         if type(node) is not Contraction or not wants_pairs(node, backend.machine):
@@ -24,7 +25,14 @@ def restate_products(program: Program, backend: CpuBackend, log: Log) -> None:
         copies = store_as_bf16(node, made)
         return Replacement("operands in bf16", [*copies, node]) if copies else None
 
+    def with_channels_last(node: Node) -> Replacement | None:
+        if type(node) is not Contraction or wants_pairs(node, backend.machine):
+            return None
+        copies = algorithms.store_channels_last(node, images)
+        return None if copies is None else Replacement("channels last", [*copies, node])
+
     replace_nodes(program, log, _restated)
+    replace_nodes(program, log, with_channels_last)
     replace_nodes(program, log, with_bf16_operands)
     remove_dead_code(program)
 

@@ -20,14 +20,13 @@ from ...loops.program import Program
 from ...loops.quantised import QuantisedProduct, is_byte, lines_of
 from ...schedule.inline import inline_into, is_window
 from ...schedule.phases import hoist_if_constant, pinned_buffers, remove_dead_code
+from ..algorithms import images_as_batches
 from ..arrangement import accesses
 from ..backend import CpuBackend
 from ..machine import Machine
 from ..packing import runs_along
-from ..quantised.nodes import RoundedRows, Rounding, Tiled, block_of, blocks_for
+from ..quantised.nodes import FEW_ROWS, RoundedRows, Rounding, Tiled, block_of, blocks_for
 
-# Each thread rounds so few rows for itself sooner than one kernel can follow another.
-_FEW_ROWS = 4
 _MANY_ROWS = 96
 # A row kernel that rounds takes one row at a time, and a shorter one then waits for its own sums.
 _SHORTEST_ROW = 4 * GROUP
@@ -44,7 +43,8 @@ def round_operands(program: Program, backend: CpuBackend, log: Log) -> None:
         if type(node) is QuantisedProduct:
             node = Tiled(**_fields(node))
             is_shallow = volume(node.k).example <= _DEEPEST_IN_SCRATCH
-            if is_shallow and node.m.extent.example <= _FEW_ROWS:
+            if is_shallow and node.m.extent.example <= FEW_ROWS:
+                # Each thread rounds so few for itself sooner than one kernel can follow another.
                 log.applied(node, "in the product")
             else:
                 if is_shallow and _repeats_little(node, backend.machine):
@@ -60,6 +60,9 @@ def round_operands(program: Program, backend: CpuBackend, log: Log) -> None:
             product.lhs, product.reads_blocks, place = unrounded[product], False, "in the product"
         log.applied(rounding, place or "on its own")
     remove_dead_code(program)
+    for node in program.nodes:
+        if isinstance(node, Tiled) and node.batch.extent == 1:
+            images_as_batches(node)
     if backend.machine.needs_headroom:
         _mark_headroom(program)
 
@@ -75,7 +78,7 @@ def _mark_headroom(program: Program) -> None:
 def _repeats_little(node: Tiled, machine: Machine) -> bool:
     """If it rounds for itself: because it has few rows, or each is read by about one thread."""
     is_small, rows = node.word.buffer.nbytes.example <= machine.cache_bytes // 4, node.m.extent.example
-    return len(node.k) == 1 and (rows <= 2 * _FEW_ROWS or (is_small and rows >= _MANY_ROWS))
+    return len(node.k) == 1 and (rows <= 2 * FEW_ROWS or (is_small and rows >= _MANY_ROWS))
 
 
 def _fields(node: Node) -> dict[str, Any]:
