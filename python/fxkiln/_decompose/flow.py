@@ -107,11 +107,11 @@ def for_loop(count: Any, body: Callable[[Any, Tensors], Tensors], carried: Tenso
     return _loop(count, carried, body)
 
 
-def row_of(x: Tensor, step: Any) -> Tensor:
-    """`x[step]`, for a step that is known to be in range."""
-    recorder = tracer().recorder
-    row = recorder.blank(x.shape[1:], x.dtype)
-    return recorder.record(torch.ops.aten.select.int, (x, 0, step), {}, row)
+def row_of(x: Tensor, step: Any, dim: int = 0) -> Tensor:
+    """`x.select(dim, step)`, for a step that is known to be in range."""
+    recorder, dim = tracer().recorder, dim % x.dim()
+    row = recorder.blank([*x.shape[:dim], *x.shape[dim + 1 :]], x.dtype)
+    return recorder.record(torch.ops.aten.select.int, (x, dim, step), {}, row)
 
 
 def scan(

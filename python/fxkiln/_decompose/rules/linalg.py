@@ -1,24 +1,49 @@
-"""Factorisations and solvers for small matrices, unrolled column by column, in LAPACK's conventions."""
+"""Factorisations and solvers that go column by column, in LAPACK's conventions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..registry import Refusal, rule
+from .. import flow
+from ..flow import Tensors
+from ..registry import rule
 from .common import aten
 from .contractions import broadcast_shape
 
-_LARGEST = 32
+# Written out, the steps fuse with each other, and CUDA can record them.
+_MOST_UNROLLED = 32
 
 
-def _steps(a: Tensor) -> range:
+def _rank(a: Tensor) -> Any:
     if a.dim() < 2 or not a.is_floating_point():
         raise RuntimeError("expected floating-point matrices")
-    count = int(min(a.shape[-2:]))
-    if count > _LARGEST:
-        raise Refusal(f"it is unrolled, for matrices of up to {_LARGEST} rows or columns")
-    return range(count)
+    return torch.sym_min(*a.shape[-2:])
+
+
+def _in_steps(
+    count: Any, body: Callable[..., Tensors], *carried: Tensor, backwards: bool = False
+) -> list[Tensor]:
+    """Replaces `carried` by `body(k, *carried)` for each `k` below `count`."""
+
+    def step(number: Any, given: Tensors) -> Tensors:
+        return body(count - 1 - number if backwards else number, *given)
+
+    if not isinstance(count, int) or count > _MOST_UNROLLED:
+        return flow.for_loop(count, step, carried)
+    results: Tensors = carried
+    for number in range(count):
+        results = step(number, results)
+    return list(results)
+
+
+def _line(a: Tensor, dim: int, k: Any) -> Tensor:
+    return flow.row_of(a, k, dim).unsqueeze(dim)
+
+
+def _corner(a: Tensor, k: Any) -> Tensor:
+    return _line(_line(a, -1, k), -2, k)
 
 
 def _rows(a: Tensor) -> Tensor:
@@ -33,9 +58,13 @@ def _identity(a: Tensor, rows: Any, columns: Any) -> Tensor:
     return torch.eye(rows, columns, dtype=a.dtype).expand(*a.shape[:-2], -1, -1)
 
 
-def _stacked(parts: list[Tensor], a: Tensor, dtype: torch.dtype) -> Tensor:
-    """A vector per matrix, from 1 x 1 blocks."""
-    return torch.cat(parts, -1)[..., 0, :].to(dtype) if parts else a.new_zeros(*a.shape[:-2], 0, dtype=dtype)
+def _for_each_step(a: Tensor, dtype: torch.dtype) -> Tensor:
+    return a.new_zeros(*a.shape[:-2], _rank(a), dtype=dtype)
+
+
+def _with_entry(vectors: Tensor, k: Any, blocks: Tensor) -> Tensor:
+    """Each matrix has a vector, and a 1 x 1 block to put in it."""
+    return torch.where(_columns(vectors) == k, blocks[..., 0].to(vectors.dtype), vectors)
 
 
 def _first_failure(failed: Tensor) -> Tensor:
@@ -56,7 +85,7 @@ def _checked(info: Tensor, name: str, check: bool) -> Tensor:
     return info
 
 
-def _swap_rows(a: Tensor, row: int, other: Tensor) -> Tensor:
+def _swap_rows(a: Tensor, row: Any, other: Tensor) -> Tensor:
     rows = _rows(a)
     return a.gather(
         -2, torch.where(rows == row, other, torch.where(rows == other, row, rows)).expand(a.shape)
@@ -65,27 +94,34 @@ def _swap_rows(a: Tensor, row: int, other: Tensor) -> Tensor:
 
 @rule(aten.linalg_lu_factor_ex)
 def lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    rows, columns, pivots = _rows(a), _columns(a), []
-    for k in _steps(a):
-        pivots.append(a[..., k : None if pivot else k + 1, k : k + 1].abs().argmax(-2, keepdim=True) + k)
-        a = _swap_rows(a, k, pivots[-1])
-        column, row = a[..., k : k + 1], a[..., k : k + 1, :]
-        factors = torch.where(row[..., k : k + 1] == 0, column, column / row[..., k : k + 1])
+    rows, columns = _rows(a), _columns(a)
+
+    def eliminate(k: Any, a: Tensor, pivots: Tensor) -> Tensors:
+        sizes = torch.where(rows >= k if pivot else rows == k, _line(a, -1, k).abs(), -1.0)
+        largest = sizes.argmax(-2, keepdim=True)
+        a = _swap_rows(a, k, largest)
+        column, row, head = _line(a, -1, k), _line(a, -2, k), _corner(a, k)
+        factors = torch.where(head == 0, column, column / head)
         a = torch.where((rows > k) & (columns >= k), torch.where(columns == k, factors, a - factors * row), a)
-    info = _checked(_first_failure(a.diagonal(0, -2, -1) == 0), "linalg.lu_factor", check_errors)
-    return a, _stacked(pivots, a, torch.int32) + 1, info
+        return a, _with_entry(pivots, k, largest + 1)
+
+    a, pivots = _in_steps(_rank(a), eliminate, a, _for_each_step(a, torch.int32))
+    return a, pivots, _checked(_first_failure(a.diagonal(0, -2, -1) == 0), "linalg.lu_factor", check_errors)
 
 
 def _permuted(b: Tensor, pivots: Tensor, inverse: bool = False) -> Tensor:
-    order = range(int(pivots.shape[-1]))
-    for k in reversed(order) if inverse else order:
-        b = _swap_rows(b, k, pivots[..., k, None, None].long() - 1)
-    return b
+    def swap(k: Any, order: Tensor) -> Tensors:
+        return [_swap_rows(order, k, _line(pivots, -1, k).unsqueeze(-1).long() - 1)]
+
+    (order,) = _in_steps(
+        pivots.shape[-1], swap, _rows(b).expand(*pivots.shape[:-1], -1, 1), backwards=inverse
+    )
+    return b.gather(-2, order.expand(b.shape))
 
 
 @rule(aten.lu_unpack)
 def lu_unpack(lu: Tensor, pivots: Tensor, data: bool, permutation: bool) -> tuple[Tensor, Tensor, Tensor]:
-    rows, rank, nothing = lu.shape[-2], len(_steps(lu)), lu.new_zeros(0)
+    rows, rank, nothing = lu.shape[-2], _rank(lu), lu.new_zeros(0)
     matrix = _permuted(_identity(lu, rows, rows), pivots, inverse=True) if permutation else nothing
     if not data:
         return matrix, nothing, nothing
@@ -107,14 +143,14 @@ def solve_triangular(
 ) -> Tensor:
     if not left:
         return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
-    b, rows = _with_batch_of(b, a), _rows(a)
-    for k in reversed(_steps(a)) if upper else _steps(a):
-        solved = (
-            b[..., k : k + 1, :] if unitriangular else b[..., k : k + 1, :] / a[..., k : k + 1, k : k + 1]
-        )
+    rows = _rows(a)
+
+    def substitute(k: Any, b: Tensor) -> Tensors:
+        solved = _line(b, -2, k) if unitriangular else _line(b, -2, k) / _corner(a, k)
         remaining = rows < k if upper else rows > k
-        b = torch.where(remaining, b - a[..., k : k + 1] * solved, torch.where(rows == k, solved, b))
-    return b
+        return [torch.where(remaining, b - _line(a, -1, k) * solved, torch.where(rows == k, solved, b))]
+
+    return _in_steps(_rank(a), substitute, _with_batch_of(b, a), backwards=upper)[0]
 
 
 @rule(aten.triangular_solve.default)
@@ -173,12 +209,16 @@ def log_determinant(a: Tensor) -> tuple[Tensor, ...]:
 
 @rule(aten.linalg_cholesky_ex.default)
 def cholesky(a: Tensor, *, upper: bool, check_errors: bool) -> tuple[Tensor, Tensor]:
-    a, columns, leading = a.mT if upper else a, _columns(a), []
-    for k in _steps(a):
-        leading.append(a[..., k : k + 1, k : k + 1])
-        column = a[..., k : k + 1] / leading[-1].sqrt()
+    columns = _columns(a)
+
+    def eliminate(k: Any, a: Tensor, leading: Tensor) -> Tensors:
+        head = _corner(a, k)
+        column = _line(a, -1, k) / head.sqrt()
         a = torch.where(columns > k, a - column * column.mT, torch.where(columns == k, column, a))
-    info = _checked(_first_failure(~(_stacked(leading, a, a.dtype) > 0)), "linalg.cholesky", check_errors)
+        return a, _with_entry(leading, k, head)
+
+    a, leading = _in_steps(_rank(a), eliminate, a.mT if upper else a, _for_each_step(a, a.dtype))
+    info = _checked(_first_failure(~(leading > 0)), "linalg.cholesky", check_errors)
     return a.tril().mT if upper else a.tril(), info
 
 
@@ -198,9 +238,9 @@ def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
     return cholesky_solve(_identity(factor, *factor.shape[-2:]), factor, upper)
 
 
-def _reflector(a: Tensor, k: int) -> Tensor:
+def _reflector(a: Tensor, k: Any) -> Tensor:
     rows = _rows(a)
-    return torch.where(rows > k, a[..., k : k + 1], (rows == k).to(a.dtype))
+    return torch.where(rows > k, _line(a, -1, k), (rows == k).to(a.dtype))
 
 
 def _reflected(b: Tensor, reflector: Tensor, tau: Tensor) -> Tensor:
@@ -209,28 +249,33 @@ def _reflected(b: Tensor, reflector: Tensor, tau: Tensor) -> Tensor:
 
 @rule(aten.geqrf.default)
 def geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
-    rows, columns, taus = _rows(a), _columns(a), []
-    for k in _steps(a):
-        head, tail = a[..., k : k + 1, k : k + 1], a[..., k + 1 :, k : k + 1]
-        scale = a[..., k:, k : k + 1].abs().amax(-2, keepdim=True)
+    rows, columns = _rows(a), _columns(a)
+
+    def reflect(k: Any, a: Tensor, taus: Tensor) -> Tensors:
+        head, tail = _corner(a, k), torch.where(rows > k, _line(a, -1, k), 0.0)
+        scale = torch.maximum(head.abs(), tail.abs().amax(-2, keepdim=True))
         already = (tail == 0).all(-2, keepdim=True)
         length = scale * ((head / scale).square() + (tail / scale).square().sum(-2, keepdim=True)).sqrt()
         beta = torch.where(already, head, -length.copysign(head))
-        taus.append(torch.where(already, 0.0, (beta - head) / beta))
+        tau = torch.where(already, 0.0, (beta - head) / beta)
         reflector = _reflector(a / torch.where(already, 1.0, head - beta), k)
         column = torch.where(rows > k, reflector, torch.where(rows == k, beta, a))
-        a = torch.where(columns > k, _reflected(a, reflector, taus[-1]), torch.where(columns == k, column, a))
-    return a, _stacked(taus, a, a.dtype)
+        a = torch.where(columns > k, _reflected(a, reflector, tau), torch.where(columns == k, column, a))
+        return a, _with_entry(taus, k, tau)
+
+    packed, taus = _in_steps(_rank(a), reflect, a, _for_each_step(a, a.dtype))
+    return packed, taus
 
 
 @rule(aten.ormqr)
 def ormqr(a: Tensor, tau: Tensor, b: Tensor, left: bool = True, transpose: bool = False) -> Tensor:
     if not left:
         return ormqr(a, tau, b.mT, True, not transpose).mT
-    order = _steps(a)[: int(tau.shape[-1])]
-    for k in order if transpose else reversed(order):
-        b = _reflected(b, _reflector(a, k), tau[..., k, None, None])
-    return b
+
+    def reflect(k: Any, b: Tensor) -> Tensors:
+        return [_reflected(b, _reflector(a, k), _line(tau, -1, k).unsqueeze(-1))]
+
+    return _in_steps(torch.sym_min(_rank(a), tau.shape[-1]), reflect, b, backwards=not transpose)[0]
 
 
 rule(aten.linalg_householder_product)(lambda a, tau: ormqr(a, tau, _identity(a, *a.shape[-2:])))
