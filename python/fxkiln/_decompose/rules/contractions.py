@@ -107,7 +107,8 @@ def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 @rule(aten._cdist_forward)
 def cdist(x: Tensor, y: Tensor, p: float, compute_mode: Any) -> Tensor:
     difference = x.unsqueeze(-2) - y.unsqueeze(-3)
-    return difference.sum(-1) if x.shape[-1] == 0 else torch.linalg.vector_norm(difference, p, -1)
+    is_empty = x.shape[-1] == 0 or is_known(difference.numel() == 0)
+    return difference.sum(-1) if is_empty else torch.linalg.vector_norm(difference, p, -1)
 
 
 @rule(aten._pdist_forward)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from ..registry import rule
-from .common import along, aten, positions, widened
+from .common import along, aten, is_known, positions, resized, widened
 
 _NO_REDUCTION, _MEAN = 0, 1
 
@@ -76,3 +76,39 @@ def embedding_backward(grad: Tensor, indices: Tensor, count: Any, padding: Any, 
     places = unused.index_put([indices], torch.arange(used, dtype=torch.int32))
     sums = rows.new_zeros(used + 1, width).index_put([places[indices]], rows, True)
     return sums.index_select(0, places).to(grad.dtype)
+
+
+@rule(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
+def replication_pad_backward(grad: Tensor, x: Tensor, amounts: Any) -> Tensor:
+    total = widened(grad)
+    for dim, before in zip(range(x.dim() - 1, -1, -1), amounts[::2], strict=False):
+        sources = (torch.arange(total.shape[dim]) - before).clamp(0, x.shape[dim] - 1)
+        total = total.new_zeros(resized(total.shape, dim, x.shape[dim])).index_add(dim, sources, total)
+    return total.to(x.dtype)
+
+
+@rule(aten._cdist_backward)
+def cdist_backward(grad: Tensor, x: Tensor, y: Tensor, p: float, distances: Tensor) -> Tensor:
+    """For `x`. Where a distance has no slope, eager takes zero."""
+    if is_known(grad.numel() == 0):
+        return torch.zeros_like(x)
+    difference, distances = widened(x).unsqueeze(-2) - widened(y).unsqueeze(-3), widened(distances)[..., None]
+    if p in (0, 1):
+        slopes = difference.sign() * p
+    elif p == math.inf:
+        slopes = difference.sign() * (difference.abs() == distances)
+    else:
+        slopes = difference.sign() * (difference.abs() / distances) ** (p - 1)
+        slopes = torch.where((distances == 0) | (difference == 0), 0.0, slopes)
+    return (widened(grad).unsqueeze(-1) * slopes).sum(-2).to(x.dtype)
+
+
+@rule(aten._pdist_backward)
+def pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1)
+
+    def symmetric(pairs: Tensor) -> Tensor:
+        upper = pairs.new_zeros(x.shape[0], x.shape[0]).index_put([first, second], pairs)
+        return upper + upper.T
+
+    return cdist_backward(symmetric(grad), x, x, p, symmetric(distances))

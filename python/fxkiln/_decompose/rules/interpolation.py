@@ -20,7 +20,7 @@ from torch._prims_common import is_contiguous_for_memory_format_or_false, sugges
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..registry import Refusal, rule
-from .common import along, aten, is_known, widened
+from .common import along, aten, is_known, resized, widened
 
 # The index and the weight of one tap, for each output position.
 Tap = tuple[Tensor, Tensor]
@@ -206,7 +206,7 @@ def _lanczos(distance: Tensor) -> Tensor:
     return torch.where(distance < 3, distance.sinc() * (distance / 3).sinc(), 0.0)
 
 
-def _window(kernel: Callable[[Tensor], Tensor], reach: int, axis: _Axis) -> tuple[Tensor, Tensor, Tensor]:
+def _filter(kernel: Callable[[Tensor], Tensor], reach: int, axis: _Axis) -> tuple[Tensor, Tensor, Tensor]:
     """By tap and output position: the index, the weight, and whether eager reads that tap at all."""
     above, below = axis.ratio
     half_width = (
@@ -218,10 +218,14 @@ def _window(kernel: Callable[[Tensor], Tensor], reach: int, axis: _Axis) -> tupl
     inside = taps < end.clamp(max=axis.size)
     weights = torch.where(inside, kernel(((taps - centres + 0.5) / stretch).abs()), 0.0)
     total = weights.sum(0)
-    weights = weights / torch.where(total == 0, 1.0, total)
-    # Eager copies an axis that keeps its size.
+    return axis.clamped(taps), weights / torch.where(total == 0, 1.0, total), inside
+
+
+def _window(kernel: Callable[[Tensor], Tensor], reach: int, axis: _Axis) -> tuple[Tensor, Tensor, Tensor]:
+    """The same, where eager copies an axis that keeps its size."""
+    taps, weights, inside = _filter(kernel, reach, axis)
     own, only_first = torch.arange(axis.count), along(torch.arange(taps.shape[0]), 0, 2) == 0
-    chosen = zip((own, 1.0, only_first), (axis.clamped(taps), weights, inside), strict=True)
+    chosen = zip((own, 1.0, only_first), (taps, weights, inside), strict=True)
     return tuple(_where(axis.is_kept, *pair) for pair in chosen)
 
 
@@ -238,9 +242,14 @@ def _antialiased(kernel: Any, reach: int, x: Tensor, counts: Any, corners: bool,
     return _laid_out_like(x, result)
 
 
+def _stacked_taps(taps_of: Callable[[_Axis], list[Tap]], axis: _Axis) -> Tap:
+    indices, weights = map(torch.stack, zip(*taps_of(axis), strict=True))
+    return indices, weights
+
+
 def _merged_taps(taps_of: Callable[[_Axis], list[Tap]], axis: _Axis) -> Tap:
     """By tap and output position. Taps that an edge has moved to one pixel count as the first of them."""
-    indices, weights = map(torch.stack, zip(*taps_of(axis), strict=True))
+    indices, weights = _stacked_taps(taps_of, axis)
     is_same = indices.unsqueeze(1) == indices
     is_first = is_same.int().argmax(1) == torch.arange(len(indices)).unsqueeze(1)
     return indices, (weights * is_same).sum(1) * is_first
@@ -268,23 +277,66 @@ def _in_fixed_point(
     return _laid_out_like(x, result)
 
 
+def _gradient(window: Callable[[_Axis], Any], grad: Tensor, counts: Any, shape: Any, *options: Any) -> Tensor:
+    """Gives each output pixel's gradient to its taps, one axis at a time."""
+    corners, factors = options[: -len(counts)], options[-len(counts) :]
+    total = widened(grad)
+    for dim, axis in enumerate(_axes(grad.new_empty(shape), counts, factors, *corners), 2):
+        taps, weights, *_ = window(axis)
+        terms = total.unsqueeze(dim) * weights.view(*weights.shape, *[1] * (grad.dim() - 1 - dim))
+        zeros = total.new_zeros(resized(total.shape, dim, axis.size))
+        total = zeros.index_add(dim, taps.flatten(), terms.flatten(dim, dim + 1))
+    return total.to(grad.dtype)
+
+
+def _cubic_gradient(grad: Tensor, counts: Any, shape: Any, corners: bool, *factors: Any) -> Tensor:
+    """Eager copies it if both sizes are kept, though the factors move the pixels in the forward pass."""
+    if not corners and any(factor not in (None, 1) for factor in factors):
+        kept = [_compared(operator.eq, *sizes) for sizes in zip(counts, shape[2:], strict=True)]
+        if all(each is True for each in kept):
+            return grad.clone()
+        if not any(each is False for each in kept):
+            raise Refusal("with a scale factor, it must be known whether the sizes change")
+    return _gradient(functools.partial(_stacked_taps, _cubic_taps), grad, counts, shape, corners, *factors)
+
+
+def _nearest_window(index: Callable[[_Axis, Any], Tensor], axis: _Axis) -> Tap:
+    """Eager's gradients pick as its channels-last kernel does."""
+    return axis.clamped(index(axis, True)).unsqueeze(0), torch.ones(1, axis.count, dtype=axis.dtype)
+
+
 def _by_size_or_factors(resize: Callable[..., Any], x: Tensor, counts: Any, *rest: Any) -> Any:
     *options, factors = rest
     counts = upsample_compute_output_size(x.shape, counts, factors)
     return resize(x, counts, *options, *(factors or [None] * len(counts)))
 
 
+_NEAREST = {
+    **{f"upsample_nearest{n}d": _nearest_index for n in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{n}d": _exact_nearest_index for n in (1, 2, 3)},
+}
+_WEIGHTED = {
+    **{f"upsample_{name}": _linear_taps for name in ("linear1d", "bilinear2d", "trilinear3d")},
+    "upsample_bicubic2d": _cubic_taps,
+}
+_ANTIALIASED: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
+    "_upsample_bilinear2d_aa": (_triangle, 1),
+    "_upsample_bicubic2d_aa": (functools.partial(_cubic, sharpness=-0.5), 2),
+    "_upsample_lanczos2d_aa": (_lanczos, 3),
+}
 _MODES: dict[str, Callable[..., Any]] = {
-    **{f"upsample_nearest{n}d": functools.partial(_nearest, _nearest_index) for n in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{n}d": functools.partial(_nearest, _exact_nearest_index) for n in (1, 2, 3)},
-    **{
-        f"upsample_{name}": functools.partial(_weighted, _linear_taps)
-        for name in ("linear1d", "bilinear2d", "trilinear3d")
-    },
-    "upsample_bicubic2d": functools.partial(_weighted, _cubic_taps),
-    "_upsample_bilinear2d_aa": functools.partial(_antialiased, _triangle, 1),
-    "_upsample_bicubic2d_aa": functools.partial(_antialiased, functools.partial(_cubic, sharpness=-0.5), 2),
-    "_upsample_lanczos2d_aa": functools.partial(_antialiased, _lanczos, 3),
+    **{name: functools.partial(_nearest, index) for name, index in _NEAREST.items()},
+    **{name: functools.partial(_weighted, taps_of) for name, taps_of in _WEIGHTED.items()},
+    **{name: functools.partial(_antialiased, *kernel) for name, kernel in _ANTIALIASED.items()},
+}
+_WINDOWS: dict[str, Callable[[_Axis], Any]] = {
+    **{name: functools.partial(_nearest_window, index) for name, index in _NEAREST.items()},
+    **{name: functools.partial(_stacked_taps, taps_of) for name, taps_of in _WEIGHTED.items()},
+    **{name: functools.partial(_filter, *kernel) for name, kernel in _ANTIALIASED.items()},
+}
+_GRADIENTS: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(_gradient, window) for name, window in _WINDOWS.items()},
+    "upsample_bicubic2d": _cubic_gradient,
 }
 # The functions that `interpolate` calls, and what computes each.
 RESIZES = {getattr(torch._C._nn, n): functools.partial(_by_size_or_factors, f) for n, f in _MODES.items()}
@@ -293,3 +345,4 @@ for _name, _resize in _MODES.items():
     _op, _because = getattr(aten, _name), "it picks other pixels than eager, and needs f64 for dynamic sizes"
     rule(_op.default, because=_because)(_resize)
     rule(_op.vec, because=_because)(functools.partial(_by_size_or_factors, _op.default))
+    rule(getattr(aten, f"{_name}_backward").default)(_GRADIENTS[_name])

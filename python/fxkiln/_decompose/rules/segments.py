@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._graph.own_primitives import REDUCE_SEGMENTS
 from ..registry import Refusal, rule
 from ..state import tracer
-from .common import aten, gather_clamped, is_known, pad_dim, positions, resized, widened, wrap_dim
+from .common import aten, gather_clamped, holds, is_known, pad_dim, positions, resized, widened, wrap_dim
 from .selection import edges_passed
 
 _SUM, _MEAN, _MAX = range(3)
@@ -64,6 +64,49 @@ def embedding_bag(
     return result.to(weight.dtype), *(part.to(indices.dtype) for part in (bag, sizes, winners))
 
 
+def _gradient_of_each_index(grad: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
+    """That of its bag. Eager's fast path leaves no record of the bags, so they are found again."""
+    bag = edges_passed(offsets[: grad.shape[0]], indices.shape[0]) - 1
+    return gather_clamped(grad, 0, bag.unsqueeze(1).expand(-1, grad.shape[1]))
+
+
+@rule(aten._embedding_bag_backward)
+def embedding_bag_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _: Tensor,
+    sizes: Tensor,
+    winners: Tensor,
+    count: Any,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    sample_weights: Tensor | None,
+    padding_index: int,
+) -> Tensor:
+    if sparse or scale_grad_by_freq:
+        raise Refusal("its gradient is sparse, or scaled by frequency")
+    shares, sizes = widened(grad), sizes[: grad.shape[0]].unsqueeze(1)
+    if mode == _MAX:
+        places, shares = torch.where(sizes == 0, 0, winners.long()), torch.where(sizes == 0, 0.0, shares)
+        return shares.new_zeros(count, grad.shape[1]).scatter_add(0, places, shares).to(grad.dtype)
+    rows = _gradient_of_each_index(shares / sizes.clamp(min=1) if mode == _MEAN else shares, indices, offsets)
+    rows = rows if sample_weights is None else rows * widened(sample_weights).unsqueeze(1)
+    table: Tensor = aten.embedding_dense_backward(rows, indices, count, padding_index, False)
+    return table.to(grad.dtype)
+
+
+@rule(aten._embedding_bag_per_sample_weights_backward)
+def sample_weights_backward(
+    grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, _: Tensor, mode: int, padding_index: int
+) -> Tensor:
+    terms = _gradient_of_each_index(widened(grad), indices, offsets) * widened(
+        aten.embedding(weight, indices)
+    )
+    return torch.where(indices == padding_index, 0.0, terms.sum(1)).to(grad.dtype)
+
+
 @rule(aten.embedding_renorm)
 def embedding_renorm(weight: Tensor, indices: Tensor, largest: float, power: float) -> Tensor:
     rows = widened(weight[indices.flatten()])
@@ -82,6 +125,8 @@ def segment_reduce(
         if not unsafe:
             fits = (lengths >= 0).all() & (offsets[..., -1] == x.shape[axis]).all()
             aten._assert_async(fits, "segment_reduce: the lengths do not add up to the size of the axis")
+    if not all(holds(a == b) for a, b in zip(offsets.shape[:-1], x.shape[:axis], strict=True)):
+        raise RuntimeError(f"segments of shape {list(offsets.shape)} do not fit {list(x.shape)}")
     count, inner, length = offsets.shape[-1] - 1, [1] * (x.dim() - 1 - axis), x.shape[axis]
     lines = math.prod(x.shape[:axis])
     edges = (
