@@ -119,3 +119,38 @@ def test_dinov2_at_its_native_resolution_and_others(example, assert_close):
     for shape in ((2, 56, 56), (1, 56, 56), (1, 84, 84), (3, 28, 112), (2, 60, 60), (2, 56, 60), (1, 75, 45)):
         x = torch.randn(shape[0], 3, *shape[1:])
         assert_close(run(x).last_hidden_state, model(x).last_hidden_state.detach())
+
+
+def test_an_automatic_size_of_one_may_be_broadcast(matches_eager):
+    every = dict.fromkeys(range(2), Dim.AUTO)
+    calls = [(torch.randn(rows, columns), torch.randn(1, columns)) for rows, columns in ((5, 4), (2, 9))]
+    matches_eager(lambda x, y: x + y, *calls[0], also=calls[1:], dynamic_shapes=(every, every))
+
+
+def test_an_operation_that_fixes_its_automatic_sizes(matches_eager):
+    every = dict.fromkeys(range(2), Dim.AUTO)
+    run = matches_eager(torch.kron, torch.randn(5, 4), torch.randn(3, 2), dynamic_shapes=(every, every))
+    with pytest.raises(fxkiln.CallError):
+        run(torch.randn(6, 4), torch.randn(3, 2))
+
+
+def put(x, rows, columns, values):
+    return x.index_put([rows, columns], values, accumulate=True)
+
+
+def test_indices_whose_automatic_sizes_of_one_are_broadcast(matches_eager):
+    calls = [
+        (torch.randn(4, 4), torch.randint(4, (a, 1)), torch.randint(4, (1, b)), torch.randn(a, b))
+        for a, b in ((3, 5), (1, 2))
+    ]
+    matches_eager(put, *calls[0], also=calls[1:], dynamic_shapes=(dict.fromkeys(range(2), Dim.AUTO),) * 4)
+
+
+@pytest.mark.parametrize("lengths", [(3, 3, 2), (3, 3, 1), (3, 2, 3)])
+def test_an_indexed_write_relates_the_sizes_of_its_operands(lengths):
+    def operands(a, b, c):
+        return torch.randn(4, 4), torch.randint(4, (a,)), torch.randint(4, (b,)), torch.randn(c)
+
+    run = fxkiln.compile(put, operands(3, 3, 3), dynamic_shapes=(None, *({0: Dim(name)} for name in "abc")))
+    with pytest.raises(fxkiln.CallError):
+        run(*operands(*lengths))

@@ -122,6 +122,8 @@ class Tracer(TraceState):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim" or func in _QUERIES:
             return func(*args, **(kwargs or {}))
+        if func is aten.size.default:  # A C++ composite that takes plain numbers fixes them, as in export.
+            return [int(size) for size in args[0].shape]
         self.budget.spend_on(func, args)
         args = self._traced(args)
         kwargs = {name: self._traced(value) for name, value in kwargs.items()} if kwargs else {}

@@ -1,6 +1,7 @@
 """Gathers and scatters, with integer indices and one reduction each."""
 
 import math
+from itertools import starmap, zip_longest
 from typing import Any
 
 import torch
@@ -8,9 +9,21 @@ from torch import Tensor
 
 from .. import flow
 from ..registry import Refusal, rule
+from ..scalars import depends_on_data
 from ..state import tracer
 from . import selection
-from .common import along, aten, common_dtype, gather_clamped, highest, is_known, lowest, resized, wrap_dim
+from .common import (
+    along,
+    aten,
+    common_dtype,
+    gather_clamped,
+    highest,
+    holds,
+    is_known,
+    lowest,
+    resized,
+    wrap_dim,
+)
 
 _WRAPS = "it accepts negative indices, which eager rejects"
 _MOST_COMPARED_MEMBERS = 48
@@ -63,9 +76,38 @@ def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, *
         dim, mask = only
         if not _is_constant(mask) or math.prod(values.shape[: dim + mask.dim() - x.dim() or None]) == 1:
             return selection.assigned(x, dim, mask, values, accumulate)
-    return _like(
-        aten.index_put.default, x.shape, x, _integer_indices(x, indices), values.to(x.dtype), accumulate
-    )
+    indices = _integer_indices(x, indices)
+    for size, wanted in zip(reversed(values.shape), reversed(_indexed_shape(x, indices)), strict=False):
+        if not holds(_broadcast(size, wanted) == wanted):
+            raise RuntimeError(
+                f"values of shape {list(values.shape)} do not fit the elements that are indexed"
+            )
+    return _like(aten.index_put.default, x.shape, x, indices, values.to(x.dtype), accumulate)
+
+
+def _indexed_shape(x: Tensor, indices: list[Any]) -> list[Any]:
+    """PyTorch 2.13 traces `index_put` without relating the dynamic sizes of its operands."""
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    block: list[Any] = []
+    for shape in (indices[dim].shape for dim in dims):
+        block = [*starmap(_broadcast, zip_longest(shape[::-1], block[::-1], fillvalue=1))][::-1]
+    others = [size for dim, size in enumerate(x.shape) if dim not in dims]
+    place = dims[0] if dims and dims[-1] - dims[0] < len(dims) else 0
+    return [*others[:place], *block, *others[place:]]
+
+
+def _broadcast(size: Any, other: Any) -> Any:
+    """Dynamic sizes must be equal, unless the example broadcasts one of them. That one is then fixed at 1."""
+    if is_known(size == 1) or is_known(other == 1):
+        return other if is_known(size == 1) else size
+    if not (depends_on_data(size) or depends_on_data(other)):
+        example = tracer().recorder.sizes.example
+        for one, rest in ((size, other), (other, size)):
+            if example(one) == 1 != example(rest) and holds(one == 1):
+                return rest
+    if not holds(size == other):
+        raise RuntimeError(f"sizes {size} and {other} cannot be broadcast")
+    return other
 
 
 @rule(aten.embedding)
@@ -142,6 +184,9 @@ def _spread(index: Tensor, dim: int, like: Tensor) -> Tensor:
 def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, *, include_self: bool
 ) -> Tensor:
+    others = [resized(part.shape, wrap_dim(dim, x.dim())) for part in (x, source) if x.dim() and part.dim()]
+    if others[1:] and not all(holds(a == b) for a, b in zip(*others, strict=True)):
+        raise RuntimeError(f"a source of shape {list(source.shape)} does not fit {list(x.shape)}")
     return scatter_reduce(x, dim, _spread(index, dim, source), source, how, include_self=include_self)
 
 

@@ -45,13 +45,14 @@ def chosen(mask: Tensor) -> Tensor:
 
     def find() -> Tensor:
         flags = mask.bool().flatten()
-        length, places = flags.shape[0], torch.arange(flags.shape[0])
-        before = flags.cumsum(0) - flags.long()
+        length = flags.shape[0]
+        dtype = torch.int32 if is_known(length < 2**31) else torch.int64
+        places, before = torch.arange(length, dtype=dtype), flags.cumsum(0, dtype=dtype) - flags.to(dtype)
         # The others fill the end, so no two meet, and all this can run before the count is known.
         order = torch.zeros_like(places).scatter(
-            0, torch.where(flags, before, length - 1 - places + before), places
+            0, torch.where(flags, before, length - 1 - places + before).long(), places
         )
-        return leading(order, tracer().scalars.size(flags.sum(), most=length))
+        return leading(order, tracer().scalars.size(flags.sum(), most=length)).long()
 
     return tracer().scalars.shared(_key(mask), find)
 

@@ -73,13 +73,31 @@ def _skewed(point: Mapping[str, int]) -> list[dict[str, int]]:
 
 def trace_dynamically(model: Any, call: Call, dimensions: Dimensions) -> "DynamicCall":
     """Prefers a trace at another size if the example's own is special, and that trace covers it too."""
-    first = _with_symbolic_builtins(model, call, DynamicCall(model, call, dimensions, call.leaves))
+    first = _with_symbolic_builtins(model, call, _with_ones_as_needed(model, call, dimensions))
     if others := first.other_examples():
         with contextlib.suppress(CaptureError):
-            second = DynamicCall(model, call, dimensions, _resized(first.leaves, others))
+            second = DynamicCall(model, call, first.dimensions, _resized(first.leaves, others))
             if not second.other_examples() and second.admits(first.leaves):
                 return second
     return first
+
+
+def _with_ones_as_needed(model: Any, call: Call, dimensions: Dimensions) -> "DynamicCall":
+    """If the model broadcasts an AUTO size of 1, or has one of 0, all such are fixed, as export does."""
+    try:
+        return DynamicCall(model, call, dimensions, call.leaves)
+    except CaptureError:
+        fewer = [
+            {
+                axis: dim
+                for axis, dim in dims.items()
+                if dim != Dim.AUTO or axis is None or leaf.shape[axis] > 1
+            }
+            for leaf, dims in zip(call.leaves, dimensions, strict=True)
+        ]
+        if fewer == list(dimensions):
+            raise
+    return DynamicCall(model, call, fewer, call.leaves)
 
 
 def _with_symbolic_builtins(model: Any, call: Call, traced: "DynamicCall") -> "DynamicCall":

@@ -28,7 +28,7 @@ _KNOWN = (
     ),
     (
         r"\.numpy\(\) is not supported|Cannot access data pointer",
-        "it hands a tensor's values to code outside PyTorch, such as NumPy",
+        "it hands a tensor's values to code outside PyTorch, such as NumPy, or uses torch.func.grad or vjp",
         f"PyTorch's own operations, or {_IN_EAGER}",
     ),
 )
