@@ -2,30 +2,28 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from ..codegen.writer import Value, mlir_type
+from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.domain import volume
 from ..loops.expr import FALSE, Expr, Rewriter, apply, index_value, load, substitute
-from ..loops.index import ZERO, Index, Var, as_index, ceil_div, minimum
+from ..loops.index import Index, Var, as_index, ceil_div, minimum
 from ..loops.nodes import Dot, Store
 from ..schedule.visibility import visibility
 from .attention_plan import AttentionPlanner, rounded
 from .elementwise import emit_map
 from .emitter import CpuEmitter
-from .intrinsics import as_vector_of
 from .masking import are_ordinary, visible_keys
-from .packing import pack_panels, runs_along, slack
-from .pairs import half_of, in_pairs
+from .packing import pack_panels, slack
 from .plans import CpuAttentionPlan
 from .running_softmax import RunningSoftmax
 from .tile import Operand, Tile, each_tile, multiply
 
 
 def emit_attention(e: CpuEmitter, planner: AttentionPlanner, plan: CpuAttentionPlan) -> None:
-    (_PairedKernel if planner.is_paired else _AttentionKernel)(e, planner, plan).emit()
+    AttentionKernel(e, planner, plan).emit()
 
 
-class _AttentionKernel(RunningSoftmax):
+class AttentionKernel(RunningSoftmax):
     def __init__(self, e: CpuEmitter, planner: AttentionPlanner, plan: CpuAttentionPlan) -> None:
         node, dtype = planner.node, planner.node.dtype
         self._score_tile, self._value_tile = planner.tiles(plan)
@@ -198,41 +196,3 @@ class _AttentionKernel(RunningSoftmax):
 
         with e.nest([row]):
             e.vector_fold(key.extent, width, [], weight_at)
-
-
-class _PairedKernel(_AttentionKernel):
-    """Its copies, and the weights of the values, are words that each hold two bf16 neighbours."""
-
-    def _as_multiplied(self, dot: Dot) -> Dot:
-        half = Var(dot.depth.name, ceil_div(dot.depth.extent, 2))
-        return Dot(dot.slot, half, *(in_pairs(each, dot.depth, half) for each in (dot.queries, dot.keys)))
-
-    def _steps(self, key: Var) -> Var:
-        return self._e.variable("pair", ceil_div(key.extent, 2))
-
-    def _pack_keys(self, copy: Buffer, depth: Var, key: Var, keys: Expr) -> None:
-        if not runs_along(keys, key):
-            # Words are made along the depth, and only then transposed.
-            rows = self._e.scratch(self._keys * depth.extent.example, "f32")
-            stored = Store(rows, (key.index * depth.extent + depth.index,), keys)
-            emit_map(self._e, [key, depth], [stored])
-            keys = stored.target
-        super()._pack_keys(copy, depth, key, keys)
-
-    def _pack_values(self, key: Var, values: Expr) -> None:
-        step = self._steps(key)
-        super()._pack_values(step, in_pairs(values, key, step))
-
-    def _numbers_in(self, copied: Expr) -> list[Expr]:
-        return [half_of(copied, ZERO + which) for which in (0, 1)]
-
-    def _put_weights(self, row: Var, position: Index, value: Value) -> None:
-        """Over scores that have been read. An odd key's partner is zero."""
-        e, lanes = self._e, self._e.lanes
-        assert lanes is not None
-        if lanes.mask is not None:
-            value = e.select(lanes.mask, value, e.constant(0, "f32", lanes.width))
-        narrow = f"llvm.fptrunc {value} : {value.type} to {mlir_type('bf16', lanes.width)}"
-        words = as_vector_of(e, e.op(narrow, "bf16", lanes.width), "f32")
-        with e.vector(lanes.width // 2) as lane:
-            e.store(self._scores, row.index * self._pitch + (position - lanes.lane.index) // 2 + lane, words)

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from ..codegen.writer import Value
 from ..loops.domain import volume
-from ..loops.expr import TRUE, Expr, Rewriter, load, operands_first, walk
-from ..loops.index import Index, Var, as_index, ceil_div
+from ..loops.expr import FALSE, TRUE, Expr, Rewriter, load, nonneg, operands_first, walk
+from ..loops.index import ZERO, Index, Var, as_index, ceil_div, maximum, minimum
 from ..loops.nodes import Store
 from .elementwise_plan import MapPlanner
 from .emitter import CpuEmitter
@@ -46,6 +46,9 @@ def emit_planned_map(e: CpuEmitter, nest: MapPlanner, plan: CpuMapPlan) -> None:
     blocks = {loop: e.variable("block", ceil_div(loop.extent, length)) for loop, length in lengths.items()}
     outer += blocks.values()
     with e.shared_nest(outer, cycles) if nest.shared else e.nest(outer):
+        if plan.run and len(segments := _segments(inner, _guards(stores), is_long=True)) > 1:
+            _emit_run_by_segments(e, inner, blocks[inner].index * plan.run, segments, stores, plan)
+            return
         parts = {v: e.variable("part", e.block(blocks[v].index, n, v.extent)) for v, n in lengths.items()}
         place = Rewriter({v: blocks[v].index * n + parts[v].index for v, n in lengths.items()})
         stores, line = [store.rewritten(place) for store in stores], parts.get(inner, inner)
@@ -60,6 +63,27 @@ def emit_planned_map(e: CpuEmitter, nest: MapPlanner, plan: CpuMapPlan) -> None:
             staged[found] = load(scratch, [row.index * columns + line.index])
         with e.nest([row]):
             _emit_line(e, line, [store.rewritten(Rewriter(exprs=staged)) for store in stores], plan)
+
+
+def _emit_run_by_segments(
+    e: CpuEmitter,
+    inner: Var,
+    begin: Index,
+    segments: Sequence[tuple[Index, Index]],
+    stores: Sequence[Store],
+    plan: CpuMapPlan,
+) -> None:
+    """The part of each segment that lies in the run from `begin`, with none of the guards between them."""
+    for start, length in segments:
+        first, end = maximum(begin - start, 0), minimum(begin + plan.run - start, length)
+        with e.when(e.value(nonneg(end - first - 1))):
+            segment = e.variable("segment", length)
+            part = e.variable("part", e.size(end - first, plan.run))
+            moves = (
+                Rewriter({inner: segment.index + start}),
+                Rewriter({segment: e.size(first, 0) + part.index}),
+            )
+            _emit_line(e, part, [store.rewritten(moves[0]).rewritten(moves[1]) for store in stores], plan)
 
 
 def _computed_along(e: CpuEmitter, row: Var, column: Var, value: Expr, rows: int, columns: int) -> Expr:
@@ -114,7 +138,7 @@ def _emit_line(
     e: CpuEmitter, inner: Var, stores: Sequence[Store], plan: CpuMapPlan, versioned: bool = True
 ) -> None:
     """Away from the borders of a padded window no guard fails, so that case gets a loop with none."""
-    guards = [x.args[0] for x in walk(store.value for store in stores) if x.op == "guarded"]
+    guards = _guards(stores)
     fixed = list(dict.fromkeys(test for test in guards if inner not in test.variables and not test.loads))
 
     def run(version: Sequence[Store]) -> list[Value]:
@@ -140,15 +164,27 @@ def _emit_line(
     e.branch(everywhere, lambda: run([store.rewritten(inside) for store in stores]), lambda: run(stores))
 
 
-def _segments(inner: Var, guards: Sequence[Expr]) -> list[tuple[int, Index]]:
-    """The runs of `inner` within which no guard of a concatenation or a padding changes."""
-    length, cuts = inner.extent.static, set()
+def _guards(stores: Sequence[Store]) -> list[Expr]:
+    return [x.args[0] for x in walk(store.value for store in stores) if x.op == "guarded"]
+
+
+def _segments(inner: Var, guards: Sequence[Expr], is_long: bool = False) -> list[tuple[Index, Index]]:
+    """The runs of `inner` within which no guard of a concatenation or a padding changes.
+
+    A long line is worth more of them, and those of dynamic lengths.
+    """
+    whole, cuts = [(ZERO, inner.extent)], dict[Index, None]()
     for test in walk(guards):
         if test.op == "nonneg" and (step := test.indices[0].stride(inner)) in (1, -1):
             assert step is not None
-            if (offset := (test.indices[0] - step * inner.index).static) is not None:
-                cuts.add(-offset if step == 1 else offset + 1)
-    if length is None or len(cuts) >= _MOST_SEGMENTS:
-        return [(0, inner.extent)]
-    edges = [0, *sorted(cut for cut in cuts if 0 < cut < length), length]
-    return [(start, as_index(end - start)) for start, end in pairwise(edges)]
+            offset = test.indices[0] - step * inner.index
+            if offset.static is not None or (is_long and offset.is_size):
+                cuts[-offset if step == 1 else offset + 1] = None
+    if (inner.extent.static is None and not is_long) or len(cuts) >= _MOST_SEGMENTS * (3 if is_long else 1):
+        return whole
+    inside = [
+        cut for cut in cuts if nonneg(cut - 1) is not FALSE and nonneg(inner.extent - cut - 1) is not FALSE
+    ]
+    edges = [ZERO, *sorted(inside, key=lambda cut: cut.example), inner.extent]
+    segments = [(start, end - start) for start, end in pairwise(edges)]
+    return segments if all(nonneg(length) is TRUE for _, length in segments) else whole

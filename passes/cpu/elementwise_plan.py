@@ -44,7 +44,7 @@ class MapPlanner(Planner[CpuMapPlan]):
         That is some loads, or else a whole value: a window, or a padded image.
         """
         gathered = [a for a in self._touched if scattering(a, inner, self._lanes) == 1]
-        able = [a for a in gathered if a not in self._targets and a.indices[0].stride(across) == 1]
+        able = [a for a in gathered if a not in self._targets and a.address.stride(across) in (1, -1)]
         loose = [a for a in able if a not in self._guarded]
         if len(self.stores) == 1 and (loose != able or len(able) > 1):
             value = self.stores[0].value

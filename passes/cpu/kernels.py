@@ -17,6 +17,7 @@ from .machine import Machine
 from .matmul import emit_matmul
 from .matmul_plan import ProductPlanner
 from .packed import Packed
+from .paired_attention import emit_paired_attention
 from .quantised.matmul import emit_quantised
 from .quantised.nodes import RoundedRows, Rounding, Tiled
 from .quantised.plan import QuantisedPlanner
@@ -59,7 +60,9 @@ def generator_for(node: Node, machine: Machine) -> Generator[CpuEmitter]:
             return Generator("attention", StreamPlanner(node, machine), emit_streamed)
         case Attention():
             planner = AttentionPlanner(node, machine)
-            return Generator("attention" + "_bf16" * planner.is_paired, planner, emit_attention)
+            if planner.is_paired:
+                return Generator("attention_bf16", planner, emit_paired_attention)
+            return Generator("attention", planner, emit_attention)
         case winograd.OutputTransform():
             return Generator.fixed("winograd", node, winograd.emit_output_transform)
         case Check():

@@ -94,7 +94,7 @@ def narrow_product(
 def _is_thin(m: Var, n: Var, k: tuple[Var, ...]) -> bool:
     """Whether it is pointwise, and too few products share each group that is rounded or scaled."""
     has_few_channels = n.extent.example < 2 * GROUP or k[0].extent.example <= GROUP
-    return len(k) == 1 and m.extent.example >= _MANY_PIXELS and has_few_channels
+    return len(k) == 1 and (m.extent.static or _MANY_PIXELS) >= _MANY_PIXELS and has_few_channels
 
 
 def with_batches_as_rows(node: QuantisedProduct) -> QuantisedProduct:

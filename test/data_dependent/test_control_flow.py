@@ -133,3 +133,14 @@ def test_dumps_of_every_case(name, tmp_path, assert_close):
         want = list(exported.graph_module(*call))
         assert_close(graph.evaluate(call).outputs, graph.reference(call).outputs)
         assert_close(graph.reference(call).outputs, want)
+
+
+def test_a_large_tensor_that_a_branch_passes_on_is_not_overwritten_by_the_next_call(assert_close):
+    def program(x):
+        y = x.sin()
+        kept = y[y > 2]  # Of no elements, and handed from one function to the next.
+        return torch.cond(x[0] > 0, lambda y: y.clone(), lambda y: y * 2, (y,)), kept.cos()[kept < 3]
+
+    inputs = [sign * torch.rand(50_000) for sign in (1, -1, 1)]
+    run = fxkiln.compile(program, (inputs[0],))
+    assert_close([run(x) for x in inputs], [program(x) for x in inputs])

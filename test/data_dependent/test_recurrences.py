@@ -83,3 +83,9 @@ def test_threads_change_no_digit(precision):
     torch.testing.assert_close(want, net(x)[0], atol=2e-2 if precision else 1e-5, rtol=0)
     for run in (compiled.load(threads=2), compiled.load(threads=7)):
         assert all(torch.equal(run(x)[0], want) for _ in range(3))
+
+
+def test_a_result_outlives_the_calls_that_reuse_what_its_layers_handed_over(assert_close):
+    net, inputs = nn.LSTM(5, 8, 2), [torch.randn(length, 2, 5) for length in (30, 700, 1, 30)]
+    run = fxkiln.compile(net, (inputs[0],), dynamic_shapes=({0: Dim("length")},))
+    assert_close([run(x) for x in inputs], [net(x) for x in inputs])
