@@ -30,6 +30,10 @@ class Machine:
         return [each for each in self.instructions if each.operand == dtype]
 
     @property
+    def has_bf16(self) -> bool:
+        return bool(self.instructions_for("bf16"))
+
+    @property
     def needs_headroom(self) -> bool:
         """Whether its best product of bytes saturates, unless two neighbours add up to at most 128."""
         return self.instructions_for("i8")[0].engine == "nibbles"

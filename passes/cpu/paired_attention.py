@@ -1,6 +1,6 @@
 """Attention whose two products use the bf16 instructions."""
 
-from ..codegen.writer import Value, mlir_type
+from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.expr import Expr
 from ..loops.index import ZERO, Index, Var, ceil_div
@@ -53,7 +53,6 @@ class _PairedKernel(AttentionKernel):
         assert lanes is not None
         if lanes.mask is not None:
             value = e.select(lanes.mask, value, e.constant(0, "f32", lanes.width))
-        narrow = f"llvm.fptrunc {value} : {value.type} to {mlir_type('bf16', lanes.width)}"
-        words = as_vector_of(e, e.op(narrow, "bf16", lanes.width), "f32")
+        words = as_vector_of(e, e.as_bf16(value), "f32")
         with e.vector(lanes.width // 2) as lane:
             e.store(self._scores, row.index * self._pitch + (position - lanes.lane.index) // 2 + lane, words)

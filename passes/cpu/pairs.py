@@ -21,7 +21,7 @@ _FEWEST_QUERIES = 16
 
 def wants_pairs(node: Contraction, machine: Machine) -> bool:
     is_worth_it = volume(node.k).example >= _LEAST_DEPTH and not node.at_load and not is_decoded(node.rhs)
-    return node.operand_dtype == "bf16" and is_worth_it and bool(machine.instructions_for("bf16"))
+    return node.operand_dtype == "bf16" and is_worth_it and machine.has_bf16
 
 
 def attends_in_pairs(node: Attention, machine: Machine) -> bool:
@@ -33,7 +33,7 @@ def attends_in_pairs(node: Attention, machine: Machine) -> bool:
         and not isinstance(node, AttentionGradient)
         and node.m.extent.example >= _FEWEST_QUERIES
         and node.dtype == "f32"
-        and bool(machine.instructions_for("bf16"))
+        and machine.has_bf16
     )
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
-from ..codegen.arithmetic import operation
+from ..codegen.arithmetic import operation, reinterpret
 from ..codegen.backend import Kernel, Site
 from ..codegen.emitter import Emitter
 from ..codegen.limits import LIMITS
-from ..codegen.writer import Value, element_type
+from ..codegen.writer import Value, element_type, mlir_type
 from ..loops.buffer import Buffer
 from ..loops.index import (
     ONE,
@@ -36,6 +36,21 @@ class WorkgroupEmitter(Emitter):
         self.site = site
         self.native_halves = ("f16",) if machine.has_f16 else ()
         self._grid = ONE
+
+    def store(self, buffer: Buffer, address: Index, value: Value) -> None:
+        """Only for a temporary, since x86's own rounding to bf16 makes a subnormal value zero."""
+        is_vector = (value.width or 1) >= self.machine.lanes
+        if (buffer.dtype, buffer.role) == ("bf16", "temporary") and is_vector and self.machine.has_bf16:
+            self._written.add(buffer.storage)
+            self.write(buffer, address, reinterpret(self, self.as_bf16(value), "u16"))
+        else:
+            super().store(buffer, address, value)
+
+    def as_bf16(self, value: Value) -> Value:
+        """By the processor's own instruction."""
+        return self.op(
+            f"llvm.fptrunc {value} : {value.type} to {mlir_type('bf16', value.width)}", "bf16", value.width
+        )
 
     @cached_property
     def workgroup(self) -> Index:
