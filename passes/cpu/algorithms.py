@@ -86,8 +86,8 @@ def images_as_batches(node: Product) -> None:
     loops, _ = merge_loops(loops, [Rewriter(split).index(target.address)])
     if len(loops) < 2 or loops[-1].extent.example < _FEWEST_PIXELS:
         return
-    groups, rows = node.batch.extent, Var(node.m.name, loops[-1].extent)
-    batch = Var(node.batch.name, volume(loops[:-1]) * groups)
+    groups, rows = node.batch.extent, Var("pixel", loops[-1].extent)
+    batch = Var("plane", volume(loops[:-1]) * groups)
     at = Rewriter(
         {node.batch: batch.index % groups, node.m: batch.index // groups * rows.extent + rows.index}
     )

@@ -40,7 +40,11 @@ class WorkgroupEmitter(Emitter):
     def store(self, buffer: Buffer, address: Index, value: Value) -> None:
         """Only for a temporary, since x86's own rounding to bf16 makes a subnormal value zero."""
         is_vector = (value.width or 1) >= self.machine.lanes
-        if (buffer.dtype, buffer.role) == ("bf16", "temporary") and is_vector and self.machine.has_bf16:
+        if (
+            (buffer.dtype, buffer.storage.role) == ("bf16", "temporary")
+            and is_vector
+            and self.machine.has_bf16
+        ):
             self._written.add(buffer.storage)
             self.write(buffer, address, reinterpret(self, self.as_bf16(value), "u16"))
         else:

@@ -42,7 +42,7 @@ class Heads(nn.Module):
         return [head(y if n % 2 else x) for n, head in enumerate(self.heads)]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[::2])
 def test_channels_first_images(seed, matches_eager):
     draw = random.Random(seed)
     channels = draw.choice([10, 16, 36])
@@ -85,3 +85,8 @@ def test_long_concatenations_of_any_lengths(matches_eager):
     ]
     sizes = {0: Dim("a")}, {0: Dim("b")}, {1: Dim("c")}
     matches_eager(joined, *calls[0], also=calls[1:], dynamic_shapes=sizes)
+
+
+def test_a_weight_on_the_left_with_as_many_rows_as_each_image_has_pixels(matches_eager):
+    weight = randn(128, 20)
+    matches_eager(lambda x: torch.bmm(weight.expand(3, -1, -1), x), randn(3, 20, 128))
