@@ -3,7 +3,8 @@
 from functools import cache
 
 import pytest
-from dump_damage import DAMAGES
+import torch
+from dump_damage import DAMAGES, wrapped
 from dump_printers import PRINTERS, RandomModel, random_arguments
 
 from fxkiln._sources.dumps import read_text
@@ -36,3 +37,11 @@ def test_every_damage_to_every_printer(printer, assert_close):
 @pytest.mark.parametrize("printer", PRINTERS)
 def test_more_graphs(printer, seed, assert_close):
     check_round_trip(printer, list(DAMAGES)[seed % 10 :: 10], seed, assert_close)
+
+
+def test_wrapped_lines_of_which_most_ended_in_a_space(assert_close):
+    comments = [f"    # {'a' * 73} b]", f"    # {'a' * 73} b]", f"    # {'a' * 73}ab]"]
+    steps = [f'{comment}\n    y{n + 1}: "f32[2]" = y{n} * 2' for n, comment in enumerate(comments)]
+    text = "\n".join(['def forward(self, y0: "f32[2]"):', *steps, "    return (y3,)"])
+    x = torch.randn(2)
+    assert_close(read_text(wrapped(text, 80)).evaluate([x]).outputs, (8 * x,))

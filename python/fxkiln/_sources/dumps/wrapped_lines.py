@@ -24,7 +24,10 @@ def rejoined(document: Document) -> tuple[Document, int] | None:
     )
     if not widths:
         return None
-    width = max(widths, key=lambda candidate: (widths[candidate], candidate))
+    usual = max(widths, key=lambda candidate: (widths[candidate], candidate))
+    # Most rows may have ended in a space. No row of the code is longer than the terminal is wide.
+    lengths = (len(line) for line in lines if line.startswith("    "))
+    width = max((length for length in lengths if 0 <= length - usual <= _DROPPED_SPACES), default=usual)
     rows: list[list[str]] = []
     numbers = []
     for line, number in zip(lines, document.numbers, strict=True):
