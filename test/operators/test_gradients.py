@@ -118,3 +118,12 @@ def test_each_kind_on_each_target(each_target, check):
         ]
 
     check(results, randn(2, 3, 5, 6), randn(2, 4, 3, 2), torch.randint(5, (3, 4)), target=each_target)
+
+
+def test_a_nan_in_an_antialiased_gradient_reaches_only_its_own_window(assert_close):
+    def backward(grad):
+        return torch.ops.aten._upsample_bilinear2d_aa_backward(grad, [4, 5], [1, 1, 11, 13], False)
+
+    grad = randn(1, 1, 4, 5)
+    grad[0, 0, 1, 2] = math.nan
+    assert_close(fxkiln.compile(backward, (grad,))(grad), backward(grad))

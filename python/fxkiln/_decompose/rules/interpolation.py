@@ -282,8 +282,11 @@ def _gradient(window: Callable[[_Axis], Any], grad: Tensor, counts: Any, shape: 
     corners, factors = options[: -len(counts)], options[-len(counts) :]
     total = widened(grad)
     for dim, axis in enumerate(_axes(grad.new_empty(shape), counts, factors, *corners), 2):
-        taps, weights, *_ = window(axis)
-        terms = total.unsqueeze(dim) * weights.view(*weights.shape, *[1] * (grad.dim() - 1 - dim))
+        taps, weights, *inside = window(axis)
+        spread = (*weights.shape, *[1] * (grad.dim() - 1 - dim))
+        terms = total.unsqueeze(dim) * weights.view(spread)
+        if inside:  # A weight of zero would still pass on a NaN.
+            terms = torch.where(inside[0].view(spread), terms, 0.0)
         zeros = total.new_zeros(resized(total.shape, dim, axis.size))
         total = zeros.index_add(dim, taps.flatten(), terms.flatten(dim, dim + 1))
     return total.to(grad.dtype)
