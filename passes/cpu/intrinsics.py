@@ -13,6 +13,11 @@ def as_vector_of(w: Writer, value: Value, dtype: str) -> Value:
     return w.pure(f"llvm.bitcast {value} : {value.type} to {mlir_type(dtype, width)}", dtype, width)
 
 
+def opaque(w: Writer, whole: Value) -> Value:
+    """The same number, of which LLVM knows nothing."""
+    return w.op(f'llvm.inline_asm "", "=r,0" {whole} : ({whole.type}) -> {whole.type}', whole.dtype)
+
+
 def call(w: Writer, name: str, dtype: str, width: int | None, *operands: Value) -> Value:
     signature = f"({types(operands)}) -> {mlir_type(dtype, width)}"
     return w.op(f'llvm.call_intrinsic "llvm.{name}"({names(operands)}) : {signature}', dtype, width)

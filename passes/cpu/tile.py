@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from ..codegen.arithmetic import operation
+from ..codegen.arithmetic import convert, operation
 from ..codegen.writer import Value
 from ..loops.buffer import Buffer
 from ..loops.expr import Rewriter, nonneg
 from ..loops.index import Index, Var, as_index, ceil_div
 from .emitter import CpuEmitter
 from .instructions import CpuInstruction
-from .intrinsics import as_vector_of, call
+from .intrinsics import as_vector_of, call, opaque
 from .machine import Machine
+from .packed import row_and_step
 
 _UNROLL = 4
 _FULLY_UNROLLED = 8
@@ -91,6 +92,18 @@ class Operand:
     starts: Sequence[Index]
     step: Index
 
+    def along(self, e: CpuEmitter, innermost: Var) -> "Operand":
+        """For the inside of the other loops, with starts that LLVM cannot take apart.
+
+        It would otherwise give up on so many addresses, compute them at each step, and spill the sums.
+        """
+        outer, step = row_and_step(self.step, [innermost])
+        if not outer.variables:
+            return self
+        hidden = (opaque(e, convert(e, e.index(start + outer), "i64")) for start in self.starts)
+        starts = [e.named(convert(e, start, "index"), 0, -(2**62)) for start in hidden]
+        return Operand(self.buffer, starts, step)
+
 
 def multiply(
     e: CpuEmitter,
@@ -117,7 +130,7 @@ def multiply(
         with e.vector(width) as lane:
             return e.broadcast(e.load(buffer, start + lane), width)
 
-    def steps(first: Index, count: int, sums: list[Value]) -> list[Value]:
+    def steps(lhs: Operand, first: Index, count: int, sums: list[Value]) -> list[Value]:
         if each_pass:
             each_pass(Rewriter({depth[-1]: first}), count)
         for offset in range(count):
@@ -138,10 +151,11 @@ def multiply(
             return e.fold(remaining[0], sums, lambda carried: loops(remaining[1:], carried))
         length = depth[-1].extent
         if length.static is not None and length.static <= _FULLY_UNROLLED:
-            return steps(as_index(0), length.static, sums)
+            return steps(lhs, as_index(0), length.static, sums)
+        left = lhs.along(e, depth[-1])
         whole, rest = e.variable("pass", length // _UNROLL), e.variable("rest", length % _UNROLL)
-        sums = e.fold(whole, sums, lambda carried: steps(whole.index * _UNROLL, _UNROLL, carried))
-        return e.fold(rest, sums, lambda carried: steps(whole.extent * _UNROLL + rest.index, 1, carried))
+        sums = e.fold(whole, sums, partial(steps, left, whole.index * _UNROLL, _UNROLL))
+        return e.fold(rest, sums, partial(steps, left, whole.extent * _UNROLL + rest.index, 1))
 
     with e.scope():
         sums = [
