@@ -3,6 +3,7 @@
 from ..passes import emit_kernels
 from ..passes.cpu.schedule import (
     multiply_bytes,
+    overwrite_residuals,
     pack_operands,
     restate_products,
     round_operands,
@@ -28,6 +29,7 @@ PASSES = (
     round_operands.PASS,
     plan_updates.PASS,
     spill_rows.PASS,
+    overwrite_residuals.PASS,
     choose_plans.PASS,
     emit_kernels.PASS,
 )

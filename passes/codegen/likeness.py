@@ -30,7 +30,7 @@ class Likeness:
             return self._exprs[value]
         if isinstance(value, Buffer):
             if value not in self.buffers:
-                storage, shape = self._describe(value.overwrites), self._describe(value.shape)
+                storage, shape = map(self._describe, (value.overwrites and value.storage, value.shape))
                 self._parts.append((shape, value.dtype, value.role, value.order, storage))
                 self.buffers[value] = len(self._parts)
             return "buffer", self.buffers[value]

@@ -38,7 +38,10 @@ class Buffer:
 
     @property
     def storage(self) -> Buffer:
-        return self.overwrites.storage if self.overwrites else self
+        found = self
+        while found.overwrites:  # In a deep model, the chain is too long for recursion.
+            found = found.overwrites
+        return found
 
     @property
     def is_constant(self) -> bool:

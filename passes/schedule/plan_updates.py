@@ -42,7 +42,7 @@ def plan_updates(program: Program, backend: Backend, log: Log) -> None:
         followers += [overwriters[b] for b in writer.reads if overwriters.get(b, writer) is not writer]
         place = places[writer] if places[writer] > after else (after[0], count)
         blocked = place != places[writer] and any(places[node] <= place for node in followers)
-        if blocked or not _reads_only_what_it_writes(writer, old, first):
+        if blocked or not reads_only_what_it_writes(writer, old, first):
             log.declined(writer, _READ_TOO_EARLY if blocked else _READS_ELSEWHERE)
             copies.append(_copy(new, old))
             continue
@@ -68,7 +68,7 @@ def _run_guards_early(program: Program) -> None:
     program.nodes.sort(key=places.__getitem__)
 
 
-def _reads_only_what_it_writes(writer: Node, old: Buffer, new: Buffer) -> bool:
+def reads_only_what_it_writes(writer: Node, old: Buffer, new: Buffer) -> bool:
     reads = [found for found in writer.loads if found.buffer is old]
     if not reads or not isinstance(writer, Map | Product):
         return not reads
