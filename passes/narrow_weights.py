@@ -16,6 +16,7 @@ from .loops.expr import Expr
 from .loops.loop_pass import Log, PrecisionPass
 from .loops.nodes import Contraction, Map, Node, Reduce
 from .loops.program import Program
+from .narrowing.activations import shorten_activations
 from .narrowing.layers import (
     TABLES_KEEP_8_BITS,
     Narrowed,
@@ -46,6 +47,7 @@ def narrow_weights(
     tables = _table_sizes(programs, sources)
     wider = _kept_at_8_bits(programs, sources, tables) if precision == "int4" else {}
     multiplied: set[str] = set()
+    rounding: list[Node] = []
 
     def narrowed(node: Node, own: Sources) -> Narrowed | Decline | None:
         is_kept = any(fnmatchcase(each.node, pattern) for each in node.origins[:1] for pattern in keep_f32)
@@ -61,6 +63,7 @@ def narrow_weights(
             return Decline("it is summed element by element: it is depthwise, of integers, or a single line")
         if isinstance(outcome := narrow_product(node, precision, own, weights, wider), Narrowed):
             multiplied.add(outcome.weight)
+            rounding.append(outcome.node)
         return outcome
 
     # Products go first, so that each table knows whether it has a tied head.
@@ -68,8 +71,9 @@ def narrow_weights(
         for program, own, log in zip(programs, sources, logs, strict=True):
             outcomes = [(node, narrowed(node, own) if is_due(node) else None) for node in program.nodes]
             program.nodes = [each for pair in outcomes for each in _recorded(*pair, log, report)]
-    for program in programs:
+    for program, log in zip(programs, logs, strict=True):
         remove_dead_code(program)
+        shorten_activations(program, rounding, log)
     read = (buffer for p in programs for buffer in (*p.readers(), *p.escaping) if buffer.role == "weight")
     if precision is not None and not report.narrowed:
         report.notes.append(f"no layer was narrowed to {precision}; `fxkiln inspect` or the report says why")

@@ -31,7 +31,7 @@ def _terms(x: Expr, single: int, double: int) -> range:
     return range(single if x.dtype == "f32" else double)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result = const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = apply("fma", result, x, coefficient)
@@ -101,7 +101,7 @@ def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
     # Unlike a conversion, adding 1.5 * 2**mantissa gives a NaN defined bits.
     integer, mantissa, _ = _format(x)
     shifted = const(1.5 * 2**mantissa, x.dtype)
-    return _polynomial(rest, series), bitcast(k + shifted, integer) - bitcast(shifted, integer)
+    return polynomial(rest, series), bitcast(k + shifted, integer) - bitcast(shifted, integer)
 
 
 def exp(x: Expr) -> Expr:
@@ -118,7 +118,7 @@ def exp_nonpositive(x: Expr) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
-    series = x * _polynomial(x, [1 / math.factorial(n + 1) for n in _terms(x, 8, 15)])
+    series = x * polynomial(x, [1 / math.factorial(n + 1) for n in _terms(x, 8, 15)])
     return select(abs(x) < 0.5, series, exp(x) - 1)
 
 
@@ -137,7 +137,7 @@ def _log_parts(x: Expr) -> tuple[Expr, Expr]:
     k = apply("shr", bits - bitcast(const(math.sqrt(0.5), x.dtype), integer), mantissa)
     m = bitcast(bits - apply("shl", k, mantissa), x.dtype)
     s = (m - 1) / (m + 1)
-    series = s * _polynomial(s * s, [2 / (2 * n + 1) for n in _terms(x, 5, 11)])
+    series = s * polynomial(s * s, [2 / (2 * n + 1) for n in _terms(x, 5, 11)])
     special = select(x.equals(0), -_INFINITY, select(x > 0, x, math.nan))
     whole = cast(k, x.dtype)
     return select((x > 0) & (x < _INFINITY), series, special), select(tiny, whole - mantissa, whole)
@@ -155,7 +155,7 @@ def log2(x: Expr) -> Expr:
 
 def log1p(x: Expr) -> Expr:
     s = x / (x + 2)
-    series = s * _polynomial(s * s, [2 / (2 * n + 1) for n in _terms(x, 5, 11)])
+    series = s * polynomial(s * s, [2 / (2 * n + 1) for n in _terms(x, 5, 11)])
     return select(abs(x) < 0.25, series, log(x + 1))
 
 
@@ -211,8 +211,8 @@ def _quarter_turns(x: Expr) -> tuple[Expr, Expr, Expr]:
     exact_rest, exact_turns = _reduce_exactly(x)
     rest, quadrant = select(is_large, exact_rest, rest), select(is_large, exact_turns, cast(turns, "i32"))
     square = rest * rest
-    sine = rest * _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in _terms(x, 5, 9)])
-    cosine = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in _terms(x, 6, 10)])
+    sine = rest * polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in _terms(x, 5, 9)])
+    cosine = polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in _terms(x, 6, 10)])
     return sine, cosine, quadrant
 
 
@@ -235,7 +235,7 @@ def atan(x: Expr) -> Expr:
     large, medium = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
     t = select(large, -1 / size, select(medium, (size - 1) / (size + 1), size))
     base = select(large, math.pi / 2, select(medium, const(math.pi / 4, x.dtype), 0))
-    series = t * _polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in _terms(x, 9, 21)])
+    series = t * polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in _terms(x, 9, 21)])
     return _with_sign_of(x, base + series)
 
 
@@ -313,10 +313,17 @@ def erf(x: Expr) -> Expr:
     if x.dtype == "f32":
         held = at_most(at_least(x, -4), 4)
         square = held * held
-        ratio = held * _polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR)
+        ratio = held * polynomial(square, _ERF_NUMERATOR) / polynomial(square, _ERF_DENOMINATOR)
         return select(abs(x) >= 4, held * 0.25, ratio)
     series = [(-1) ** n * 2 / (math.sqrt(math.pi) * math.factorial(n) * (2 * n + 1)) for n in range(13)]
-    return select(abs(x) < 0.5, x * _polynomial(x * x, series), 1 - erfc(x))
+    return select(abs(x) < 0.5, x * polynomial(x * x, series), 1 - erfc(x))
+
+
+def gelu(x: Expr, form: str) -> Expr:
+    if form == "tanh":
+        scale = 2 * math.sqrt(2 / math.pi)
+        return x * apply("sigmoid", x * (x * x * (0.044715 * scale) + scale))
+    return x * (apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
 
 
 FMOD_LARGEST_QUOTIENT = 2.0**60

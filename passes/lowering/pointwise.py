@@ -6,7 +6,7 @@ from functools import reduce
 
 from ..loops import dtypes, functions
 from ..loops.expr import FALSE, Expr, apply, bitcast, cast, const, select
-from ..loops.functions import combine, is_nan
+from ..loops.functions import combine, gelu, is_nan
 from ..loops.halves import half_from_bits, half_to_bits
 from ..loops.index import Index
 from .builder import LoopBuilder, Rule, Scalar, Tensor, element
@@ -55,13 +55,7 @@ def _sign(x: Expr) -> Expr:
 
 
 def _gelu(b: LoopBuilder, x: Tensor, approximate: str = "none") -> Tensor:
-    def value(v: Expr) -> Expr:
-        if approximate == "tanh":
-            scale = 2 * math.sqrt(2 / math.pi)
-            return v * apply("sigmoid", v * (v * v * (0.044715 * scale) + scale))
-        return v * (apply("erf", v * math.sqrt(0.5)) * 0.5 + 0.5)
-
-    return b.map(lambda i: value(x.at(i)))
+    return b.map(lambda i: gelu(x.at(i), approximate))
 
 
 def _truncated_remainder(x: Expr, y: Expr) -> Expr:
