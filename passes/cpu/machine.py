@@ -17,6 +17,8 @@ class Machine:
     cache_bytes: int  # Level 2, for one core.
     has_f16: bool
     pause: str  # The instruction, if any, for a loop that waits.
+    # Whether it adds floats in other units than those that multiply bytes and floats, as Zen 4 and 5 do.
+    adds_beside_products: bool
 
     @staticmethod
     def of(architecture: str, features: Collection[str], cache_bytes: int) -> "Machine":
@@ -24,7 +26,8 @@ class Machine:
         offered = {"", "neon", *features} if is_arm else {"", *features}
         instructions = tuple(each for each in INSTRUCTIONS if each.feature in offered)
         has_f16 = not offered.isdisjoint({"neon", "avx512f", "f16c"})
-        return Machine(instructions, cache_bytes, has_f16, "" if is_arm else "pause")
+        is_zen_with_vnni = {"sse4a", "avx512vnni"} <= offered  # Only AMD has the first.
+        return Machine(instructions, cache_bytes, has_f16, "" if is_arm else "pause", is_zen_with_vnni)
 
     def instructions_for(self, dtype: str) -> list[CpuInstruction]:
         return [each for each in self.instructions if each.operand == dtype]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..._base.encodings import GROUP, PANEL, zero_of
+from ..._base.encodings import GROUP, LEAST_MAGNITUDE, PANEL, zero_of
 from .buffer import Buffer
 from .domain import extents_of, indices_of, volume
 from .expr import Expr, apply, bitcast, cast, const, index_value, load, select
@@ -11,9 +11,6 @@ from .index import ZERO, Index, Var, ceil_div, flatten
 from .lines import Lines as Lines
 from .lines import by_pixel, by_row
 from .nodes import Product
-
-# A group whose values are all smaller takes this as its largest, so that the scale has an inverse.
-LEAST_MAGNITUDE = 2.0**-100
 
 
 @dataclass(eq=False)

@@ -16,12 +16,22 @@ GROUP = 32
 class Narrowing(NamedTuple):
     precision: str
     target: str = "cpu"
+    beside_group_scales: bool = False
+
+    @property
+    def _features(self):
+        return set(parse_target(self.target).features) if self.target.startswith("cpu") else set()
+
+    @property
+    def has_binary_scales(self):
+        """On Zen 4 and 5, unless any weight of the function has a scale for each group."""
+        is_zen = {"sse4a", "avx512vnni"} <= self._features
+        return is_zen and self.precision == "int8" and not self.beside_group_scales
 
     @property
     def leaves_headroom(self):
         """On x86 with SSSE3 and no dot product of bytes."""
-        features = set(parse_target(self.target).features) if self.target.startswith("cpu") else set()
-        return "ssse3" in features and not features & {"avx512vnni", "avxvnni"}
+        return "ssse3" in self._features and not self._features & {"avx512vnni", "avxvnni"}
 
 
 def in_groups(values, function):
@@ -38,7 +48,15 @@ def rounded_activations(x, narrowing):
             top = top.maximum((groups[..., ::2] + groups[..., 1::2]).abs().amax(-1, keepdim=True))
         return (groups * (torch.tensor(127.0) / top)).round().double() * (top * (1 / 127))
 
-    return x.bfloat16().double() if narrowing.precision == "bf16" else in_groups(x.float(), rounded)
+    def by_powers_of_two(groups):
+        halves = groups.double().unflatten(-1, (2, -1))
+        top = halves.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
+        step = ((top / 127.5).log2().floor() + 1).exp2()
+        return ((halves / step).round() * step).flatten(-2)
+
+    if narrowing.precision == "bf16":
+        return x.bfloat16().double()
+    return in_groups(x.float(), by_powers_of_two if narrowing.has_binary_scales else rounded)
 
 
 def rounded_weights(w, narrowing):
@@ -50,8 +68,8 @@ def rounded_weights(w, narrowing):
 
     w, precision = w.detach().float(), narrowing.precision
     if precision == "int8":
-        scales = (w.flatten(1).abs().amax(1) / 127).view(-1, *[1] * (w.dim() - 1))
-        return (w / scales).nan_to_num().round().double() * scales
+        whole, scales = quantiser.to_8_bits(w.flatten(1).numpy())
+        return torch.from_numpy(whole * scales.astype("f8")[:, None]).view(w.shape)
     return w.bfloat16().double() if precision == "bf16" else in_groups(w, searched)
 
 
@@ -159,8 +177,9 @@ class Cases(nn.Module):
     def check(self, results, report):
         """Against the precision that the report gives for each weight."""
         assert not report.not_narrowed
+        has_int4 = any(each.precision == "int4" for each in report.narrowed)
         narrowings = {
-            self.get_parameter(each.weight): Narrowing(each.precision, report.target)
+            self.get_parameter(each.weight): Narrowing(each.precision, report.target, has_int4)
             for each in report.narrowed
         }
         for layer, x, got in zip(self.layers, self.inputs, results, strict=True):

@@ -17,6 +17,7 @@ from fxkiln._compiler import driver
 from fxkiln.pipelines import parse_target
 
 PRECISIONS = ["bf16", "int8", "int4"]
+X86 = ["host", "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "alderlake", "cascadelake", "znver4"]
 ARM_RUNNER = shlex.split(os.environ.get("FXKILN_ARM_RUNNER", ""))
 slow = pytest.mark.slow
 FEW_SEEDS = SEEDS[::6]
@@ -28,11 +29,15 @@ def no_gradients():
         yield
 
 
-def check(cases, precision, target):
+def skip_unless_it_runs(target):
     needs = parse_target(target)
     if needs.kind == "cpu" and (needs.arch != platform.machine() or machine.missing_features(needs.features)):
         pytest.skip(f"this machine cannot run {target}")
-    threads = 2 if needs.kind == "cpu" else None
+
+
+def check(cases, precision, target):
+    skip_unless_it_runs(target)
+    threads = 2 if target.startswith("cpu") else None
     module = fxkiln.compile(cases, cases.inputs, precision=precision, target=target, threads=threads)
     assert precision in {each.precision for each in module.report.narrowed}
     cases.check(module(*cases.inputs), module.report)
@@ -54,10 +59,30 @@ def test_the_largest_bytes_do_not_overflow_avx2(precision):
     check(cases, precision, "cpu:x86-64-v3")
 
 
+@pytest.mark.parametrize("processor", ["cascadelake", "znver4"])
+def test_the_largest_and_least_groups_and_those_at_the_edge_of_a_scale(processor):
+    cases = Cases(6, ["rows"])
+    (layer,), (x,) = cases.layers, cases.inputs
+    tops = [127.5, 127.49999, 127.0, 128.0, 63.75, 1e-33, 2.0**-100, 1e30, 1e38, 0.0]
+    x = torch.rand(2 * len(tops), x.shape[1]) * 2 - 1
+    x[:, ::16], x[1::2] = 1, x[1::2].sign()
+    x *= torch.tensor([[sign * top] for top in tops for sign in (-1, 1)])
+    layer.bias.zero_()
+    layer.weight[:2] = torch.tensor([[1e-3], [-1e-3]])
+    x[2 * tops.index(1e38) :][:2, 16:] *= 1e-3
+    # Only a sum with a binary scale is sure to be finite before the weights' own scale is applied.
+    narrowing = Narrowing("int8", f"cpu:{processor}")
+    x = x if narrowing.has_binary_scales else x[x.abs().amax(1) < 1e35]
+    skip_unless_it_runs(narrowing.target)
+    got = fxkiln.compile(layer, (x,), precision="int8", target=narrowing.target)(x)
+    want = linear_reference(x, layer.weight, narrowing)
+    assert ((got - want).abs() <= 5e-6 * want.abs().amax(1, keepdim=True)).all()
+
+
 @slow
 @pytest.mark.parametrize("seed", FEW_SEEDS)
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("processor", ["host", "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "alderlake"])
+@pytest.mark.parametrize("processor", X86)
 def test_on_each_x86(processor, precision, seed):
     check(Cases(10 + seed), precision, f"cpu:{processor}")
 

@@ -1,6 +1,7 @@
 """What `precision` promises a user: its report, its files, and what becomes of awkward values."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -137,11 +138,12 @@ def awkward(precision, target):
     assert torch.equal(got.isnan(), ~layer(x).isfinite())
     x, w, got = x[3:], w[2:], got[3:, 2:]
     assert not got[0].any() and not got[:, 0].any()
-    # A value is off by half a step at most: of its group, or of an 8-bit weight's row.
+    # A value is off by half a step of its group at most, or by 9/16 of a step of an 8-bit weight's row.
     x_step = x.view(-1, 3, 32).abs().amax(-1).repeat_interleave(32, 1).clamp(min=2.0**-100).double() / 127
-    x_step *= 1 + Narrowing(precision, target).leaves_headroom
+    narrowing = Narrowing(precision, target)
+    x_step *= 1 + (narrowing.leaves_headroom or narrowing.has_binary_scales)
     largest = w.view(-1, 3, 32).abs().amax(-1).repeat_interleave(32, 1).double()
-    w_error = largest.amax(1, keepdim=True).expand_as(w) / 254 if precision == "int8" else largest / 4
+    w_error = largest.amax(1, keepdim=True).expand_as(w) / 225 if precision == "int8" else largest / 4
     x, w = x.double(), w.double()
     bound = x_step / 2 @ (w.abs() + w_error).t() + x.abs() @ w_error.t()
     assert ((got - x @ w.t()).abs() <= bound * 1.001).all()
@@ -183,6 +185,20 @@ def test_the_search_beats_the_largest_value_as_a_scale(seed, exponent):
     assert ((searched - groups) ** 2).sum() < 0.98 * ((simple - groups) ** 2).sum()
 
 
+@given(st.integers(0, 2**32 - 1), st.integers(-25, 25), st.integers(200, 900))
+def test_the_errors_of_an_8_bit_row_nearly_cancel(seed, exponent, depth):
+    rows = (np.random.default_rng(seed).standard_t(9, (60, depth)) * 10.0**exponent).astype(np.float32)
+    rows[:, 5], rows[0] = 0, 0
+    whole, scales = quantiser.to_8_bits(rows)
+    assert not whole[:, 5].any() and not whole[0].any() and (abs(whole[1:]).max(1) == 127).all()
+    steps = rows[1:] / scales[1:, None].astype("f8")
+    errors, nearest = whole[1:] - steps, steps.round() - steps
+    assert abs(errors).max() <= 9 / 16 + 1e-4 and errors.std() < 1.02 * nearest.std()
+    assert errors.sum(1).std() < 0.65 * math.sqrt(depth / 12)
+    padded, _ = quantiser.to_8_bits(np.pad(rows[:, ::-1], ((0, 0), (0, 31))))
+    assert np.array_equal(padded[:, :depth], whole[:, ::-1])
+
+
 OUTLIER = """
 import torch
 def f():
@@ -201,4 +217,5 @@ def test_check_reports_the_loss_and_the_layer_behind_it(command, tmp_path):
     assert (worst["node"], other["node"], facts["fault"]) == ("linear", "conv1d", None)
     assert worst["loss"] == pytest.approx(facts["loss"], rel=0.1)
     printed = command("check", "m.py:f", "--precision=int8", "--keep-f32=linear").out
-    assert f"loss at int8: {other['loss']:.2g} " in printed and "--keep-f32 conv1d" in printed
+    assert float(re.search(r"loss at int8: (\S+)", printed)[1]) == pytest.approx(other["loss"], rel=0.1)
+    assert "--keep-f32 conv1d" in printed

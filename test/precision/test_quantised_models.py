@@ -56,7 +56,7 @@ def test_with_a_precision_they_reach_the_kernels_of_whole_numbers(assert_close, 
     target = target if target == "cpu" else request.getfixturevalue(target)
     module = fxkiln.compile(model, (x, image), precision="int8", target=target)
     assert [bool(each.reason) for each in module.report.narrowed] == [False] * 5
-    int8 = Narrowing("int8", target)
+    int8 = Narrowing("int8", target, beside_group_scales=True)
     rounded = rounded_activations(x, int8), rounded_activations(image.movedim(1, -1), int8).movedim(-1, 1)
     *want, shifted = model(*rounded)
     # A zero point multiplies the sum of the activations as they were before rounding.

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._base import dtypes
 from ..._base.errors import UsageError
-from ..._base.report import Layer
+from ..._base.report import Report
 from ..._diagnose.against_eager import EagerCheck, copy_mutated, seeds, tolerance_for
 from ..._diagnose.compare import Comparison
 from ..._runtime.tensors import as_array, is_torch
@@ -114,7 +114,7 @@ def main(arguments: argparse.Namespace) -> int:
     ok, fault = failed_on is None, None
     if not arguments.json:
         _print(comparisons, graph.source, compiled.report.target, check.tolerance)
-    narrowing = {} if worst is None else _loss(arguments, graph, compiled.report.narrowed, *worst)
+    narrowing = {} if worst is None else _loss(arguments, graph, compiled.report, *worst)
     if failed_on is not None and not arguments.no_locate and not arguments.precision:
         del module, check
         fault = _locate(arguments, graph, *failed_on)
@@ -138,7 +138,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _loss(
     arguments: argparse.Namespace,
     graph: "Graph",
-    narrowed: Sequence[Layer],
+    report: Report,
     loss: float,
     inputs: Sequence[Any],
     weights: Mapping[str, Any],
@@ -147,7 +147,7 @@ def _loss(
     from ..._graph import stepping
 
     operands = stepping.placeholder_values(graph, inputs, weights)
-    layers = [] if arguments.no_locate else loss_by_layer(graph, operands, narrowed)
+    layers = [] if arguments.no_locate else loss_by_layer(graph, operands, report)
     if not arguments.json:
         terminal.say(f"loss at {arguments.precision}: {loss:.2g} of the norm of eager's result in f32")
         rows = [

@@ -1,7 +1,7 @@
 """The exact sums of one group for a register tile, by each family of instructions."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from ...codegen.arithmetic import operation, reinterpret
@@ -10,7 +10,7 @@ from ..emitter import CpuEmitter
 from ..instructions import CpuInstruction
 from ..intrinsics import as_vector_of, call
 from ..tile import Tile
-from .nodes import OFFSET
+from .nodes import HALF, OFFSET, WORDS
 
 Sums = list[list[Value]]  # For each row, a vector of i32 for each of the tile's.
 
@@ -33,6 +33,19 @@ class Group:
     def sums(self) -> Sums:
         """Four-bit weights count sixteen times, which makes them bytes with the zero of any other."""
         return _ENGINES[engine_of(self.tile.instruction, self.bits, self.has_headroom)](self)
+
+    def halves(self) -> Iterator["Group"]:
+        """Of a group with binary scales and 8-bit weights, each as if it were a whole one."""
+        return map(self._half, range(-(-self.length // HALF)))
+
+    def _half(self, side: int) -> "Group":
+        def block(row: int, word: int, count: int | None) -> Value:
+            return self.block(row, word + side * (WORDS // 2 if word < WORDS else 2), count)
+
+        def stored(vector: int, word: int) -> Value:
+            return self.stored(vector, word + side * WORDS // 2)
+
+        return replace(self, length=min(self.length - side * HALF, HALF), block=block, stored=stored)
 
     def spread(self, row: int, word: int) -> Value:
         return self.e.broadcast(reinterpret(self.e, self.block(row, word, None), "u32"), self.tile.lanes)

@@ -1,11 +1,12 @@
 """Products and convolutions of whole numbers, by register tiles. The weights are read as they are stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial, reduce
 from itertools import product
 
 from ...._base.encodings import GROUP, PANEL
-from ...codegen.arithmetic import convert, operation
+from ...codegen.arithmetic import convert, operation, reinterpret
 from ...codegen.writer import Value
 from ...loops import dtypes
 from ...loops.domain import extents_of, indices_of, volume
@@ -18,9 +19,9 @@ from ..emitter import CpuEmitter
 from ..machine import CACHE_LINE_BYTES
 from ..packed import row_and_step
 from ..prefetch import prefetch_epilogue
-from ..tile import Tile, each_tile, multiply_add
+from ..tile import Operand, Tile, each_tile, multiply_add
 from .engines import Group
-from .nodes import SCALE, block_of, blocks_for
+from .nodes import BINARY_BIAS, SCALE, block_of, blocks_for
 from .plan import CpuQuantisedPlan, QuantisedPlanner
 from .rounding import round_lines
 
@@ -30,6 +31,29 @@ _GROUPS_AHEAD = 24
 
 def emit_quantised(e: CpuEmitter, planner: QuantisedPlanner, plan: CpuQuantisedPlan) -> None:
     _Kernel(e, planner, plan).emit()
+
+
+def _add_scaled(totals: list[Value], group: Group, scales: Callable[[], list[Value]] | None) -> list[Value]:
+    """`scales` loads those of the weights, if each group has its own."""
+    e, sums, updated = group.e, group.sums(), list[Value]()
+    own = scales() if scales else None
+    for row in group.rows:
+        factor = group.block(row, SCALE, None)
+        for vector, whole in enumerate(sums[row]):
+            scale = factor if own is None else operation(e, "mul", own[vector], factor)
+            total = totals[len(updated)]
+            updated.append(multiply_add(e, group.tile.instruction, convert(e, whole, "f32"), scale, total))
+    return updated
+
+
+def _add_half(totals: list[Value], half: Group) -> list[Value]:
+    e = half.e
+    terms = (
+        operation(e, "sub", reinterpret(e, raised, "f32"), half.block(row, SCALE, None))
+        for row, sums in enumerate(half.sums())
+        for raised in sums
+    )
+    return [operation(e, "add", total, term) for total, term in zip(totals, terms, strict=True)]
 
 
 class _Kernel:
@@ -67,21 +91,20 @@ class _Kernel:
                     node.m.extent,
                     lambda tile, first: self._sum_tile(lhs, tile, first, strip.index * tile.width),
                 )
-            if not plan.stores_from_registers:
-                self._run_epilogue()
+            self._finish_block()
 
     def _round_lhs(self) -> Expr:
         """Rounds the block's rows, unless the previous unit did. Returns how to read them."""
         e, node = self._e, self._node
         row = e.variable("row", self._rows)
-        layout = blocks_for([ZERO + self._plan.block_rows, *extents_of(node.k)])
+        layout = blocks_for([ZERO + self._plan.block_rows, *extents_of(node.k)], node.block)
         copy = e.scratch(layout.numel.example, "f32")
         address = layout.address(block_of([row.index, *indices_of(node.k)]))
         wanted = e.value(index_value(node.batch.index * self._row_block.extent + self._row_block.index))
         with e.when(operation(e, "ne", e.load(self._held, ZERO), wanted)):
             e.store(self._held, ZERO, wanted)
             value = substitute(node.lhs, {node.m: self._first_row + row.index})
-            round_lines(e, [*node.k[:-1], row], node.k[-1], Store(copy, (address,), value))
+            round_lines(e, [*node.k[:-1], row], node.k[-1], Store(copy, (address,), value), node.block)
         return substitute(load(copy, [address]), {row: node.m.index - self._first_row})
 
     def _row_starts(self, start: Index, tile: Tile, first: Index) -> list[Index]:
@@ -111,10 +134,12 @@ class _Kernel:
         group = flatten(indices_of(self._depth), extents_of(self._depth))
         rows = [self._first_row + first + row for row in range(tile.rows)]
         prefetch_epilogue(e, node, rows, self._first_column + left, tile.width)
+        if node.writes_blocks:
+            self._prefetch_blocks(rows, self._first_column + left)
 
-        def block(row: int, word: int, count: int | None) -> Value:
+        def read(blocks: Operand, row: int, word: int, count: int | None) -> Value:
             with e.vector(count or lanes) as each:
-                return e.load(lhs.buffer, starts[row] + step + word + (each if count else 0))
+                return e.load(blocks.buffer, blocks.starts[row] + blocks.step + word + (each if count else 0))
 
         def stored(vector: int, word: int) -> Value:
             return e.load(words, panels[vector] + (group * node.bits + word) * PANEL + lane)
@@ -123,30 +148,30 @@ class _Kernel:
             placed = (substitute(self._at_group(node.scale), {node.n: c + lane}) for c in columns)
             return [e.broadcast(e.value(each), lanes) for each in placed]
 
-        def add_group(totals: list[Value]) -> list[Value]:
+        def add_group(blocks: Operand, length: int, totals: list[Value]) -> list[Value]:
             self._prefetch(columns, first, group)
-            length = min(node.k[-1].extent.example, GROUP)
-            sums = Group(e, tile, node.bits, length, node.has_headroom, block, stored).sums()
-            updated: list[Value] = []
-            own = scales() if node.has_group_scales else None
-            for row in range(tile.rows):
-                factor = block(row, SCALE, None)
-                for vector, whole in enumerate(sums[row]):
-                    scale = factor if own is None else operation(e, "mul", own[vector], factor)
-                    total = totals[len(updated)]
-                    updated.append(multiply_add(e, tile.instruction, convert(e, whole, "f32"), scale, total))
-            return updated
+            whole = Group(e, tile, node.bits, length, node.has_headroom, partial(read, blocks), stored)
+            if node.has_binary_scales:
+                return reduce(_add_half, whole.halves(), totals)
+            return _add_scaled(totals, whole, scales if node.has_group_scales else None)
 
         def loops(remaining: Sequence[Var], totals: list[Value]) -> list[Value]:
-            if not remaining:
-                return add_group(totals)
+            if len(remaining) == 1:
+                blocks = Operand(lhs.buffer, starts, step).along(e, self._group)
+                whole, rest = divmod(node.k[-1].extent.example, GROUP)
+                if whole:
+                    totals = e.fold(self._group, totals, partial(add_group, blocks, GROUP), 0, whole)
+                if rest:
+                    totals = e.fold(self._group, totals, partial(add_group, blocks, rest), whole)
+                return totals
             return e.fold(remaining[0], totals, lambda carried: loops(remaining[1:], carried))
 
         with e.vector(lanes) as lane:
             totals = loops(self._depth, [e.constant(0, "f32", lanes)] * (tile.rows * tile.vectors))
             factors = [e.constant(1, "f32")] * tile.vectors if node.has_group_scales else scales()
+            unit = 2.0 ** (BINARY_BIAS if node.has_binary_scales else node.bits - 8)
             results = [
-                e.wrap(total) * (e.wrap(factors[place % tile.vectors]) * 2.0 ** (node.bits - 8))
+                e.wrap(total) * (e.wrap(factors[place % tile.vectors]) * unit)
                 for place, total in enumerate(totals)
             ]
             for row, vector in product(range(tile.rows), range(tile.vectors)):
@@ -155,8 +180,9 @@ class _Kernel:
     def _put(self, result: Expr, row: Index, column: Index, lane: Index) -> None:
         """One vector, at its place in the block."""
         e, node = self._e, self._node
+        own = row * self._plan.block_columns + column + lane
         if not self._plan.stores_from_registers:
-            e.store(self._sums, row * self._plan.block_columns + column + lane, e.value(result))
+            e.store(self._sums, own, e.value(result))
             return
         m, n, inside = self._first_row + row, self._first_column + column, TRUE
         if (node.m.extent % self._tile.rows).static is None:
@@ -165,7 +191,7 @@ class _Kernel:
             inside &= nonneg(node.n.extent - 1 - n)
         place = Rewriter({node.m: m, node.n: n + lane}, {node.result: result})
         with nullcontext() if inside is TRUE else e.when(e.value(inside)):
-            e.store_all([store.rewritten(place) for store in node.stores])
+            e.store_all(self._epilogue(place, own))
 
     def _prefetch(self, columns: Sequence[Index], first: Index, group: Index) -> None:
         """While the tiles pass over some panels, each fetches its part of those that follow."""
@@ -185,16 +211,28 @@ class _Kernel:
             for ahead, offset in product(aheads, range(0, share, CACHE_LINE_BYTES // size)):
                 e.prefetch(read.buffer, start + ahead + own + offset, 1 if is_one_stream else 2)
 
-    def _run_epilogue(self) -> None:
+    def _prefetch_blocks(self, rows: Sequence[Index], left: Index) -> None:
+        """By their last words: the line of a block's first word came with the block before it."""
+        node, store = self._node, self._node.stores[-1]
+        for row, column in product(rows, range(0, self._tile.width, GROUP)):
+            start = Rewriter({node.m: row, node.n: left + column}).index(store.address)
+            self._e.prefetch(store.buffer, start + store.buffer.shape[-1] - 1)
+
+    def _epilogue(self, place: Rewriter, own: Index) -> list[Store]:
+        """A value that is to be rounded waits in scratch memory, at `own`."""
+        *others, last = (store.rewritten(place) for store in self._node.stores)
+        return [*others, Store(self._sums, (own,), last.value) if self._node.writes_blocks else last]
+
+    def _finish_block(self) -> None:
         e, node = self._e, self._node
         row, column = e.variable("row", self._rows), e.variable("column", self._columns)
-        own = load(self._sums, [row.index * self._plan.block_columns + column.index])
+        address = row.index * self._plan.block_columns + column.index
+        own = load(self._sums, [address])
         variables = {node.m: self._first_row + row.index, node.n: self._first_column + column.index}
-        stores = [store.rewritten(Rewriter(variables, {node.result: own})) for store in node.stores]
-        if not node.writes_blocks:
-            emit_map(e, [row, column], stores)
-            return
-        *others, last = stores
-        emit_map(e, [row, column], [*others, Store(self._sums, own.indices, last.value)])
-        value = cast(cast(own, "i8"), "f32") if is_byte(last.value) else own
-        round_lines(e, [row], column, Store(last.buffer, last.indices, value))
+        place = Rewriter(variables, {node.result: own})
+        if not self._plan.stores_from_registers:
+            emit_map(e, [row, column], self._epilogue(place, address))
+        if node.writes_blocks:
+            last = node.stores[-1].rewritten(place)
+            value = cast(cast(own, "i8"), "f32") if is_byte(last.value) else own
+            round_lines(e, [row], column, Store(last.buffer, last.indices, value), last.buffer.shape[-1])

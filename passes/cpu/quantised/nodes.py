@@ -3,6 +3,11 @@
 A group is one block of words: its bytes, its scale, and the sum that makes up for the weights' zero. The
 buffer is declared as f32[..., group, BLOCK]. A load or store names the first word of a group's block, and
 stands for one element of that group.
+
+With binary scales, each half of a group has a power of two as its scale, and the block has BINARY_BLOCK
+words. After the bytes, each half has a float whose last bit is worth its scale, and then that float's bits
+plus the sum. Products that are added to the second as whole numbers make a float that exceeds the first by
+their scaled sum, so nothing is converted or multiplied.
 """
 
 from collections.abc import Sequence
@@ -16,13 +21,16 @@ from ...loops.quantised import QuantisedProduct
 
 WORDS = GROUP // 4
 SCALE, OFFSET, BLOCK = WORDS, WORDS + 1, WORDS + 2
+HALF, BINARY_BLOCK = GROUP // 2, WORDS + 4
+# Binary scales are stored divided by 2 to this power, so that the largest of those floats is finite.
+BINARY_BIAS = 19
 # Up to this many, a product waits for its weights and not for its arithmetic.
 FEW_ROWS = 4
 
 
-def blocks_for(shape: Sequence[Index]) -> Buffer:
+def blocks_for(shape: Sequence[Index], block: int) -> Buffer:
     """For values that are rounded along their last axis."""
-    blocks = (*shape[:-1], ceil_div(shape[-1], GROUP), as_index(BLOCK))
+    blocks = (*shape[:-1], ceil_div(shape[-1], GROUP), as_index(block))
     return Buffer(blocks, "f32", order=tuple(range(len(blocks))))
 
 
@@ -52,3 +60,9 @@ class Tiled(QuantisedProduct):
     writes_blocks: bool = field(default=False, kw_only=True)
     # `lhs` is rounded as a machine that needs headroom rounds it. A model's own bytes are not.
     has_headroom: bool = field(default=False, kw_only=True)
+    has_binary_scales: bool = field(default=False, kw_only=True)  # Of `lhs`.
+
+    @property
+    def block(self) -> int:
+        """The words of a group of `lhs`."""
+        return BINARY_BLOCK if self.has_binary_scales else BLOCK

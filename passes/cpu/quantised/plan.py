@@ -10,13 +10,13 @@ from ...codegen.planner import unless_among, unless_multiple
 from ...loops.domain import volume
 from ...loops.index import ZERO, ceil_div
 from ...loops.nodes import Plan, Store
-from ...loops.quantised import groups_of, is_byte, step_of, word_at
+from ...loops.quantised import QuantisedProduct, groups_of, is_byte, step_of, word_at
 from ..arrangement import accesses, operations
 from ..machine import Machine
 from ..planner import TilePlanner
 from ..tile import Tile
 from .engines import engine_of
-from .nodes import BLOCK, FEW_ROWS, Tiled
+from .nodes import FEW_ROWS, Tiled
 from .rounding import check_blocks
 
 _MOST_ROWS, _ENOUGH_UNITS = 128, 32
@@ -50,6 +50,10 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
         _check(node)
         if node.has_headroom and (not machine.needs_headroom or is_byte(node.lhs)):
             raise UsageError("has_headroom is for activations that are rounded for pmaddubsw")
+        if node.has_binary_scales and not takes_binary_scales(node, machine):
+            raise UsageError(
+                "has_binary_scales is for 8-bit weights with a scale for each column, on Zen 4 or 5"
+            )
 
     def tile(self, plan: CpuQuantisedPlan) -> Tile:
         return Tile(plan.tile_rows, plan.tile_vectors, self.instructions[plan.instruction])
@@ -66,7 +70,10 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
             # The product waits for memory, which is quickest read as one stream.
             yield Tile(node.m.extent.example, 1, instruction)
         for rows, vectors in instruction.tiles:
-            tile = Tile(rows, max(vectors // planes, 1), instruction).fitted(node.m.extent)
+            tile = Tile(rows, max(vectors // planes, 1), instruction)
+            # With binary scales the adders are busy too, and a lower tile loses more than a short last one.
+            if not node.has_binary_scales or node.m.extent.example <= 2 * rows:
+                tile = tile.fitted(node.m.extent)
             if node.m.extent.static is None and (count := node.m.extent.example) <= 2 * rows:
                 # Tiles of a dynamic number of rows are always whole.
                 tile = tile.with_rows(
@@ -90,7 +97,7 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
     def _blocked(self, tile: Tile, most_rows: int) -> CpuQuantisedPlan:
         node, cache = self.node, self.machine.cache_bytes
         batches, words = max(node.batch.extent.example, 1), node.word.buffer
-        weight_bytes, row_bytes = words.nbytes.example // words.shape[0].example, self.groups * BLOCK * 4
+        weight_bytes, row_bytes = words.nbytes.example // words.shape[0].example, self.groups * node.block * 4
         # A thread that keeps all the weights in its cache takes whole rows, and reads no other thread's.
         by_columns = node.reads_blocks and weight_bytes > max(
             cache // 4, node.m.extent.example * row_bytes // 2
@@ -126,14 +133,15 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
 
     def _can_store_from(self, tile: Tile) -> bool:
         node = self.node
-        is_contiguous = all(access.address.stride(node.n) in (0, 1) for access in accesses(node.stores))
-        return is_contiguous and node.n.extent % tile.lanes == 0 and not node.writes_blocks
+        blocks = node.stores[-1].target if node.writes_blocks else None
+        strides = (each.address.stride(node.n) for each in accesses(node.stores) if each is not blocks)
+        return all(stride in (0, 1) for stride in strides) and node.n.extent % tile.lanes == 0
 
     def scratch_bytes(self, plan: CpuQuantisedPlan) -> int:
         return (
             4
             * plan.block_rows
-            * (plan.block_columns + (0 if self.node.reads_blocks else self.groups * BLOCK))
+            * (plan.block_columns + (0 if self.node.reads_blocks else self.groups * self.node.block))
         )
 
     def objections(self, plan: CpuQuantisedPlan) -> Iterator[str]:
@@ -143,8 +151,13 @@ class QuantisedPlanner(TilePlanner[CpuQuantisedPlan]):
         yield from unless_multiple(plan, "block_columns", tile.width)
         yield from unless_multiple(plan, "block_columns", GROUP if self.node.writes_blocks else 1)
         if plan.stores_from_registers and not self._can_store_from(tile):
-            yield "stores_from_registers needs whole vectors, and contiguous stores that are not rounded"
+            yield "stores_from_registers needs whole vectors and contiguous stores"
         yield from self.unless_it_fits(plan, tile)
+
+
+def takes_binary_scales(node: QuantisedProduct, machine: Machine) -> bool:
+    """They spare a multiplication for each group, unless its weights need one anyway."""
+    return machine.adds_beside_products and node.bits == 8 and not node.has_group_scales
 
 
 def _check(node: Tiled) -> None:
@@ -162,6 +175,6 @@ def _check(node: Tiled) -> None:
     if node.reads_blocks:
         if node.lhs.op != "load":
             raise UsageError("with reads_blocks, lhs must be a load")
-        check_blocks(Store(node.lhs.buffer, node.lhs.indices, node.lhs), node.k[-1])
+        check_blocks(Store(node.lhs.buffer, node.lhs.indices, node.lhs), node.k[-1], [node.block])
     if node.writes_blocks:
         check_blocks(node.stores[-1], node.n)

@@ -1,42 +1,27 @@
-"""Rounds activations to 8 bits.
+"""Rounds activations to 8 bits, in a kernel of their own or inside another."""
 
-Reducing across the lanes of each group would take longer than all the rest. So groups go in batches of one
-for each lane, whose maxima and sums are found together, and a batch may span several lines.
+from collections.abc import Collection, Sequence
 
-Where the machine needs headroom, the sum of each pair of neighbours counts towards the group's largest value.
-Once both are rounded, that sum is at most 127 + 1.
-"""
-
-from collections.abc import Sequence
-from functools import partial, reduce
-
-from ...._base.encodings import GROUP, zero_of
+from ...._base.encodings import GROUP
 from ...._base.errors import UsageError
-from ...codegen.arithmetic import convert, operation, reinterpret
-from ...codegen.writer import Value
-from ...loops.domain import extents_of, indices_of, volume
-from ...loops.expr import Expr, Rewriter, apply, bitcast, guarded, load, nonneg
-from ...loops.index import Index, IndexLike, Var, ceil_div, flatten
+from ...loops.domain import volume
+from ...loops.expr import Rewriter
+from ...loops.index import IndexLike, Var, ceil_div
 from ...loops.nodes import Store
-from ...loops.quantised import magnitude, scale_and_inverse
 from ..arrangement import operations
 from ..emitter import CpuEmitter
-from ..intrinsics import as_vector_of
-from ..packing import runs_along
-from .nodes import BLOCK, OFFSET, SCALE, WORDS, Rounding
+from .batches import MOST_GROUPS, Batches
+from .binary_batches import BinaryBatches
+from .nodes import BINARY_BLOCK, BLOCK, Rounding
 
 CYCLES_FOR_A_GROUP = 12
-# Adding this to a whole number leaves it in the low bits of the sum. The addition would round too, but LLVM
-# fuses it with the product before it, and ties would then differ between processors.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
-# The groups that are held in scratch memory at once, which then stays in the level-1 cache.
-_MOST_GROUPS = 64
 
 
-def check_blocks(store: Store, depth: Var) -> None:
-    shape, indices = store.buffer.shape[-2:], store.indices[-2:]
-    if shape != (ceil_div(depth.extent, GROUP), BLOCK) or indices != (depth.index // GROUP, 0):
-        raise UsageError(f"rounded values go in blocks of {BLOCK} words, as in blocks[i, k // {GROUP}, 0]")
+def check_blocks(store: Store, depth: Var, lengths: Collection[int] = (BLOCK, BINARY_BLOCK)) -> None:
+    shapes = [(ceil_div(depth.extent, GROUP), length) for length in lengths]
+    if store.buffer.shape[-2:] not in shapes or store.indices[-2:] != (depth.index // GROUP, 0):
+        words = " or ".join(map(str, lengths))
+        raise UsageError(f"rounded values go in blocks of {words} words, as in blocks[i, k // {GROUP}, 0]")
 
 
 def emit_rounding(e: CpuEmitter, node: Rounding) -> None:
@@ -50,11 +35,11 @@ def emit_rounding(e: CpuEmitter, node: Rounding) -> None:
     block, length = _blocks_of(e, line, depth)
     with e.shared_nest([*outer, block], cycles):
         part, store = _part_of(e, line, block, length, node.store)
-        round_lines(e, [part], depth, store)
+        round_lines(e, [part], depth, store, store.buffer.shape[-1])
 
 
 def _blocks_of(e: CpuEmitter, line: Var, depth: Var) -> tuple[Var, int]:
-    length = max(_MOST_GROUPS // ceil_div(depth.extent, GROUP).example, 1)
+    length = max(MOST_GROUPS // ceil_div(depth.extent, GROUP).example, 1)
     return e.variable("block", ceil_div(line.extent, length)), length
 
 
@@ -63,112 +48,12 @@ def _part_of(e: CpuEmitter, loop: Var, block: Var, length: int, store: Store) ->
     return part, store.rewritten(Rewriter({loop: block.index * length + part.index}))
 
 
-def round_lines(e: CpuEmitter, lines: Sequence[Var], depth: Var, store: Store) -> None:
-    """All the groups along `depth`, at each point of `lines`."""
+def round_lines(e: CpuEmitter, lines: Sequence[Var], depth: Var, store: Store, words: IndexLike) -> None:
+    """All the groups along `depth`, at each point of `lines`, into blocks of so many `words`."""
     *outer, line = lines
     block, length = _blocks_of(e, line, depth)
-    stretch = e.variable("stretch", ceil_div(depth.extent, _MOST_GROUPS * GROUP))
+    stretch = e.variable("stretch", ceil_div(depth.extent, MOST_GROUPS * GROUP))
     with e.nest([*outer, block, stretch]):
         part, store = _part_of(e, line, block, length, store)
-        steps, store = _part_of(e, depth, stretch, _MOST_GROUPS * GROUP, store)
-        _Batches(e, part, steps, store).emit()
-
-
-class _Batches:
-    """For at most `_MOST_GROUPS` groups."""
-
-    def __init__(self, e: CpuEmitter, line: Var, depth: Var, store: Store) -> None:
-        self._e, self._line, self._depth, self._store, self._lanes = e, line, depth, store, e.machine.lanes
-        self._group = e.variable("group", ceil_div(depth.extent, GROUP))
-        self._loops = [line, self._group]
-        self._number = flatten(indices_of(self._loops), extents_of(self._loops))
-        self._address = Rewriter({depth: self._group.index * GROUP}).index(store.address)
-        self._is_in_memory = (
-            store.value.op == "load" and runs_along(store.value, depth) and depth.extent % GROUP == 0
-        )
-        self._values = e.scratch(_MOST_GROUPS * GROUP, "f32")
-        self._vectors = e.scratch(_MOST_GROUPS * self._lanes, "i32")  # One for each group, to be reduced.
-        self._scales, self._inverses, self._offsets = (e.scratch(_MOST_GROUPS, "f32") for _ in range(3))
-
-    def emit(self) -> None:
-        e, depth = self._e, self._depth.extent
-        batch = e.variable("batch", ceil_div(volume(self._loops), self._lanes))
-        with e.nest([self._line]):
-            e.fold(self._group, [], partial(self._gather, GROUP), 0, depth // GROUP)
-            if depth % GROUP != 0:
-                e.fold(self._group, [], partial(self._gather, depth % GROUP), depth // GROUP)
-        with e.nest([batch]), e.vector(self._lanes) as lane:
-            scale, inverse = scale_and_inverse(self._store.value, e.wrap(self._reduced("max", batch, lane)))
-            e.store(self._scales, batch.index * self._lanes + lane, e.value(scale))
-            e.store(self._inverses, batch.index * self._lanes + lane, e.value(inverse))
-        with e.nest(self._loops):
-            self._round()
-        with e.nest([batch]), e.vector(self._lanes) as lane:
-            offset = (e.wrap(self._reduced("add", batch, lane)) - GROUP * _ROUNDER_BITS) * -zero_of(8)
-            e.store(self._offsets, batch.index * self._lanes + lane, reinterpret(e, e.value(offset), "f32"))
-        with e.nest(self._loops):
-            for word, source in ((SCALE, self._scales), (OFFSET, self._offsets)):
-                e.store(self._store.buffer, self._address + word, e.load(source, self._number))
-
-    def _gather(self, count: IndexLike, _: list[Value]) -> list[Value]:
-        """Computes the first `count` values of a group, and zeros after them."""
-        e, values = self._e, []
-        with e.vector(self._lanes) as lane:
-            for start in range(0, GROUP, self._lanes):
-                placed = Rewriter({self._depth: self._group.index * GROUP + start + lane})(self._store.value)
-                value = e.broadcast(
-                    e.value(guarded(nonneg(count - 1 - start - lane), placed, 0)), self._lanes
-                )
-                if not self._is_in_memory:
-                    e.store(self._values, self._number * GROUP + start + lane, value)
-                values.append(value)
-            if e.machine.needs_headroom:
-                values += self._in_pairs("add", values)
-            self._keep("max", [e.value(magnitude(e.wrap(value))) for value in values], lane)
-        return []
-
-    def _keep(self, reduction: str, vectors: Sequence[Value], lane: Index) -> None:
-        whole = reduce(partial(operation, self._e, reduction), vectors)
-        self._e.store(self._vectors, self._number * self._lanes + lane, whole)
-
-    def _gathered(self, step: Index) -> Expr:
-        if self._is_in_memory:
-            return Rewriter({self._depth: self._group.index * GROUP + step})(self._store.value)
-        return load(self._values, [self._number * GROUP + step])
-
-    def _round(self) -> None:
-        e, inverse = self._e, load(self._inverses, [self._number])
-        with e.vector(self._lanes) as lane:
-            values = [self._gathered(start + lane) for start in range(0, GROUP, self._lanes)]
-            parts = [e.value(bitcast(apply("round", value * inverse) + _ROUNDER, "i32")) for value in values]
-            self._keep("add", parts, lane)
-        while len(parts) > 1:
-            width = 2 * GROUP // len(parts)
-            parts = [e.shuffle(a, b, range(width)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-        with e.vector(WORDS) as word:
-            e.store(
-                self._store.buffer, self._address + word, as_vector_of(e, convert(e, parts[0], "i8"), "f32")
-            )
-
-    def _reduced(self, reduction: str, batch: Var, lane: Index) -> Value:
-        """Lane i is the reduction of the batch's vector i. Lanes past the last group hold anything."""
-        e, lanes = self._e, self._lanes
-        vectors = [e.load(self._vectors, (batch.index * lanes + n) * lanes + lane) for n in range(lanes)]
-        while len(vectors) > 1:
-            vectors = self._in_pairs(reduction, vectors, len(vectors))
-        return vectors[0]
-
-    def _in_pairs(self, reduction: str, vectors: Sequence[Value], count: int = GROUP) -> list[Value]:
-        """Half as many vectors. By default, each lane is the reduction of two that were neighbours."""
-        e, halves = self._e, _halves(self._lanes, count)
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        return [operation(e, reduction, *(e.shuffle(a, b, half) for half in halves)) for a, b in pairs]
-
-
-def _halves(lanes: int, count: int) -> list[list[int]]:
-    """The even and the odd of two vectors' lanes: inside each four while that serves, and then of fours."""
-    if count > lanes // 4:
-        return [
-            [s + n + side for s in range(0, lanes, 4) for n in (0, 2, lanes, lanes + 2)] for side in (0, 1)
-        ]
-    return [[s + n for s in range(4 * side, 2 * lanes, 8) for n in range(4)] for side in (0, 1)]
+        steps, store = _part_of(e, depth, stretch, MOST_GROUPS * GROUP, store)
+        (BinaryBatches if words == BINARY_BLOCK else Batches)(e, part, steps, store).emit()

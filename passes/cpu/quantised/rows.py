@@ -38,4 +38,5 @@ def emit_rounded_rows(e: CpuEmitter, planner: RoundedRowsPlanner, plan: CpuRowsP
         with e.nest([row]):
             e.known[_ROW] = e.index(number)
             emit_one_row(e, planner, plan)
-        round_lines(e, [row], node.column, node.store.rewritten(Rewriter({node.row: number})))
+        store = node.store.rewritten(Rewriter({node.row: number}))
+        round_lines(e, [row], node.column, store, store.buffer.shape[-1])

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from ...._base.encodings import GROUP
+from ...._base.encodings import BINARY_SCALES, GROUP
 from ...loops.buffer import Buffer
 from ...loops.domain import extents_of, indices_of, same_index, volume
 from ...loops.expr import Expr, Rewriter, cast, load
@@ -26,6 +26,7 @@ from ..backend import CpuBackend
 from ..machine import Machine
 from ..packing import runs_along
 from ..quantised.nodes import FEW_ROWS, RoundedRows, Rounding, Tiled, block_of, blocks_for
+from ..quantised.plan import takes_binary_scales
 
 _MANY_ROWS = 96
 # A row kernel that rounds takes one row at a time, and a shorter one then waits for its own sums.
@@ -34,14 +35,19 @@ _DEEPEST_IN_SCRATCH = 1 << 14
 
 
 def round_operands(program: Program, backend: CpuBackend, log: Log) -> None:
-    if not any(type(node) is QuantisedProduct for node in program.nodes):
+    products = [node for node in program.nodes if type(node) is QuantisedProduct]
+    if not products:
         return
+    # All or none, since products that read the same activations share their rounding.
+    is_binary = all(takes_binary_scales(node, backend.machine) for node in products)
+    if is_binary:
+        log.applied(products[0], BINARY_SCALES)
     nodes: list[Node] = []
     made: dict[Lines, Rounding] = {}
     unrounded: dict[Node, Expr] = {}
     for node in program.nodes:
         if type(node) is QuantisedProduct:
-            node = Tiled(**_fields(node))
+            node = Tiled(**_fields(node), has_binary_scales=is_binary)
             is_shallow = volume(node.k).example <= _DEEPEST_IN_SCRATCH
             if is_shallow and node.m.extent.example <= FEW_ROWS:
                 # Each thread rounds so few for itself sooner than one kernel can follow another.
@@ -91,7 +97,7 @@ def _read_blocks(node: Tiled, made: dict[Lines, Rounding]) -> list[Rounding]:
     variables, value = key
     is_new = key not in made
     if is_new:
-        store = Store(blocks_for(extents_of(variables)), block_of(indices_of(variables)), value)
+        store = Store(blocks_for(extents_of(variables), node.block), block_of(indices_of(variables)), value)
         made[key] = Rounding(variables, store, origins=node.origins[:1])
         hoist_if_constant(made[key])
     node.lhs, node.reads_blocks = load(made[key].store.buffer, block_of(indices)), True

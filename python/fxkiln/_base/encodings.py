@@ -9,6 +9,10 @@ PRECISIONS = ("bf16", "int8", "int4")
 BITS = {"bf16": 16, "int8": 8, "int4": 4}
 # Neighbours along a product's depth that share a scale: of its activations, and of 4-bit weights.
 GROUP = 32
+# A group whose values are all smaller takes this as its largest, so that the scale has an inverse.
+LEAST_MAGNITUDE = 2.0**-100
+# The rule that a report lists if each half of a group of activations has a power of two as its scale.
+BINARY_SCALES = "with binary scales"
 # Columns whose words lie side by side.
 PANEL = 16
 

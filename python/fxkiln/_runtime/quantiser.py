@@ -15,6 +15,8 @@ from .._base.encodings import BITS, GROUP, PANEL, Encoding, zero_of
 _VALUES_AT_ONCE = 1 << 16
 # The whole numbers to which the search maps a group's largest value. Past -8 it is clipped, to fit the rest.
 _TRIALS = (-8.0, *(-step / 4 for step in range(26, 38) if step != 32), 7.0)
+# In steps. An 8-bit weight is off by at most this and a half.
+_MOST_LEAN = 1 / 16
 
 
 def encode(encoding: Encoding, source: np.ndarray) -> dict[str, np.ndarray]:
@@ -63,9 +65,21 @@ def _panels(part: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
 
 @np.errstate(all="ignore")
 def to_8_bits(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Whole numbers from -127 to 127, and a scale for each row."""
+    """Whole numbers from -127 to 127, and a scale for each row.
+
+    A row is rounded a little up or down, so that its errors nearly cancel. Their sum would otherwise be
+    multiplied by the mean of the activations, which after a ReLU is large.
+    """
     scales = _unless_infinite(np.abs(rows).max(axis=1) / np.float32(127))
-    return _rounded(rows, scales[:, None], -127, 127), scales
+    steps = rows / scales[:, None]
+    steps[~(scales > 0)] = 0
+    # Neither the order of a row nor its padding may change the result.
+    total, count = steps.sum(axis=1, dtype=np.float64), np.count_nonzero(steps, axis=1).clip(1)
+    whole, lean = np.rint(steps), np.zeros(len(rows))
+    for _ in range(2):
+        lean = (lean + (total - whole.sum(axis=1)) / count).clip(-_MOST_LEAN, _MOST_LEAN)
+        np.rint(np.add(steps, lean.astype(np.float32)[:, None], out=whole), out=whole)
+    return whole.clip(-127, 127, out=whole), scales
 
 
 @np.errstate(all="ignore")
