@@ -16,6 +16,8 @@ DEVICE = "@__device_0"
 ON = f"on(#hal.device.affinity<{DEVICE}>)"
 # What every device accepts as the offset of a binding.
 ALIGNMENT = 256
+# A smaller result comes from malloc, which is quicker than the device's queue.
+POOLED_BYTES = 128 << 10
 _OUT_OF_RANGE = 11
 
 

@@ -14,14 +14,12 @@ from ..loops.buffer import Buffer
 from ..loops.index import ZERO, Index, Symbol, as_index, maximum
 from ..loops.program import Program
 from ..loops.text.expression_printer import ExpressionPrinter
-from .commands import ON, CommandWriter, Global, Place, Resource, quoted
+from .commands import ON, POOLED_BYTES, CommandWriter, Global, Place, Resource, quoted
 from .launches import Launch, Library
 from .loading import Loader
 from .repetition import Repetition, batches
 from .workspace import Workspace
 
-# A smaller result comes from malloc, which is quicker than the device's queue.
-_POOLED_BYTES = 128 << 10
 _LARGEST_SYMBOL = 2**31 - 1
 WORKSPACE = "__workspace"
 KEPT_APART = "attributes {inlining_policy = #util.inline.never}"
@@ -190,7 +188,7 @@ class EntryPoint(CommandWriter):
             may_be_large = size.static is None and self._program.name in self.library.callees
             if home := self.library.handovers.get(buffer):
                 self._places[buffer] = Place(self._grown(home, "external", maximum(size, 1))[0])
-            elif (size.example < _POOLED_BYTES and not may_be_large) or not self._launches:
+            elif (size.example < POOLED_BYTES and not may_be_large) or not self._launches:
                 self._places[buffer] = Place(self.allocate("external", size))
             else:
                 resource, timepoint = self.allocate_pooled(size)

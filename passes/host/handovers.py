@@ -10,9 +10,8 @@ from ..loops.buffer import Buffer
 from ..loops.control import Call, Control, is_director, steps_of
 from ..loops.index import Index
 from ..loops.program import Program
+from .commands import POOLED_BYTES
 from .workspace import take_slot
-
-_SMALLEST_BYTES = 128 << 10
 
 
 def plan_handovers(functions: Sequence[Program]) -> dict[Buffer, str]:
@@ -37,6 +36,14 @@ def plan_handovers(functions: Sequence[Program]) -> dict[Buffer, str]:
     return homes
 
 
+def handed_bytes(homes: Mapping[Buffer, str]) -> int:
+    """At the example's sizes."""
+    sizes: dict[str, int] = {}
+    for buffer, home in homes.items():
+        sizes[home] = max(sizes.get(home, 0), buffer.nbytes.example)
+    return sum(sizes.values())
+
+
 def _large_outputs(step: Call, callee: Program) -> dict[Buffer, Buffer]:
     """The step's results that nothing else names, and the callee's outputs that they are."""
     outputs = [buffer.storage for buffer, _ in callee.results]
@@ -46,7 +53,7 @@ def _large_outputs(step: Call, callee: Program) -> dict[Buffer, Buffer]:
         if not is_director(callee)
         and output.role == "output"
         and outputs.count(output) == 1
-        and (result.nbytes.static is None or result.nbytes.static >= _SMALLEST_BYTES)
+        and (result.nbytes.static is None or result.nbytes.static >= POOLED_BYTES)
     }
 
 

@@ -18,7 +18,7 @@ from .commands import DEVICE, STAGING, CommandWriter, Global, Resource, quoted
 from .constants import constant_functions
 from .director import NUMBER, WATCHING, write_director
 from .entry_point import WORKSPACE, EntryPoint, growing_globals
-from .handovers import plan_handovers
+from .handovers import handed_bytes, plan_handovers
 from .launches import Launch, Library
 from .loading import Loader
 from .recording import OWN_STATUS, RecordedEntryPoint, recording_functions
@@ -58,9 +58,10 @@ def write_module(programs: Sequence[Program], backend: Backend, profile: bool, r
     loader = Loader(at_load, [launch for launches in housed for launch in launches], state)
 
     plans = [plan_workspace(launches, library.status) for launches in housed]
-    report.workspace_bytes = max((plan.example_size for plan in plans), default=0)
+    largest = max((plan.example_size for plan in plans), default=0)
+    report.workspace_bytes = largest + handed_bytes(library.handovers)
     is_fixed = all(len(plan.slots) == 1 for plan in plans)
-    workspace = Global(WORKSPACE, "transient", report.workspace_bytes) if is_fixed else None
+    workspace = Global(WORKSPACE, "transient", largest) if is_fixed else None
     timeline = Global("__ticks", "variable", _TICK_BYTES * len(ticks)) if ticks else None
     is_shared = any(library.claims in launch.kernel.buffers for launches in per_call for launch in launches)
     claims = Global("__claims", "variable", library.claims.nbytes.example, zeroed=True) if is_shared else None
