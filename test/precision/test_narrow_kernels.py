@@ -2,6 +2,7 @@
 
 import os
 import platform
+import random
 import shlex
 import subprocess
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from kernel_cases import SEEDS
-from narrow_cases import Cases, Linear, Narrowing, linear_reference
+from narrow_cases import Cases, Convolution, Linear, Narrowing, linear_reference
 
 import fxkiln
 from fxkiln._base import machine
@@ -153,6 +154,21 @@ def test_any_number_of_rows(example):
         torch.testing.assert_close(
             module(x), linear_reference(x, layer.weight, Narrowing("int4")).float(), atol=1e-5, rtol=0
         )
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 12))])
+def test_tiles_pass_over_the_padding_of_images_of_any_size(seed):
+    pick = random.Random(seed).choice
+    window = {"stride": pick([1, 2]), "padding": (pick([1, 2, 4]), pick([0, 1])), "dilation": pick([1, 2])}
+    groups = pick([1, 2])
+    layer = Convolution(pick([20, 32, 48]) * groups, 24 * groups, (pick([2, 3]), 3), groups=groups, **window)
+    sizes = {"input": dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)} if seed % 2 == 0 else None
+    shapes = [(2, 9, 17), (3, 7, 8), (2, 8, 40)]
+    inputs = [torch.randn(n, layer.in_channels, h, w) for n, h, w in shapes[: 3 if sizes else 1]]
+    module = fxkiln.compile(layer, (inputs[0],), dynamic_shapes=sizes, precision="int8", threads=2)
+    for x in inputs:
+        (want,) = layer.reference(x, {layer.weight: Narrowing("int8")}, None)
+        torch.testing.assert_close(module(x), want.float(), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(("rows", "precision"), [(1, "int4"), (3, "int8")])

@@ -164,7 +164,15 @@ class _Kernel:
                 if rest:
                     totals = e.fold(self._group, totals, partial(add_group, blocks, rest), whole)
                 return totals
-            return e.fold(remaining[0], totals, lambda carried: loops(remaining[1:], carried))
+            inner = partial(loops, remaining[1:])
+            if node.is_inside is None or remaining[0] != node.k[0]:
+                return e.fold(remaining[0], totals, inner)
+            is_needed = reduce(Expr.__or__, (substitute(node.is_inside, {node.m: row}) for row in rows))
+            return e.fold(
+                remaining[0],
+                totals,
+                lambda kept: e.branch(e.value(is_needed), partial(inner, kept), lambda: kept),
+            )
 
         with e.vector(lanes) as lane:
             totals = loops(self._depth, [e.constant(0, "f32", lanes)] * (tile.rows * tile.vectors))

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from ...._base.encodings import GROUP
 from ...loops.buffer import Buffer
+from ...loops.expr import Expr
 from ...loops.index import ZERO, Index, as_index, ceil_div
 from ...loops.nodes import Nest, Rows, Store
 from ...loops.quantised import QuantisedProduct
@@ -61,6 +62,8 @@ class Tiled(QuantisedProduct):
     # `lhs` is rounded as a machine that needs headroom rounds it. A model's own bytes are not.
     has_headroom: bool = field(default=False, kw_only=True)
     has_binary_scales: bool = field(default=False, kw_only=True)  # Of `lhs`.
+    # Where this fails, `lhs` is an image's padding, and so zero. It depends on the row and the first tap.
+    is_inside: Expr | None = field(default=None, kw_only=True)
 
     @property
     def block(self) -> int:

@@ -176,5 +176,8 @@ def _check(node: Tiled) -> None:
         if node.lhs.op != "load":
             raise UsageError("with reads_blocks, lhs must be a load")
         check_blocks(Store(node.lhs.buffer, node.lhs.indices, node.lhs), node.k[-1], [node.block])
+    test = node.is_inside
+    if test is not None and (test.dtype != "bool" or test.variables & {node.n, *node.k[1:]}):
+        raise UsageError("is_inside must be a test of the row and the first tap")
     if node.writes_blocks:
         check_blocks(node.stores[-1], node.n)

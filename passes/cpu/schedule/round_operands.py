@@ -6,12 +6,13 @@ thread has its own, and otherwise a kernel of their own. The numbers are the sam
 
 from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
+from functools import reduce
 from typing import Any
 
 from ...._base.encodings import BINARY_SCALES, GROUP
 from ...loops.buffer import Buffer
 from ...loops.domain import extents_of, indices_of, same_index, volume
-from ...loops.expr import Expr, Rewriter, cast, load
+from ...loops.expr import Expr, Rewriter, cast, const, load
 from ...loops.index import Var, flatten, unflatten
 from ...loops.lines import Lines, depends_on_place
 from ...loops.loop_pass import Log, LoopPass
@@ -65,12 +66,32 @@ def round_operands(program: Program, backend: CpuBackend, log: Log) -> None:
         if place is None and not others and isinstance(product, Tiled) and product in unrounded:
             product.lhs, product.reads_blocks, place = unrounded[product], False, "in the product"
         log.applied(rounding, place or "on its own")
+        for reader in (product, *others):
+            if isinstance(reader, Tiled) and reader.reads_blocks:
+                reader.is_inside = _inside_of(reader, rounding)
     remove_dead_code(program)
     for node in program.nodes:
         if isinstance(node, Tiled) and node.batch.extent == 1:
             images_as_batches(node)
     if backend.machine.needs_headroom:
         _mark_headroom(program)
+
+
+def _inside_of(node: Tiled, rounding: Rounding) -> Expr | None:
+    """The tests of a padded image that the first tap decides. A tile seldom lies in one column of it."""
+    value = rounding.store.value
+    if node.has_group_scales:  # A NaN in one of those must reach the results at the edge too.
+        return None
+    if len(node.k) < 3 or value.op != "guarded" or value.args[2] is not const(0, value.dtype):
+        return None
+    at = Rewriter(dict(zip(rounding.variables[:-1], node.lhs.indices, strict=False)))
+    tests = [at(test) for test in _conjuncts(value.args[0])]
+    tests = [t for t in tests if t.op == "nonneg" and not t.loads and t.variables == {node.m, node.k[0]}]
+    return reduce(Expr.__and__, tests) if tests else None
+
+
+def _conjuncts(test: Expr) -> list[Expr]:
+    return [each for arg in test.args for each in _conjuncts(arg)] if test.op == "and" else [test]
 
 
 def _mark_headroom(program: Program) -> None:
