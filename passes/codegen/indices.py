@@ -80,7 +80,8 @@ class IndexWriter(Writer):
             return body(values)
 
         if (end - first).static == 1:
-            return list(bound(self.index(first), list(carried)))
+            with self.scope():  # Another fold may give the variable its next value.
+                return list(bound(self.index(first), list(carried)))
         return self.for_range(self.index(first), self.index(end), carried, bound)
 
     @contextmanager

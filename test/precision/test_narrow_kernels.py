@@ -171,6 +171,12 @@ def test_tiles_pass_over_the_padding_of_images_of_any_size(seed):
         torch.testing.assert_close(module(x), want.float(), atol=1e-5, rtol=0)
 
 
+def test_one_whole_group_and_a_short_one_each_have_their_own_scales():
+    layer, x = Linear(50, 40, bias=False), torch.randn(7, 50)
+    want = linear_reference(x, layer.weight, Narrowing("int4")).float()
+    torch.testing.assert_close(fxkiln.compile(layer, (x,), precision="int4")(x), want, atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize(("rows", "precision"), [(1, "int4"), (3, "int8")])
 def test_few_rows_against_weights_that_are_prefetched(rows, precision):
     layer, x = Linear(1100, 200, bias=False), torch.randn(rows, 1100)
