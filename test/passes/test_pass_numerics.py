@@ -70,6 +70,11 @@ def spread(x, y):
     return odds * total, odds - total
 
 
+def with_residual(x, w):
+    hidden = x @ w
+    return (hidden + (hidden @ w).relu() @ w) @ w
+
+
 def attended(q, k):
     return (q @ k.t()).softmax(-1) @ k
 
@@ -114,6 +119,7 @@ CHANGED = {
     "winograd": (lambda x, w: F.conv2d(x, w), random((1, 32, 26, 26), (32, 32, 3, 3)), "cpu"),
     "fuse-nodes": (lambda x: (x @ x).tanh().log_softmax(-1), random((7, 7)), "cpu"),
     "inline-into-rows": (spread, random((5, 7), (5, 7)), "cpu"),
+    "overwrite-residuals": (with_residual, random((2048, 130), (130, 130)), "cpu"),
     "fuse-windows": (pooled, random((1, 3, 18, 18), (32, 3, 3, 3)), "vulkan"),
     "skip-hidden-keys": (windowed, random((5, 8), (150, 8)), "vulkan"),
     "spread-attention": (attended, random((2, 8), (600, 8)), "vulkan"),
