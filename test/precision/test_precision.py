@@ -1,7 +1,6 @@
 """What `precision` promises a user: its report, its files, and what becomes of awkward values."""
 
 import math
-import re
 
 import numpy as np
 import pytest
@@ -217,5 +216,4 @@ def test_check_reports_the_loss_and_the_layer_behind_it(command, tmp_path):
     assert (worst["node"], other["node"], facts["fault"]) == ("linear", "conv1d", None)
     assert worst["loss"] == pytest.approx(facts["loss"], rel=0.1)
     printed = command("check", "m.py:f", "--precision=int8", "--keep-f32=linear").out
-    assert float(re.search(r"loss at int8: (\S+)", printed)[1]) == pytest.approx(other["loss"], rel=0.1)
-    assert "--keep-f32 conv1d" in printed
+    assert f"loss at int8: {other['loss']:.2g} " in printed and "--keep-f32 conv1d" in printed
