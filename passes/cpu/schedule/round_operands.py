@@ -12,7 +12,7 @@ from typing import Any
 from ...._base.encodings import BINARY_SCALES, GROUP
 from ...loops.buffer import Buffer
 from ...loops.domain import extents_of, indices_of, same_index, volume
-from ...loops.expr import Expr, Rewriter, cast, const, load
+from ...loops.expr import Expr, Rewriter, cast, conjuncts, const, load
 from ...loops.index import Var, flatten, unflatten
 from ...loops.lines import Lines, depends_on_place
 from ...loops.loop_pass import Log, LoopPass
@@ -85,13 +85,9 @@ def _inside_of(node: Tiled, rounding: Rounding) -> Expr | None:
     if len(node.k) < 3 or value.op != "guarded" or value.args[2] is not const(0, value.dtype):
         return None
     at = Rewriter(dict(zip(rounding.variables[:-1], node.lhs.indices, strict=False)))
-    tests = [at(test) for test in _conjuncts(value.args[0])]
+    tests = [at(test) for test in conjuncts(value.args[0])]
     tests = [t for t in tests if t.op == "nonneg" and not t.loads and t.variables == {node.m, node.k[0]}]
     return reduce(Expr.__and__, tests) if tests else None
-
-
-def _conjuncts(test: Expr) -> list[Expr]:
-    return [each for arg in test.args for each in _conjuncts(arg)] if test.op == "and" else [test]
 
 
 def _mark_headroom(program: Program) -> None:
